@@ -1,0 +1,1 @@
+"""Library nodes, their expansions and their C++ support code."""

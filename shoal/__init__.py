@@ -1,0 +1,1 @@
+"""Compile ONNX models and DaCe programs to native code for one device or many."""

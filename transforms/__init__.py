@@ -1,0 +1,1 @@
+"""DaCe passes and transformations."""
