@@ -1,1 +1,16 @@
 """Library nodes, their expansions and their C++ support code."""
+
+import dace.library
+
+from libnodes.compute import Compute
+from libnodes.conv import Conv
+from libnodes.errors import Error
+from libnodes.gemm import Gemm
+from libnodes.pool import Pool
+from libnodes.reshape import Reshape
+
+dace.library.register_library(__name__, "shoal")
+
+from libnodes.operator import Operator  # noqa: E402  (DaCe would try to register this abstract class as a node)
+
+__all__ = ["Compute", "Conv", "Error", "Gemm", "Operator", "Pool", "Reshape"]

@@ -1,1 +1,6 @@
-"""ONNX to SDFG."""
+"""ONNX to SDFG: loading, symbolic shapes, and one lowering for each operator."""
+
+from sdfg_frontend.importer import import_onnx
+from sdfg_frontend.model import Model
+
+__all__ = ["Model", "import_onnx"]

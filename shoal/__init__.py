@@ -1,1 +1,11 @@
 """Compile ONNX models and DaCe programs to native code for one device or many."""
+
+from shoal import _shadowing
+
+_shadowing.check()
+
+from libnodes.errors import Error  # noqa: E402
+from shoal._compile import compile  # noqa: E402
+from shoal._program import Program  # noqa: E402
+
+__all__ = ["Error", "Program", "compile"]

@@ -1,0 +1,49 @@
+# Every target first sets up what it needs in .venv. Add EXTRAS=cuda13 (or cuda12) for a GPU.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?=
+JOBS ?= auto
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n $(JOBS)
+installed = $(foreach extra,$(1) $(EXTRAS),$(VENV)/.$(extra))
+
+.PHONY: demo test test-slow test-models test-gpu lint bench
+.NOTPARALLEL:
+
+demo: $(call installed,mpi)
+	$(BIN)/shoal demo
+
+test: $(call installed,mpi test)
+	$(PYTEST) -m "not models and not slow"
+
+test-slow: $(call installed,mpi test)
+	$(PYTEST) -m "slow and not models"
+
+test-models: $(call installed,mpi test models)
+	$(PYTEST) -m models
+
+test-gpu: $(call installed,mpi test)
+	$(PYTEST) -m "gpu and not models"
+
+lint: $(call installed,mpi test lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(call installed,test models)
+	$(BIN)/python benchmarks/resnet50.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# This release of torch has a small CPU-only build, where an index offers one.
+$(VENV)/.models: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+$(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,48 @@
+"""What convolutions and matrix products share: weights, a bias, a residual and an activation."""
+
+from dace import properties
+
+from libnodes import emit, expression
+from libnodes.expression import Expr
+from libnodes.operator import Operator
+from libnodes.primitives import ACTIVATIONS
+from libnodes.space import RESULT, Operands, output_axes
+
+
+@properties.make_properties
+class Contraction(Operator):
+    """``activation(sum of products of _x and _w + _bias + _residual)``, accumulated in at least 32 bits.
+
+    The last two operands are optional. ``_bias`` is a vector along the result's channels, and ``_residual`` has
+    the result's shape.
+    """
+
+    activation = properties.Property(dtype=str, default="none", choices=["none", *ACTIVATIONS])
+    activation_parameters = properties.ListProperty(
+        element_type=str, default=[], desc="The activation's further arguments, as text because JSON has no infinity"
+    )
+    tf32 = properties.Property(dtype=bool, default=False, desc="Whether float32 operands may be rounded to TF32")
+
+    #: The dimension of the result along which the bias runs, and the dimension of ``_w`` that matches it.
+    channel_dim: int
+    weight_channel_dim: int
+
+    def products(self, operands: Operands) -> Expr:
+        """The sum of products, for one element of the result."""
+        raise NotImplementedError
+
+    def define(self, operands: Operands) -> Expr:
+        at = tuple(output_axes(len(operands[RESULT].shape)))
+        value = self.products(operands)
+        if "_bias" in operands:
+            value += operands["_bias"][(at[self.channel_dim],)]
+        if "_residual" in operands:
+            value += operands["_residual"][at]
+        if self.activation == "none":
+            return value
+        return expression.call(self.activation, value, *map(float, self.activation_parameters))
+
+    def options_cpp(self) -> str:
+        """This node's ``shoal::Options``."""
+        alpha, beta = (emit.literal(float(p), "float64") for p in [*self.activation_parameters, 0, 0][:2])
+        return f"{{shoal::Activation::{self.activation}, {alpha}, {beta}, {emit.literal(self.tf32, 'bool')}}}"

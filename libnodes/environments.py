@@ -1,0 +1,66 @@
+"""DaCe environments: what a program must include, link and set up for each kind of expansion."""
+
+from typing import Any
+
+import dace.library
+
+from libnodes import toolchain
+from libnodes.support_library import SOURCES, SupportLibrary
+
+
+class Environment:
+    """An environment that needs nothing."""
+
+    cmake_minimum_version = None
+    cmake_packages: list[str] = []
+    cmake_variables: dict[str, str] = {}
+    cmake_includes: list[str] = []
+    cmake_libraries: list[str] = []
+    cmake_compile_flags: list[str] = []
+    cmake_link_flags: list[str] = []
+    cmake_files: Any = []
+    headers: dict[str, list[str]] = {}
+    state_fields: list[str] = []
+    init_code = ""
+    finalize_code = ""
+    dependencies: list = []
+
+
+def headers(*names: str) -> dict[str, list[str]]:
+    """Support headers, for host and device code. Their paths are absolute, as DaCe splits include folders at spaces."""
+    paths = [str(SOURCES / "shoal" / name) for name in names]
+    return {"frame": paths, "cuda": paths}
+
+
+@dace.library.environment
+class Primitives(Environment):
+    headers = headers("primitives.h")
+
+
+class VendorEnvironment(Environment):
+    """Links ``library``, and keeps its plans in the program's state."""
+
+    library: SupportLibrary
+    headers = headers("primitives.h", "vendor.h")
+
+    def __init_subclass__(cls) -> None:
+        library = cls.library
+        cls.state_fields = [f"shoal::{library.namespace}::Plans *{library.field};"]
+        cls.init_code = f"__state->{library.field} = shoal::{library.namespace}::create();"
+        cls.finalize_code = f"shoal::{library.namespace}::destroy(__state->{library.field});"
+        cls.cmake_files = staticmethod(lambda: [str(library.build().with_name("link.cmake"))])
+
+
+@dace.library.environment
+class OneDNN(VendorEnvironment):
+    library = SupportLibrary("onednn", toolchain.ONEDNN, ("onednn.cpp", "tensor.cpp", "staging_cpu.cpp"))
+
+
+@dace.library.environment
+class CuDNN(VendorEnvironment):
+    library = SupportLibrary("cudnn", toolchain.CUDNN, ("cudnn.cpp", "tensor.cpp", "staging_gpu.cu"))
+
+
+@dace.library.environment
+class CuBLASLt(VendorEnvironment):
+    library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("cublaslt.cpp", "tensor.cpp", "staging_gpu.cu"))

@@ -1,0 +1,165 @@
+"""Symbolic sizes and indices: Python integers, or SymPy expressions over 64-bit DaCe symbols."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import dace
+import numpy as np
+import sympy
+from dace import symbolic
+
+#: An ``int`` or a SymPy expression.
+Size = Any
+Shape = tuple[Size, ...]
+
+
+@functools.cache
+def symbol(name: str) -> dace.symbol:
+    """The non-negative 64-bit symbol called ``name``."""
+    return dace.symbol(name, dtype=dace.int64, nonnegative=True)
+
+
+def plain(size: Size) -> Size:
+    """``size`` as an ``int`` if it is known, so that Python can compare it."""
+    if isinstance(size, symbolic.SymExpr):
+        size = size.expr
+    return int(size) if isinstance(size, np.integer | sympy.Integer) else size
+
+
+def is_static(*sizes: Size) -> bool:
+    """Whether all ``sizes`` are known numbers."""
+    return all(isinstance(plain(size), int) for size in sizes)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return plain(functools.reduce(operator.mul, sizes, 1))
+
+
+def floor_div(a: Size, b: Size) -> Size:
+    """``a // b``, with common symbolic factors cancelled."""
+    if is_static(a, b):
+        return int(a) // int(b)
+    quotient = sympy.sympify(a) / b
+    return plain(quotient if quotient.is_integer else symbolic.int_floor(a, b))
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return floor_div(a + b - 1, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return max(int(a), int(b)) if is_static(a, b) else plain(sympy.Max(a, b))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return min(int(a), int(b)) if is_static(a, b) else plain(sympy.Min(a, b))
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are provably equal. Symbols match by name, since DaCe drops their types when it parses."""
+    if a == b:
+        return True
+    if is_static(a) or is_static(b):
+        return False
+    difference = a - b
+    return sympy.expand(difference.xreplace({s: symbol(s.name) for s in difference.free_symbols})) == 0
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def names(*sizes: Size) -> set[str]:
+    """The names of the symbols in ``sizes``."""
+    return {s.name for size in sizes for s in getattr(size, "free_symbols", ())}
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """``size`` with the symbols named in ``values`` replaced, all at once."""
+    found = {s: sympy.sympify(values[s.name]) for s in getattr(size, "free_symbols", ()) if s.name in values}
+    return plain(size.xreplace(found)) if found else size
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
+    """The strides of a gapless array whose dimensions lie in ``order``, outermost first (default: row-major)."""
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step = plain(step * shape[dim])
+    return tuple(strides)
+
+
+def memory_order(strides: Sequence[Size]) -> list[int]:
+    """The dimensions from the largest stride to the smallest, taking every symbol to be large."""
+    large = dict.fromkeys(names(*strides), 1 << 12)
+    return sorted(range(len(strides)), key=lambda dim: -abs(evaluate(strides[dim], large)))
+
+
+def has_strides(shape: Sequence[Size], strides: Sequence[Size], wanted: Sequence[Size]) -> bool:
+    """Whether ``strides`` and ``wanted`` address the same elements."""
+    return all(extent == 1 or same(a, b) for extent, a, b in zip(shape, strides, wanted, strict=True))
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return a // np.where(b == 0, 1, b) * (b != 0)
+
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Mod": operator.mod,
+    "int_floor": _floor_divide,
+    "int_ceil": lambda a, b: -_floor_divide(-a, b),
+}
+
+
+def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
+    """The value of ``size``, given an integer or an integer array for each symbol."""
+    size = plain(size)
+    if isinstance(size, int):
+        return size
+    if size.is_Symbol:
+        return values[size.name]
+    if isinstance(size, sympy.floor | sympy.ceiling):
+        a, b = (evaluate(part, values) for part in sympy.fraction(sympy.together(size.args[0])))
+        return _FUNCTIONS["int_floor" if isinstance(size, sympy.floor) else "int_ceil"](a, b)
+    return functools.reduce(_FUNCTIONS[type(size).__name__], (evaluate(arg, values) for arg in size.args))
+
+
+_CPP_FUNCTIONS = {"Max": "max", "Min": "min", "Mod": "floor_mod", "int_floor": "floor_div"}
+
+
+def to_cpp(size: Size) -> str:
+    """``size`` as a C++ expression, in which division rounds down as it does in SymPy."""
+    size = plain(size)
+    if isinstance(size, int):
+        return "INT64_MIN" if size == -(2**63) else str(size) if size >= 0 else f"({size})"
+    if size.is_Symbol:
+        return size.name
+    if size.is_Add or size.is_Mul:
+        return "(" + (" + " if size.is_Add else " * ").join(map(to_cpp, size.args)) + ")"
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        return "(" + " * ".join([to_cpp(size.base)] * int(size.exp)) + ")"
+    if isinstance(size, sympy.floor | sympy.ceiling):
+        divide = floor_div if isinstance(size, sympy.floor) else ceil_div
+        return to_cpp(divide(*sympy.fraction(sympy.together(size.args[0]))))
+    if isinstance(size, symbolic.int_ceil):
+        return to_cpp(ceil_div(*size.args))
+    if name := _CPP_FUNCTIONS.get(type(size).__name__):
+        return functools.reduce(lambda a, b: f"shoal::op::{name}<int64_t>({a}, {b})", map(to_cpp, size.args))
+    return f"({symbolic.symstr(size, cpp_mode=True)})"
+
+
+def to_json(size: Size) -> int | str:
+    size = plain(size)
+    return size if isinstance(size, int) else symbolic.serialize_symbolic(size)
+
+
+def from_json(stored: int | str) -> Size:
+    return stored if isinstance(stored, int) else plain(symbolic.deserialize_symbolic(stored))

@@ -1,0 +1,245 @@
+// Convolution and pooling on the GPU.
+#include <cstdio>
+
+#include "cudnn_graph.h"
+
+namespace shoal::cudnn {
+namespace {
+
+enum Id : int64_t { id_x = 1, id_w, id_bias, id_residual, id_y, first_virtual };
+
+struct ConvPlan {
+  Engine engine;
+  bool fused;  // otherwise a kernel of ours applies the epilogue
+};
+
+// cuDNN has no one-dimensional windows, so those get a height of one.
+Tensor planar(Tensor t) {
+  if (t.rank == 3) t.rank = 4, t.shape[3] = t.shape[2], t.strides[3] = t.strides[2], t.shape[2] = 1;
+  return t;
+}
+
+Window planar(const Window& w) {
+  return w.rank > 1 ? w : Window({1, w.kernel[0]}, {1, w.strides[0]}, {1, w.dilations[0]}, {0, w.pads[0]});
+}
+
+std::vector<int64_t> end_pads(const Window& window, const Tensor& x, const Tensor& y) {
+  std::vector<int64_t> pads;
+  for (int d = 0; d < window.rank; ++d) {
+    // Some engines need equal padding on both sides, which may give the same windows.
+    const int64_t needed = end_pad(window, d, x, y), span = (window.kernel[d] - 1) * window.dilations[d] + 1;
+    const int64_t even = x.shape[d + 2] + 2 * window.pads[d] - span;
+    pads.push_back(window.pads[d] >= needed && even / window.strides[d] + 1 == y.shape[d + 2] ? window.pads[d] : needed);
+  }
+  return pads;
+}
+
+Descriptor pointwise(cudnnPointwiseMode_t mode) {
+  return Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+      .set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT);
+}
+
+std::optional<Descriptor> activation(const Options& o) {
+  const auto rectifier = [] {
+    return pointwise(CUDNN_POINTWISE_RELU_FWD)
+        .set(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_TYPE_NAN_PROPOGATION, CUDNN_PROPAGATE_NAN);
+  };
+  switch (o.activation) {
+    case Activation::relu: return rectifier();
+    case Activation::leaky_relu: return rectifier().set(CUDNN_ATTR_POINTWISE_RELU_LOWER_CLIP_SLOPE, CUDNN_TYPE_DOUBLE, o.alpha);
+    case Activation::clip:
+      if (o.alpha != 0 || o.beta <= 0 || std::isinf(o.beta)) return {};
+      return rectifier().set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, CUDNN_TYPE_DOUBLE, o.beta);
+    case Activation::sigmoid: return pointwise(CUDNN_POINTWISE_SIGMOID_FWD);
+    case Activation::tanh: return pointwise(CUDNN_POINTWISE_TANH_FWD);
+    case Activation::gelu: return pointwise(CUDNN_POINTWISE_GELU_FWD);
+    case Activation::gelu_tanh: return pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD);
+    case Activation::swish: return pointwise(CUDNN_POINTWISE_SWISH_FWD);
+    default: return {};
+  }
+}
+
+// A pointwise operation on the result so far, and its second operand if it has one.
+struct Step {
+  Descriptor operation;
+  std::optional<Descriptor> operand;
+};
+
+std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const Tensor& w, const Tensor& y,
+                                   std::vector<Step> steps) {
+  const auto result = [&](size_t n) { return n == steps.size() ? tensor(id_y, y) : tensor(first_virtual + n, y, true); };
+  const Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+      .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
+      .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t(window.rank))
+      .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, window.pads, window.rank)
+      .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, end_pads(window, x, y).data(), window.rank)
+      .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, window.dilations, window.rank)
+      .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, window.strides, window.rank)
+      .finalize();
+  Descriptor value = result(0);
+  std::vector<Descriptor> operations{Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, {tensor(id_x, x)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, {tensor(id_w, w)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, {value})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, {geometry})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, CUDNN_TYPE_FLOAT, 1.f)
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, 0.f)
+      .finalize()};
+  for (size_t n = 0; n < steps.size(); ++n) {
+    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {steps[n].operation.finalize()});
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, {value});
+    if (steps[n].operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, {*steps[n].operand});
+    value = result(n + 1);
+    operations.push_back(operation.set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, {value}).finalize());
+  }
+  return operations;
+}
+
+std::vector<Descriptor> pool_graph(const Window& window, Pooling mode, const Tensor& x, const Tensor& y) {
+  const cudnnResampleMode_t kind = mode == Pooling::max       ? CUDNN_RESAMPLE_MAXPOOL
+                                   : mode == Pooling::average ? CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING
+                                                              : CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING;
+  const Descriptor geometry = Descriptor(CUDNN_BACKEND_RESAMPLE_DESCRIPTOR)
+      .set(CUDNN_ATTR_RESAMPLE_MODE, CUDNN_TYPE_RESAMPLE_MODE, kind)
+      .set(CUDNN_ATTR_RESAMPLE_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .set(CUDNN_ATTR_RESAMPLE_NAN_PROPAGATION, CUDNN_TYPE_NAN_PROPOGATION, CUDNN_PROPAGATE_NAN)
+      .set(CUDNN_ATTR_RESAMPLE_PADDING_MODE, CUDNN_TYPE_PADDING_MODE, mode == Pooling::max ? CUDNN_NEG_INF_PAD : CUDNN_ZERO_PAD)
+      .set(CUDNN_ATTR_RESAMPLE_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t(window.rank))
+      .set(CUDNN_ATTR_RESAMPLE_WINDOW_DIMS, window.kernel, window.rank)
+      .set(CUDNN_ATTR_RESAMPLE_PRE_PADDINGS, window.pads, window.rank)
+      .set(CUDNN_ATTR_RESAMPLE_POST_PADDINGS, end_pads(window, x, y).data(), window.rank)
+      .set(CUDNN_ATTR_RESAMPLE_STRIDES, window.strides, window.rank)
+      .finalize();
+  Descriptor operation(CUDNN_BACKEND_OPERATION_RESAMPLE_FWD_DESCRIPTOR);
+  operation.set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_XDESC, {tensor(id_x, x)})
+      .set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_YDESC, {tensor(id_y, y)})
+      .set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_ALPHA, CUDNN_TYPE_DOUBLE, 1.0)
+      .set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_BETA, CUDNN_TYPE_DOUBLE, 0.0)
+      .set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_DESC, {geometry});
+  return operation.accepted() ? std::vector{operation} : std::vector<Descriptor>{};
+}
+
+// cuDNN's older pooling call, which takes the channel counts and ranks for which the graph API has no engine.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+void pool_without_graph(cudnnHandle_t handle, const Window& window, Pooling mode, const Tensor& x, const Tensor& y) {
+  const auto ints = [](const int64_t* values, int count) { return std::vector<int>(values, values + count); };
+  const auto describe = [&](const Tensor& t) {
+    cudnnTensorDescriptor_t raw;
+    check(cudnnCreateTensorDescriptor(&raw), "creating a descriptor");
+    std::shared_ptr<cudnnTensorStruct> owned(raw, cudnnDestroyTensorDescriptor);
+    check(cudnnSetTensorNdDescriptor(raw, data_type(t.type), t.rank, ints(t.shape, t.rank).data(), ints(t.strides, t.rank).data()),
+          "describing a tensor");
+    return owned;
+  };
+  cudnnPoolingDescriptor_t raw;
+  check(cudnnCreatePoolingDescriptor(&raw), "creating a descriptor");
+  const std::shared_ptr<cudnnPoolingStruct> owned(raw, cudnnDestroyPoolingDescriptor);
+  const cudnnPoolingMode_t kind = mode == Pooling::max       ? CUDNN_POOLING_MAX
+                                  : mode == Pooling::average ? CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING
+                                                             : CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING;
+  check(cudnnSetPoolingNdDescriptor(raw, kind, CUDNN_PROPAGATE_NAN, window.rank, ints(window.kernel, window.rank).data(),
+                                    ints(window.pads, window.rank).data(), ints(window.strides, window.rank).data()),
+        "describing a pool");
+  const float one = 1, zero = 0;
+  check(cudnnPoolingForward(handle, raw, &one, describe(x).get(), x.data, &zero, describe(y).get(), y.data), "pooling");
+}
+
+void report(const char* what, const Tensor& x, const Tensor& y, int64_t engine) {
+  if (verbose())
+    std::fprintf(stderr, "shoal: cuDNN %s -> %s: %s, engine %ld\n", describe(x).c_str(), describe(y).c_str(), what, engine);
+}
+
+}  // namespace
+
+struct Plans {
+  cudnnHandle_t handle = nullptr;
+  PlanCache<ConvPlan> convs;
+  PlanCache<std::optional<Engine>> pools;
+  Scratch scratch;
+
+  void use(cudaStream_t stream) {
+    if (!handle) check(cudnnCreate(&handle), "starting");
+    check(cudnnSetStream(handle, stream), "setting its stream");
+  }
+
+  ConvPlan plan_conv(const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
+                     const Tensor& residual, const Tensor& y) {
+    const bool tensor_cores = options.tf32 || y.type != Type::float32;
+    // This is the order of cuDNN's precompiled fusions.
+    std::vector<Step> steps;
+    if (present(residual)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_residual, residual)});
+    if (present(bias)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_bias, channels_last(along(bias, 1, y)))});
+    const std::optional<Descriptor> last = activation(options);
+    if (last) steps.push_back({*last});
+    if (last || options.activation == Activation::none) {
+      if (auto engine = find_engine(handle, conv_graph(window, x, w, y, steps), CUDNN_HEUR_MODE_A, tensor_cores)) {
+        report("fused convolution", x, y, engine->index);
+        return {*engine, true};
+      }
+    }
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+      if (auto engine = find_engine(handle, conv_graph(window, x, w, y, {}), mode, tensor_cores)) {
+        report("convolution", x, y, engine->index);
+        return {*engine, false};
+      }
+    }
+    throw std::runtime_error("cuDNN has no engine that convolves " + describe(x) + " with " + describe(w) +
+                             "; set that node's implementation to 'pure'");
+  }
+};
+
+Plans* create() { return new Plans; }
+
+void destroy(Plans* plans) {
+  const cudnnHandle_t handle = plans->handle;
+  delete plans;
+  if (handle) cudnnDestroy(handle);
+}
+
+void conv(Plans& plans, cudaStream_t stream, const Window& given_window, const Options& options, const Tensor& given_x,
+          const Tensor& given_w, const Tensor& given_bias, const Tensor& given_residual, const Tensor& given_y) {
+  if (element_count(given_x) == 0 || element_count(given_y) == 0)
+    return finish(stream, options, {}, given_bias, 1, given_residual, given_y);
+  plans.use(stream);
+  const auto stage = [&](Scratch::Role role, const Tensor& t) {
+    return plans.scratch.stage(stream, role, planar(t), channels_last(planar(t)));
+  };
+  const Window window = planar(given_window);
+  const Tensor x = stage(Scratch::x, given_x), w = stage(Scratch::w, given_w);
+  const Tensor residual = stage(Scratch::residual, given_residual);
+  const Tensor bias = plans.scratch.stage(stream, Scratch::bias, given_bias, row_major(given_bias));
+  const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
+
+  const Key key(window, options, x, w, bias, residual, y, alignment(x), alignment(w), alignment(bias), alignment(residual), alignment(y));
+  const ConvPlan& plan = plans.convs.get(key, [&] { return plans.plan_conv(window, options, x, w, bias, residual, y); });
+  std::vector<int64_t> ids{id_x, id_w, id_y};
+  std::vector<void*> data{x.data, w.data, y.data};
+  if (plan.fused && present(bias)) ids.push_back(id_bias), data.push_back(bias.data);
+  if (plan.fused && present(residual)) ids.push_back(id_residual), data.push_back(residual.data);
+  plan.engine.run(plans.handle, plans.scratch, ids, data);
+  if (!plan.fused) finish(stream, options, y, bias, 1, residual, target);
+  else if (y.data != target.data) copy(stream, y, target);
+}
+
+void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling mode, const Tensor& given_x,
+          const Tensor& given_y) {
+  if (element_count(given_y) == 0) return;
+  plans.use(stream);
+  const Window window = planar(given_window);
+  const Tensor x = plans.scratch.stage(stream, Scratch::x, planar(given_x), channels_last(planar(given_x)));
+  const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
+  const auto& engine = plans.pools.get(Key(window, mode, x, y, alignment(x), alignment(y)), [&] {
+    const std::vector<Descriptor> graph = pool_graph(window, mode, x, y);
+    auto found = graph.empty() ? std::nullopt : find_engine(plans.handle, graph, CUDNN_HEUR_MODE_A, true);
+    report("pool", x, y, found ? found->index : -1);
+    return found;
+  });
+  if (engine) engine->run(plans.handle, plans.scratch, {id_x, id_y}, {x.data, y.data});
+  else pool_without_graph(plans.handle, window, mode, x, y);
+  if (y.data != target.data) copy(stream, y, target);
+}
+
+}  // namespace shoal::cudnn

@@ -1,0 +1,78 @@
+// What generated programs call to reach oneDNN, cuDNN and cuBLASLt.
+//
+// Each function takes tensors of any strides, and copies those that its vendor cannot read. It makes a plan when it
+// first meets a problem and keeps it in `Plans`; later calls neither allocate nor synchronize, so they can be
+// captured in a CUDA graph. Failures throw std::runtime_error.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+struct CUstream_st;
+
+namespace shoal {
+
+constexpr int max_rank = 8;
+
+enum class Type { float16, bfloat16, float32, float64 };
+enum class Activation { none, relu, leaky_relu, clip, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish };
+enum class Pooling { max, average, average_with_padding };
+
+using List = std::initializer_list<int64_t>;
+
+// Strides count elements. The default tensor stands for an absent operand.
+struct Tensor {
+  void* data = nullptr;
+  Type type = Type::float32;
+  int rank = 0;
+  bool constant = false;  // what lies at `data` will not change, so a packed copy may be kept
+  int64_t shape[max_rank] = {};
+  int64_t strides[max_rank] = {};
+
+  Tensor() = default;
+  Tensor(const void* data, Type type, List shape, List strides, bool constant);
+};
+
+// The padding after each dimension follows from the result's shape.
+struct Window {
+  int rank = 0;
+  int64_t kernel[3] = {}, strides[3] = {}, dilations[3] = {}, pads[3] = {};
+
+  Window(List kernel, List strides, List dilations, List pads);
+};
+
+struct Options {
+  Activation activation = Activation::none;
+  double alpha = 0, beta = 0;  // the activation's parameters
+  bool tf32 = false;
+};
+
+namespace onednn {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);
+void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
+          const Tensor& y);
+}  // namespace onednn
+
+namespace cudnn {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void conv(Plans&, CUstream_st*, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+void pool(Plans&, CUstream_st*, const Window&, Pooling, const Tensor& x, const Tensor& y);
+}  // namespace cudnn
+
+namespace cublaslt {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void gemm(Plans&, CUstream_st*, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+}  // namespace cublaslt
+
+}  // namespace shoal

@@ -1,0 +1,128 @@
+// Brings tensors into the layout and type that a vendor needs, and applies the epilogues that it lacks.
+// A library links either staging_cpu.cpp or staging_gpu.cu.
+#pragma once
+
+#include <vector>
+
+#include "shoal/primitives.h"
+#include "tensor.h"
+
+#pragma GCC visibility push(hidden)
+namespace shoal {
+
+// y = activation(the sum of those terms that are present). All have the shape of y, and a term may be y itself.
+struct Combination {
+  Tensor y, terms[3];
+  Options options;
+};
+
+void run(const Combination&, CUstream_st*);
+void* allocate(size_t bytes);
+void release(void*);
+
+template <class T> SHOAL_INLINE T activate(T x, const Options& o) {
+  switch (o.activation) {
+    case Activation::relu: return op::relu(x);
+    case Activation::leaky_relu: return op::leaky_relu(x, T(o.alpha));
+    case Activation::clip: return op::clip(x, T(o.alpha), T(o.beta));
+    case Activation::sigmoid: return op::sigmoid(x);
+    case Activation::tanh: return op::tanh(x);
+    case Activation::gelu: return op::gelu(x);
+    case Activation::gelu_tanh: return op::gelu_tanh(x);
+    case Activation::swish: return op::swish(x);
+    case Activation::hard_swish: return op::hard_swish(x);
+    default: return x;
+  }
+}
+
+// Calls `use` with the tensor's data as a typed pointer.
+template <class Half, class BFloat, class Use> SHOAL_INLINE void with_data(const Tensor& t, Use use) {
+  switch (t.type) {
+    case Type::float16: return use(static_cast<Half*>(t.data));
+    case Type::bfloat16: return use(static_cast<BFloat*>(t.data));
+    case Type::float32: return use(static_cast<float*>(t.data));
+    case Type::float64: return use(static_cast<double*>(t.data));
+  }
+}
+
+// Computes `count` neighbours along the last dimension, from the element with row-major index `flat` on.
+template <class T, class Half, class BFloat> SHOAL_INLINE void combine(const Combination& c, uint64_t flat, int64_t count) {
+  const int last = c.y.rank - 1;
+  int64_t to = 0, from[3] = {};
+  for (int d = last; d >= 0; --d) {
+    const int64_t i = take(flat, c.y.shape[d]);
+    to += i * c.y.strides[d];
+    for (int n = 0; n < 3; ++n) from[n] += i * c.terms[n].strides[d];
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    T sum = 0;
+    for (int n = 0; n < 3; ++n)
+      if (const Tensor& t = c.terms[n]; t.rank > 0)
+        with_data<Half, BFloat>(t, [&](auto* data) { sum += op::cast<T>(data[from[n] + i * t.strides[last]]); });
+    with_data<Half, BFloat>(c.y, [&](auto* data) {
+      data[to + i * c.y.strides[last]] = op::cast<std::remove_pointer_t<decltype(data)>>(activate(sum, c.options));
+    });
+  }
+}
+
+// y = activation(sum + bias + residual), where any of the three may be absent. The bias runs along `channel_dim`.
+inline void finish(CUstream_st* stream, const Options& options, const Tensor& sum, const Tensor& bias, int channel_dim,
+                   const Tensor& residual, const Tensor& y) {
+  const Combination given{y, {sum, broadcast(along(bias, channel_dim, y), y, y.rank), residual}, options};
+  // Walk y in the order in which it lies.
+  int order[max_rank];
+  for (int d = 0; d < y.rank; ++d) order[d] = d;
+  std::stable_sort(order, order + y.rank, [&](int a, int b) {
+    return (y.shape[a] == 1) != (y.shape[b] == 1) ? y.shape[a] == 1 : y.strides[a] > y.strides[b];
+  });
+  Combination sorted = given;
+  for (int d = 0; d < y.rank; ++d) {
+    sorted.y.shape[d] = y.shape[order[d]];
+    sorted.y.strides[d] = y.strides[order[d]];
+    for (int n = 0; n < 3; ++n) sorted.terms[n].strides[d] = given.terms[n].strides[order[d]];
+  }
+  if (element_count(y) > 0) run(sorted, stream);
+}
+
+inline void copy(CUstream_st* stream, const Tensor& from, const Tensor& to) { finish(stream, {}, from, {}, 0, {}, to); }
+
+// Memory that calls share, one buffer for each role.
+class Scratch {
+ public:
+  enum Role { x, w, bias, residual, y, packed, workspace, roles };
+
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { for (void* buffer : owned_) release(buffer); }
+
+  void* get(Role role, size_t bytes) {
+    if (bytes > bytes_[role]) {
+      bytes = std::max(bytes, bytes_[role] * 3 / 2);
+      // The smaller buffer stays, since a CUDA graph may hold its address.
+      owned_.push_back(buffers_[role] = allocate(bytes));
+      bytes_[role] = bytes;
+    }
+    return buffers_[role];
+  }
+
+  // Where to write a result that must have the gapless layout `wanted`: `t` itself, if it has.
+  Tensor room(Role role, const Tensor& t, Tensor wanted) {
+    if (present(t) && !same_layout(t, wanted)) wanted.data = get(role, element_count(t) * element_bytes(wanted.type));
+    return wanted;
+  }
+
+  // The elements of `t` in the gapless layout `wanted`.
+  Tensor stage(CUstream_st* stream, Role role, const Tensor& t, const Tensor& wanted) {
+    const Tensor staged = room(role, t, wanted);
+    if (staged.data != t.data) copy(stream, t, staged);
+    return staged;
+  }
+
+ private:
+  void* buffers_[roles] = {};
+  size_t bytes_[roles] = {};
+  std::vector<void*> owned_;
+};
+
+}  // namespace shoal
+#pragma GCC visibility pop

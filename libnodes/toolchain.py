@@ -1,0 +1,121 @@
+"""Finds compilers and vendor libraries, without running any of them."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dace.config import Config
+
+from libnodes.errors import MachineError
+
+CXX_REMEDY = "Install g++ 10 or newer (for example `apt install g++`), or set CXX to a C++20 compiler."
+NVCC_REMEDY = "Install the CUDA toolkit or load its module, and put nvcc on PATH or set CUDA_HOME."
+GPU_EXTRA = "Install Shoal's extra `cuda13` (or `cuda12`, to match your toolkit): pip install '.[cuda13]'"
+
+
+def _programs(candidates: Iterable[str | None]) -> list[Path]:
+    return [Path(found).absolute() for name in candidates if name and (found := shutil.which(name))]
+
+
+def find_cxx() -> Path | None:
+    """The C++ compiler that DaCe's settings or ``CXX`` name, else the system's."""
+    chosen = Config.get("compiler", "cpu", "executable") or os.environ.get("CXX")
+    return next(iter(_programs([chosen] if chosen else ["c++", "g++", "clang++"])), None)
+
+
+def find_nvcc() -> Path | None:
+    """The first nvcc that lies in a toolkit. A wrapper script elsewhere does not show where the headers are."""
+    homes = [Config.get("compiler", "cuda", "path"), os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    named = [os.environ.get("CUDACXX"), *(f"{home}/bin/nvcc" for home in homes if home)]
+    found = (path.resolve() for path in _programs([*named, "nvcc", "/usr/local/cuda/bin/nvcc"]))
+    return next((path for path in found if (path.parent.parent / "include" / "cuda_runtime.h").is_file()), None)
+
+
+def cxx() -> Path:
+    if (found := find_cxx()) is None:
+        raise MachineError(f"No C++ compiler was found. {CXX_REMEDY}")
+    return found
+
+
+def nvcc() -> Path:
+    if (found := find_nvcc()) is None:
+        raise MachineError(f"The CUDA compiler nvcc was not found. {NVCC_REMEDY}")
+    return found
+
+
+def cuda_library_folders() -> list[Path]:
+    """The folders of the toolkit that hold the CUDA runtime."""
+    home = nvcc().parent.parent
+    return [folder for folder in (home / "lib64", home / "lib") if folder.is_dir()]
+
+
+def file_identity(path: Path | None) -> str | None:
+    """Text that changes when the file at ``path`` is replaced."""
+    if path is None:
+        return None
+    status = path.stat()
+    return f"{path.resolve()}:{status.st_size}:{status.st_mtime_ns}"
+
+
+@dataclass(frozen=True)
+class Installation:
+    include: Path
+    library: Path
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """A library that can come from a wheel, a module or the system. A folder named in ``variables`` wins."""
+
+    name: str
+    header: str
+    library_pattern: str
+    variables: tuple[str, ...]
+    remedy: str
+
+    def find(self) -> Installation | None:
+        named = tuple(os.environ[variable] for variable in self.variables if os.environ.get(variable))
+        return _search(self.header, self.library_pattern, named)
+
+
+@functools.cache
+def _search(header: str, library_pattern: str, named: tuple[str, ...]) -> Installation | None:
+    arch = sysconfig.get_config_var("MULTIARCH") or ""
+    for prefix in (*map(Path, named), *_prefixes()):
+        includes = [folder for folder in (prefix / "include", prefix / "include" / arch) if (folder / header).is_file()]
+        folders = (prefix / "lib", prefix / "lib64", prefix / "lib" / arch)
+        if includes and (libraries := [path for folder in folders for path in sorted(folder.glob(library_pattern))]):
+            return Installation(includes[0], libraries[0])
+    return None
+
+
+def _prefixes() -> Iterator[Path]:
+    if spec := importlib.util.find_spec("nvidia"):
+        for location in spec.submodule_search_locations or ():
+            yield from sorted(Path(location).iterdir())
+    yield Path(sys.prefix)
+    for wheel in importlib.metadata.distributions(name="onednn-cpu-gomp"):  # it installs outside site-packages
+        yield from (Path(file.locate()).resolve().parent.parent for file in wheel.files or () if ".so" in file.name)
+    if compiler := find_nvcc():
+        yield compiler.parent.parent
+    yield from (Path(folder).parent for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder)
+    yield from (Path("/usr/local"), Path("/usr"))
+
+
+ONEDNN = Vendor(
+    "oneDNN",
+    "oneapi/dnnl/dnnl.hpp",
+    "libdnnl.so.3",
+    ("DNNLROOT",),
+    "Install onednn-cpu-gomp and onednn-devel-cpu-gomp with pip, or set DNNLROOT to a oneDNN 3 built with OpenMP",
+)
+CUDNN = Vendor("cuDNN", "cudnn.h", "libcudnn.so.9", ("CUDNN_HOME", "CUDNN_ROOT"), f"{GPU_EXTRA}, or set CUDNN_HOME")
+CUBLASLT = Vendor("cuBLASLt", "cublasLt.h", "libcublasLt.so.*", ("CUBLAS_HOME",), f"{GPU_EXTRA}, or set CUBLAS_HOME")
+NCCL = Vendor("NCCL", "nccl.h", "libnccl.so.2", ("NCCL_HOME", "NCCL_ROOT"), f"{GPU_EXTRA}, or set NCCL_HOME")

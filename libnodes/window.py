@@ -1,0 +1,77 @@
+"""What convolutions and pools share: a window that slides over the dimensions after batch and channels."""
+
+from collections.abc import Sequence
+
+from dace import properties
+
+from libnodes import expression, sizes
+from libnodes.expression import Expr
+from libnodes.operator import Cuts, Operator, bare_cuts
+from libnodes.sizes import Shape, Size
+from libnodes.space import RESULT, Axis, Operands, output_axes, reduction_axes
+from libnodes.vendor import list_cpp
+
+
+@properties.make_properties
+class Windowed(Operator):
+    """Result position ``o`` sees ``_x`` at ``o * stride + k * dilation - pad`` for each kernel position ``k``.
+
+    The result's shape says how many windows there are, so the last ones may reach past the end of ``_x``.
+    """
+
+    strides = properties.ShapeProperty(default=())
+    dilations = properties.ShapeProperty(default=())
+    pads = properties.ShapeProperty(default=(), desc="Padding before each dimension, then after each; may be symbolic")
+
+    def set_window(self, rank: int, strides: Sequence[int], dilations: Sequence[int], pads: Sequence[Size]) -> None:
+        self.strides = tuple(strides) or (1,) * rank
+        self.dilations = tuple(dilations) or (1,) * rank
+        self.pads = tuple(pads) or (0,) * 2 * rank
+
+    def kernel(self, operands: Operands) -> Shape:
+        raise NotImplementedError
+
+    def spans(self, operands: Operands) -> list[Size]:
+        """The extent of a window, with its gaps."""
+        return [sizes.plain((k - 1) * d + 1) for k, d in zip(self.kernel(operands), self.dilations, strict=True)]
+
+    def reach(self, operands: Operands) -> list[Size]:
+        """How far the last window reaches past the end of ``_x``."""
+        parts = (operands[RESULT].shape[2:], operands["_x"].shape[2:], self.strides, self.spans(operands), self.pads)
+        return [sizes.plain((o - 1) * s + span - pad - n) for o, n, s, span, pad in zip(*parts, strict=False)]
+
+    def window(self, operands: Operands) -> tuple[dict[Size, Size], list[Size], Expr]:
+        """The kernel's axes with their extents, the position in ``_x``, and whether that lies inside ``_x``."""
+        rank, shape = len(self.strides), operands["_x"].shape[2:]
+        kernel = dict(zip(reduction_axes(rank), self.kernel(operands), strict=True))
+        parts = (output_axes(rank + 2)[2:], kernel, self.strides, self.dilations, self.pads)
+        at = [o * stride + k * dilation - pad for o, k, stride, dilation, pad in zip(*parts, strict=False)]
+        inside = expression.all_of(
+            (expression.index(position) >= 0) & ((expression.index(reach) <= 0) | (expression.index(position) < n))
+            for position, n, reach in zip(at, shape, self.reach(operands), strict=True)
+        )
+        return kernel, at, inside
+
+    def cut(self, operands: Operands, axis: Axis, start: Size, stop: Size) -> Cuts | None:
+        rank = len(self.strides)
+        spatial = output_axes(rank + 2)[2:]
+        if axis.symbol in reduction_axes(rank):
+            return None
+        if axis.symbol not in spatial:
+            return super().cut(operands, axis, start, stop)
+        dim = spatial.index(axis.symbol)
+        cuts = bare_cuts(self.define(operands), operands, axis, start, stop)
+        extent, pads = operands["_x"].shape[dim + 2], list(self.pads)
+        first = start * self.strides[dim] - pads[dim]
+        end = (stop - 1) * self.strides[dim] - pads[dim] + self.spans(operands)[dim]
+        low = sizes.minimum(sizes.maximum(first, 0), extent)
+        high = sizes.maximum(sizes.minimum(end, extent), low)
+        pads[dim], pads[rank + dim] = low - first, extent + pads[rank + dim] - high
+        self.pads = tuple(pads)
+        cuts["_x"] = {dim + 2: (low, high)}
+        return cuts
+
+    def window_cpp(self, operands: Operands) -> str:
+        """This node's ``shoal::Window``."""
+        parts = (self.kernel(operands), self.strides, self.dilations, self.pads[: len(self.strides)])
+        return f"{{{', '.join(map(list_cpp, parts))}}}"

@@ -1,0 +1,69 @@
+"""Turns a graph's declared inputs into tensors, with a symbol for each open dimension."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from libnodes import sizes
+from libnodes.errors import InputError
+from libnodes.operator import identifier
+from libnodes.sizes import Shape, Size
+from sdfg_frontend.loading import dtype_name
+
+#: What exporters write for a dimension that has no name.
+_NO_NAME = (None, "", "?", "None")
+
+
+def declared_types(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any]]) -> dict[str, tuple[Shape, str]]:
+    """The shape and element type of each input. Dimensions of one name share a symbol, or the size in ``shapes``."""
+    by_name = {str(value.name): value for value in inputs}
+    if unknown := [name for name in shapes if name not in by_name]:
+        raise InputError(f"`shapes` names {unknown[0]!r}, which is not an input. The inputs are {list(by_name)}.")
+    dims = {name: _dimensions(name, value, shapes.get(name)) for name, value in by_name.items()}
+
+    meanings: dict[Any, Size] = {}
+    for name, shape in shapes.items():
+        for declared, given in zip(dims[name], shape, strict=True):
+            if (
+                given is not None
+                and (declared if isinstance(declared, int) else meanings.setdefault(declared, int(given))) != given
+            ):
+                raise InputError(
+                    f"`shapes` gives {name!r} the shape {list(shape)}, but its dimension {declared!r} "
+                    f"is {meanings.get(declared, declared)}. Correct it, or put None there."
+                )
+    taken: set[str] = set()
+    for dim in (dim for shape in dims.values() for dim in shape if not isinstance(dim, int) and dim not in meanings):
+        name = "n_" + identifier(dim if isinstance(dim, str) else "_".join(map(str, dim)))
+        name += f"_{len(taken)}" * (name in taken)
+        while name in taken:
+            name += "x"
+        taken.add(name)
+        meanings[dim] = sizes.symbol(name)
+
+    return {
+        name: (tuple(meanings.get(dim, dim) for dim in dims[name]), dtype_name(value.dtype or 0, f"The input {name!r}"))
+        for name, value in by_name.items()
+    }
+
+
+def _dimensions(name: str, value: ir.Value, given: Sequence[Any] | None) -> list[int | str | tuple[str, int]]:
+    """Each dimension as its size, its name, or failing both its place."""
+    if not isinstance(value.type, ir.TensorType):
+        raise InputError(f"The input {name!r} has the type {value.type}. Shoal takes only tensors.")
+    if given is not None and not (
+        isinstance(given, Sequence) and all(n is None or (isinstance(n, int | np.integer) and n >= 0) for n in given)
+    ):
+        raise InputError(f"`shapes` gives {name!r} the shape {given!r}. Give a list of sizes, with None for open ones.")
+    if value.shape is None:
+        if given is None:
+            raise InputError(f"The model does not say how many dimensions {name!r} has. Give its shape in `shapes`.")
+        return [(name, dim) for dim in range(len(given))]
+    if given is not None and len(given) != len(value.shape):
+        raise InputError(f"`shapes` gives {name!r} the shape {list(given)}, but it has {len(value.shape)} dimensions.")
+    found = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    return [
+        (name, n) if dim is None or dim in _NO_NAME or str(dim).startswith("-") else dim for n, dim in enumerate(found)
+    ]

@@ -1,0 +1,138 @@
+"""Reads an ONNX model from a path, bytes or a ``ModelProto``."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from libnodes import dtypes
+from libnodes.errors import InputError
+
+Source = str | os.PathLike | bytes | onnx.ModelProto
+
+
+def is_source(source: Any) -> bool:
+    return isinstance(source, Source)
+
+
+def frozen(source: Source) -> Path | bytes:
+    """``source`` in a form that later changes to the working folder or to a ``ModelProto`` do not affect."""
+    if not isinstance(source, onnx.ModelProto):
+        return source if isinstance(source, bytes) else Path(source).absolute()
+    try:
+        return source.SerializeToString(deterministic=True)
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be serialized ({error}). If it is larger than 2 GB, save it with "
+            "onnx.save(model, path, save_as_external_data=True) and pass the path."
+        ) from error
+
+
+def _describe(source: Source) -> str:
+    return "The model" if isinstance(source, bytes | onnx.ModelProto) else f"'{os.fspath(source)}'"
+
+
+def _read(source: str | os.PathLike | bytes) -> bytes:
+    try:
+        return source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {_describe(source)}: {error.strerror}. Give the path of an ONNX file."
+        ) from error
+
+
+def _parse(source: Source) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        proto, start = source, b""
+    else:
+        data, proto = _read(source), onnx.ModelProto()
+        start = data[:64]
+        try:
+            proto.ParseFromString(data)
+        except DecodeError:
+            proto.Clear()
+    if proto.graph.output and proto.opset_import:
+        return proto
+    if start.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`"
+    elif start.startswith((b"PK\x03\x04", b"\x80\x02")):
+        problem = "is a zip archive or a PyTorch checkpoint, not an ONNX model. Export it with torch.onnx.export"
+    else:
+        problem = "is not an ONNX model, or is damaged or cut short. Export or download it again"
+    raise InputError(f"{_describe(source)} {problem}.")
+
+
+def load(source: Source) -> ir.Model:
+    """The model, with its nodes in order. External data is checked, but not read."""
+    proto = _parse(source)
+    try:
+        model = ir.serde.deserialize_model(proto)
+        model.graph.sort()
+    except Exception as error:  # onnx-ir reports a malformed graph with many kinds of exception
+        raise InputError(f"{_describe(source)} is damaged: {error.__cause__ or error}. Export it again.") from error
+    for tensor in _external_tensors(model):
+        tensor.base_dir = _checked_folder(source, tensor)
+    return model
+
+
+def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors: list[Any] = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    for graph in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            tensors += [attribute.value for attribute in node.attributes.values()]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
+def _checked_folder(source: Source, tensor: ir.ExternalTensor) -> Path:
+    where = f"The tensor {tensor.name!r} is stored in '{tensor.location}'"
+    if isinstance(source, bytes | onnx.ModelProto):
+        raise InputError(f"{where}, which cannot be found without the model's folder. Pass the model's path.")
+    folder = Path(source).absolute().parent
+    path = (folder / tensor.location).resolve()
+    # A model that is itself a link, as in Hugging Face's cache, may have its data beside either end.
+    if not any(path.is_relative_to(home) for home in (folder.resolve(), Path(source).resolve().parent)):
+        raise InputError(f"{where}, outside the model's folder. Move the file there, and refer to it by that path.")
+    if not path.is_file():
+        raise InputError(f"{where}, which is missing from '{folder}'. Copy the external data along with the model.")
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise InputError(f"{where}, which is cut short. Export or download it again.")
+    return folder
+
+
+def fingerprint(source: Path | bytes) -> str:
+    """A digest of the model and of all its external data."""
+    data = _read(source)
+    digest, may_have_external_data = hashlib.sha256(data), b"location" in data  # the key that names a data file
+    del data
+    if may_have_external_data:
+        for path in sorted({tensor.path for tensor in _external_tensors(load(source))}):
+            with open(path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def dtype_name(element_type: int, owner: str) -> str:
+    """The NumPy name of an ONNX element type. ``owner`` says what has it, for the error if Shoal lacks it."""
+    known = {code.value: code for code in ir.DataType if code != ir.DataType.UNDEFINED}
+    name = known[element_type].numpy().name if element_type in known else "undefined"
+    if name not in dtypes.ALL:
+        shown = known[element_type].name.lower() if element_type in known else name
+        raise InputError(f"{owner} has the type {shown}. Convert it to one of: {', '.join(dtypes.ALL)}.")
+    return name
+
+
+def to_numpy(tensor: ir.TensorProtocol) -> np.ndarray:
+    """The tensor's values. External data is mapped, not copied."""
+    dtype = dtypes.to_numpy(dtype_name(tensor.dtype, f"The tensor {tensor.name!r}"))
+    try:
+        if isinstance(tensor, ir.ExternalTensor) and tensor.size:
+            return np.asarray(np.memmap(tensor.path, dtype, "r", tensor.offset or 0, tensor.shape.numpy()))
+        return tensor.numpy()
+    except (ValueError, OSError) as error:
+        raise InputError(f"The tensor {tensor.name!r} is damaged: {error}. Export the model again.") from error

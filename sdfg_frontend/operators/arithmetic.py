@@ -1,0 +1,63 @@
+"""Elementwise arithmetic, with broadcasting."""
+
+import functools
+from functools import partial
+
+from libnodes import dtypes
+from libnodes.expression import Expr, call, cast, equal
+from sdfg_frontend.builder import Builder
+from sdfg_frontend.loading import dtype_name
+from sdfg_frontend.registry import lowering
+from sdfg_frontend.tensor import Tensor
+
+
+def primitive(name: str, g: Builder, *operands: Tensor) -> Tensor:
+    return g.elementwise(partial(call, name), *operands)
+
+
+def folded(name: str, g: Builder, *operands: Tensor) -> Tensor:
+    return g.elementwise(lambda *values: functools.reduce(partial(call, name), values), *operands)
+
+
+for _op_type in ("Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil"):
+    lowering(_op_type, since=6)(partial(primitive, _op_type.lower()))
+for _op_type in ("Add", "Sub", "Mul"):
+    lowering(_op_type, since=7)(partial(primitive, _op_type.lower()))
+for _op_type, _name in {"Sum": "add", "Max": "max", "Min": "min"}.items():
+    lowering(_op_type, since=6)(partial(folded, _name))
+
+
+@lowering("Mean", since=6)
+def mean(g: Builder, *operands: Tensor) -> Tensor:
+    return g.elementwise(lambda first, *rest: sum(rest, first) / len(operands), *operands)
+
+
+@lowering("Div", since=7)
+def div(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in dtypes.FLOATS:
+        return primitive("div", g, a, b)
+    return g.elementwise(lambda x, y: g.check(~equal(y, 0), x / y, "an integer is divided by zero"), a, b)
+
+
+@lowering("Reciprocal", since=6)
+def reciprocal(g: Builder, x: Tensor) -> Tensor:
+    return g.elementwise(lambda value: 1 / value, x)
+
+
+@lowering("Pow", since=7)
+def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
+    def element(x: Expr, y: Expr) -> Expr:
+        if y.is_constant and y.value in (1, 2, 3):
+            return functools.reduce(partial(call, "mul"), [x] * int(y.value))
+        is_integer = x.dtype in dtypes.INTEGERS and y.dtype in dtypes.INTEGERS
+        common = x.dtype if x.dtype == y.dtype else "int64" if is_integer else "float64"
+        return call("pow", cast(x, common), cast(y, common))
+
+    return g.elementwise(element, base, exponent)
+
+
+@lowering("Cast", since=6)
+def convert(g: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """``saturate`` and ``round_mode`` concern 8-bit floats only."""
+    dtype = dtype_name(to, "Its result")
+    return x if dtype == x.dtype else g.elementwise(lambda value: cast(value, dtype), x, dtype=dtype)

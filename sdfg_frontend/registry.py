@@ -1,0 +1,38 @@
+"""The table of lowerings."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Lowering = Callable[..., Any]
+F = TypeVar("F", bound=Lowering)
+
+#: For each (domain, operator), its lowerings by the first opset that they serve.
+LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
+
+
+def lowering(op_type: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Registers a function as the lowering of an operator, from the opset ``since`` until a later one takes over.
+
+    The function takes the :class:`Builder`, then the node's inputs (None where one is left out), then its attributes
+    as keyword arguments. It returns a tensor, or a tuple of them.
+    """
+
+    def register(function: F) -> F:
+        LOWERINGS.setdefault((domain, op_type), {})[since] = function
+        return function
+
+    return register
+
+
+def find(domain: str, op_type: str, opset: int) -> Lowering | None:
+    versions = LOWERINGS.get((domain, op_type), {})
+    usable = [since for since in versions if since <= opset]
+    return versions[max(usable)] if usable else None
+
+
+def outside_lowerings() -> bool:
+    """Whether code from outside this package has registered a lowering."""
+    functions = (
+        getattr(function, "func", function) for versions in LOWERINGS.values() for function in versions.values()
+    )
+    return not all(getattr(function, "__module__", "").startswith("sdfg_frontend.") for function in functions)

@@ -1,0 +1,179 @@
+"""Has DaCe generate and compile an SDFG, into a folder that needs neither DaCe's code generator nor a compiler."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import shutil
+import sysconfig
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dace.library
+from dace import config
+from dace.codegen import codegen, compiler, exceptions
+from dace.codegen.codeobject import CodeObject
+from dace.sdfg import nodes
+from dace.sdfg.validation import InvalidSDFGError
+
+from libnodes import Operator, cache, dtypes, expression, sizes, toolchain
+from libnodes.emit import fault_code
+from libnodes.environments import VendorEnvironment
+from libnodes.errors import InputError, MachineError
+from libnodes.settings import dace_settings
+from shoal import _identity
+from shoal._entry import entry_code, is_by_value
+from shoal._native import DESCRIPTION, LIBRARY
+from shoal._progress import Report, silent
+from transforms.plan_memory import live_ranges
+
+_ENVIRONMENT_LOCK = threading.Lock()
+
+#: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
+_FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
+
+
+def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
+    """The cache folder that holds ``sdfg`` as a library, for :class:`shoal._native.Library`. ``sdfg`` is not changed.
+
+    Code is always generated, and compiled only if the cache has not seen it. No GPU need be present.
+    """
+    on_gpu = gpu_architecture is not None
+    toolchain.cxx()
+    if on_gpu:
+        toolchain.nvcc()
+    identity = [_identity.environment(gpu_architecture), _identity.compilers(on_gpu)]
+    with dace_settings(), config.set_temporary("compiler", "cuda", "cuda_arch", value=gpu_architecture or ""):
+        report("Generating code")
+        sdfg = copy.deepcopy(sdfg)
+        objects, description = _generate(sdfg)
+        environments = sorted({name for code in objects for name in code.environments})
+        key = cache.key(identity, description, environments, [code.clean_code for code in objects if code.linkable])
+        return cache.entry("code", key, lambda folder: _compile(sdfg, objects, description, folder, report))
+
+
+def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
+    ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
+    try:
+        objects = codegen.generate_code(sdfg)
+    except InvalidSDFGError as error:
+        raise InputError(f"The SDFG is not valid: {error}") from error
+    frame = objects[0]
+    uses_cuda = any(code.language == "cu" for code in objects)
+    for code in objects:
+        if code.language == "cu":
+            code.code = code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE)
+
+    symbols = sdfg.used_symbols(all_symbols=False)
+    arguments = sdfg.arglist(free_symbols=symbols)
+    initializer = sdfg.init_signature(for_call=True, free_symbols=symbols).replace(",", " ").split()
+    buffers = [name for name in ranges if name in sdfg.arrays]
+    body = frame.clean_code.partition(f"*__dace_init_{sdfg.name}(")[0]
+    frame.code += entry_code(sdfg, arguments, initializer, buffers, uses_cuda)
+
+    def buffer(name: str) -> list:
+        desc = sdfg.arrays[name]
+        return [
+            desc.storage == dace.StorageType.GPU_Global,
+            sizes.to_json(desc.total_size * desc.dtype.bytes),
+            *ranges[name],
+        ]
+
+    return objects, {
+        "arguments": [[name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in arguments.items()],
+        "buffers": list(map(buffer, buffers)),
+        "faults": faults,
+        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
+    }
+
+
+def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:
+    formulas = (node.formula(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator))
+    checks = (part for formula in formulas for part in expression.walk(formula) if part.op == "check")
+    return {str(fault_code(check.value)): check.value for check in checks}
+
+
+def _is_all_on_gpu(sdfg: dace.SDFG) -> bool:
+    """Whether the host only launches work. A CUDA graph would not repeat anything else that it does."""
+    for state in sdfg.states():
+        for node in state.scope_children()[None]:
+            if isinstance(node, nodes.NestedSDFG) and not _is_all_on_gpu(node.sdfg):
+                return False
+            if isinstance(node, nodes.AccessNode):
+                desc = node.desc(sdfg)
+                if desc.storage != dace.StorageType.GPU_Global and (desc.transient or not is_by_value(desc)):
+                    return False
+    return True
+
+
+def _compile(
+    sdfg: dace.SDFG, objects: list[CodeObject], description: dict[str, Any], folder: Path, report: Report
+) -> None:
+    if re.search(r'["$;`\\]', str(folder)):
+        raise MachineError(f'CMake cannot build in {cache.root()}. Set SHOAL_CACHE_DIR to a path with none of "$;`\\.')
+    environments = dace.library.get_environments_and_dependencies(
+        {name for code in objects for name in code.environments}
+    )
+    support = []
+    for library in sorted(
+        (e.library for e in environments if issubclass(e, VendorEnvironment)), key=lambda lib: lib.name
+    ):
+        report(f"Building the support library for {library.name} (once)")
+        path = library.build()
+        link_or_copy(path, folder / path.name)
+        support.append(path.name)
+
+    report("Compiling")
+    work = folder / "work"
+    compiler.generate_program_folder(None, objects, str(work), folder_mode="production")
+    (work / "include" / "hash.h").write_text(f'#define __HASH_{sdfg.name} "{folder.name}"\n')
+    try:
+        with _build_environment(any(code.language == "cu" for code in objects)):
+            built = compiler.configure_and_compile(str(work), sdfg.name, folder_mode="development")
+    except (exceptions.CompilationError, exceptions.CompilerConfigurationError) as error:
+        errors = [line for line in str(error).splitlines() if "error" in line.lower() and len(line) < 1000]
+        details = "\n".join(errors[:10]) or str(error)[-2000:]
+        raise MachineError(
+            f"Compiling the program failed. `shoal doctor` shows which tools were used.\n{details}"
+        ) from error
+    built.rename(folder / LIBRARY)
+    (work / "src").rename(folder / "src")
+    shutil.rmtree(work)
+    (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support}))
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+@contextlib.contextmanager
+def _build_environment(uses_cuda: bool) -> Iterator[None]:
+    """DaCe starts CMake through a shell, so only the environment can tell it where the tools are."""
+    import cmake
+
+    def before(name: str, *folders: Any) -> str:
+        return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(name)])])
+
+    cxx = toolchain.cxx()
+    with _ENVIRONMENT_LOCK, contextlib.ExitStack() as stack:
+        variables = {
+            "PATH": before("PATH", cmake.CMAKE_BIN_DIR, sysconfig.get_path("scripts")),
+            "DACE_BUILD_CACHE_DIR": os.environ.get("DACE_BUILD_CACHE_DIR") or str(cache.root() / "dace"),
+        }
+        stack.enter_context(config.set_temporary("compiler", "cpu", "executable", value=str(cxx)))
+        if uses_cuda:
+            nvcc = toolchain.nvcc()
+            variables |= {"CUDACXX": str(nvcc), "CUDAHOSTCXX": os.environ.get("CUDAHOSTCXX") or str(cxx)}
+            variables["LIBRARY_PATH"] = before("LIBRARY_PATH", *toolchain.cuda_library_folders())
+            stack.enter_context(config.set_temporary("compiler", "cuda", "path", value=str(nvcc.parent.parent)))
+        for name, value in variables.items():
+            old = os.environ.get(name)
+            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.__setitem__, name, old)
+            os.environ[name] = value
+        yield

@@ -1,0 +1,82 @@
+"""Loads a built program and calls it."""
+
+import ctypes
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from libnodes import dtypes, sizes
+from libnodes.errors import MachineError
+
+LIBRARY, DESCRIPTION = "program.so", "program.json"
+
+
+class Library:
+    """The folder that :func:`shoal._build.build` made, loaded. It is never unloaded, as OpenMP's threads may be in it."""
+
+    def __init__(self, folder: Path) -> None:
+        description = json.loads((folder / DESCRIPTION).read_text())
+        #: For each argument, its type if it is passed by value and None if by address.
+        self.arguments: dict[str, str | None] = dict(description["arguments"])
+        self.slots = {name: slot for slot, name in enumerate(self.arguments)}
+        #: For each array in the arena: whether it is on the GPU, its bytes, and its first and last step.
+        self.buffers = [(on_gpu, sizes.from_json(size), *steps) for on_gpu, size, *steps in description["buffers"]]
+        self.faults = {int(code): message for code, message in description["faults"].items()}
+        self.capturable: bool = description["capturable"]
+        try:
+            for name in description["support"]:
+                ctypes.CDLL(str(folder / name))
+            self.dll = ctypes.CDLL(str(folder / LIBRARY))
+        except OSError as error:
+            raise MachineError(
+                f"Cannot load the compiled program: {error}. Delete {folder} to build it again."
+            ) from error
+        for name, count in {"start": 2, "place": 2, "run": 3, "stop": 1}.items():
+            function = getattr(self.dll, f"shoal_{name}")
+            function.argtypes, function.restype = [ctypes.c_void_p] * count, ctypes.c_char_p
+
+
+class Instance:
+    """A program's state for one set of sizes, with the arguments of its next call."""
+
+    def __init__(self, library: Library, values: Mapping[str, Any]) -> None:
+        """``values`` must hold the symbols. Names that the program does not take are ignored, here and below."""
+        self.library = library
+        self._slots = (ctypes.c_void_p * len(library.slots))()
+        self._values = {name: np.zeros(1, dtypes.to_numpy(dtype)) for name, dtype in library.arguments.items() if dtype}
+        self.set_addresses({name: value.ctypes.data for name, value in self._values.items()})
+        self.set_values(values)
+        self._state = ctypes.c_void_p()
+        _check(library.dll.shoal_start(ctypes.byref(self._state), self._slots))
+
+    def set_values(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name in self._values:
+                self._values[name][0] = value
+
+    def set_addresses(self, addresses: Mapping[str, int]) -> None:
+        slots = self.library.slots
+        for name, address in addresses.items():
+            if name in slots:
+                self._slots[slots[name]] = address
+
+    def place(self, addresses: Sequence[int]) -> None:
+        """Says where each of the library's ``buffers`` lies."""
+        _check(self.library.dll.shoal_place(self._state, (ctypes.c_void_p * len(addresses))(*addresses)))
+
+    def run(self, stream: int = 0) -> None:
+        """Runs the program. Work on the GPU is only queued, on ``stream``."""
+        _check(self.library.dll.shoal_run(self._state, self._slots, stream))
+
+    def close(self) -> None:
+        if self._state:
+            self.library.dll.shoal_stop(self._state)
+            self._state = ctypes.c_void_p()
+
+
+def _check(message: bytes | None) -> None:
+    if message is not None:
+        raise MachineError(f"The program failed: {message.decode(errors='replace')}.")

@@ -1,0 +1,24 @@
+"""The default pipeline."""
+
+from collections.abc import MutableMapping
+
+import numpy as np
+from dace.transformation.pass_pipeline import Pass
+
+import transforms
+
+
+def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, precision: str | None) -> list[Pass]:
+    return [
+        transforms.FoldScales(),
+        transforms.FuseEpilogues(),
+        *([] if precision is None else [transforms.LowerPrecision(precision)]),
+        transforms.ChannelsLast(),
+        transforms.FoldConstants(weights),
+        transforms.FuseElementwise(),
+        transforms.MakeViews(),
+        *([transforms.Offload()] if on_gpu else []),
+        transforms.SelectExpansions(),
+        transforms.Sequence(),
+        transforms.PlanMemory(),
+    ]

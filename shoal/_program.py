@@ -1,0 +1,120 @@
+"""The object through which a compiled model is run."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import dace
+import numpy as np
+
+from libnodes.errors import InputError
+from sdfg_frontend.model import Port, Signature, ValuesNeededError
+from shoal._arrays import as_array, gpu_of
+from shoal._compiled_model import CompiledModel
+
+#: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
+Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
+
+_KEPT_BUILDS = 8
+
+
+class Program:
+    """A compiled model, as :func:`shoal.compile` gives it. Threads may share one; their calls take turns.
+
+    It is a context manager that calls :meth:`close`.
+    """
+
+    def __init__(self, build: Builder) -> None:
+        self._build: Builder | None = build
+        self._lock = threading.RLock()
+        self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
+        #: For each set of overridden initializers, the inputs, and those of them on whose values the code depends.
+        self._forms: dict[frozenset[str], tuple[Signature, frozenset[str]]] = {}
+        self._signature = self._form(frozenset())[0]
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """The ``dtype`` and ``shape`` of each input that a call must give. Open sizes are SymPy symbols."""
+        return dict(self._signature.inputs)
+
+    @property
+    def sdfg(self) -> dace.SDFG:
+        """The graph after all passes, with its library nodes. Changing it does not change the program."""
+        with self._lock:
+            self._builder()
+            if not self._builds:
+                raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
+            return next(reversed(self._builds.values())).sdfg
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the model, and gives its outputs by their ONNX names once they are ready.
+
+        :param inputs: An array for each input, by its ONNX name: NumPy, or anything with DLPack or
+            ``__cuda_array_interface__``. One that is row-major and on the program's device is not copied.
+        :return: New NumPy arrays, or CuPy arrays if an input was on a GPU.
+        :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
+        """
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"The inputs must be a dict with the keys {list(self.inputs)}, not a {type(inputs).__name__}."
+            )
+        with self._lock:
+            self._builder()
+            overridden = frozenset() if inputs.keys() == self._signature.inputs.keys() else self._check_names(inputs)
+            signature, _ = self._form(overridden)
+            arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
+            while True:
+                try:
+                    return self._variant(overridden, {name: arrays[name] for name in self._forms[overridden][1]}).run(
+                        arrays
+                    )
+                except ValuesNeededError as error:
+                    self._forms[overridden] = (signature, self._forms[overridden][1] | error.names)
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
+        """Gives the names of the initializers that ``inputs`` overrides."""
+        required, optional = self._signature.inputs, self._signature.defaults
+        if unknown := [name for name in inputs if name not in required and name not in optional]:
+            raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(required)}.")
+        if missing := [name for name in required if name not in inputs]:
+            raise InputError(f"The input {missing[0]!r} is missing. Give all of {list(required)}.")
+        return frozenset(inputs) - required.keys()
+
+    def _form(self, overridden: frozenset[str]) -> tuple[Signature, frozenset[str]]:
+        if overridden not in self._forms:
+            try:
+                self._forms[overridden] = (self._variant(overridden, {}).signature, frozenset())
+            except ValuesNeededError as error:
+                if error.signature is None:
+                    raise
+                self._forms[overridden] = (error.signature, error.names)
+        return self._forms[overridden]
+
+    def _variant(self, overridden: frozenset[str], fixed: Mapping[str, Any]) -> CompiledModel:
+        values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
+        key = (overridden, *((name, value.shape, value.tobytes()) for name, value in values.items()))
+        if key not in self._builds:
+            self._builds[key] = self._builder()(values, overridden)
+            if len(self._builds) > _KEPT_BUILDS:
+                self._builds.popitem(last=False)[1].close()
+        self._builds.move_to_end(key)
+        return self._builds[key]
+
+    def _builder(self) -> Builder:
+        if self._build is None:
+            raise InputError("The program is closed. Compile it again; the cache makes that quick.")
+        return self._build
+
+    def close(self) -> None:
+        """Frees the program's memory. Results that it has given stay valid."""
+        with self._lock:
+            self._build = None
+            while self._builds:
+                self._builds.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

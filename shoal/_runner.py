@@ -1,0 +1,113 @@
+"""Runs a built program on one device, at any sizes."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from libnodes import sizes
+from libnodes.emit import FAULT_ARRAY
+from libnodes.errors import InputError
+from shoal._devices import Device
+from shoal._host import Host
+from shoal._native import Instance, Library
+from transforms.plan_memory import place
+
+#: How many sets of sizes keep their plans, offsets and CUDA graphs.
+_KEPT_INSTANCES = 16
+
+
+@dataclass
+class _Sized:
+    instance: Instance
+    offsets: list[int]
+    bases: tuple[int, int] | None = None  # of the arenas, when the instance was last placed
+
+
+class Runner:
+    """Keeps a program's arenas, and an instance for each recent set of sizes. Calls must not overlap.
+
+    All methods but the constructor and :meth:`close` must be called inside ``runner.device.current()``.
+    """
+
+    def __init__(self, folder: Path, device: Device) -> None:
+        self.device = Host()
+        if device.gpu is not None:
+            from shoal._cuda import Cuda
+
+            self.device = Cuda(device.gpu)
+        #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
+        self.fixed: dict[str, int] = {}
+        self._sized: OrderedDict[tuple, _Sized] = OrderedDict()
+        self._arenas: list[Any] = [None, None]  # in host and in GPU memory
+        self._bases, self._capacities = (0, 0), [0, 0]
+        with self.device.current():
+            self.library = Library(folder)
+            self._fault = self.device.flag()
+        self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
+        self._stop = weakref.finalize(self, _stop_all, self.device, self._sized)
+        self._stop.atexit = False  # CUDA may be gone by then
+
+    def run(
+        self, symbols: Mapping[str, int], addresses: Mapping[str, int], values: Mapping[str, Any] | None = None
+    ) -> None:
+        """Runs to the end, with arrays at ``addresses`` and scalar arguments ``values``. It checks neither.
+
+        Raises InputError if a check inside the program fails.
+        """
+        key = tuple(symbols.items())
+        sized = self._sized.get(key) or self._start(key, {**symbols, **(values or {})})
+        self._sized.move_to_end(key)
+        instance = sized.instance
+        if sized.bases != self._bases:
+            self.device.forget(instance)
+            buffers = zip(self.library.buffers, sized.offsets, strict=True)
+            instance.place([self._bases[buffer[0]] + offset for buffer, offset in buffers])
+            sized.bases = self._bases
+        instance.set_addresses(addresses)
+        if values:
+            instance.set_values(values)
+        self.device.launch(instance, (*addresses.values(), *map(repr, values.values() if values else ())))
+        if code := int(self._fault[0]):
+            self._fault[0] = 0
+            raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
+
+    def _start(self, key: tuple, values: Mapping[str, Any]) -> _Sized:
+        buffers, offsets = self.library.buffers, [0] * len(self.library.buffers)
+        byte_counts = {size: max(int(sizes.evaluate(size, values)), 0) for size in {buffer[1] for buffer in buffers}}
+        for on_gpu, memory in enumerate((Host(), self.device)):
+            chosen = [n for n, buffer in enumerate(buffers) if buffer[0] == on_gpu]
+            placed, total = place([(byte_counts[buffers[n][1]], *buffers[n][2:]) for n in chosen])
+            for n, offset in zip(chosen, placed, strict=True):
+                offsets[n] = offset
+            if total > self._capacities[on_gpu]:
+                self._grow(on_gpu, memory, total)
+        instance = Instance(self.library, values)
+        instance.set_addresses(self.fixed)
+        self._sized[key] = _Sized(instance, offsets)
+        if len(self._sized) > _KEPT_INSTANCES:
+            _stop(self.device, self._sized.popitem(last=False)[1].instance)
+        return self._sized[key]
+
+    def _grow(self, on_gpu: int, memory: Host, size: int) -> None:
+        # The old arena goes only once the new one is there, so that running out of memory loses nothing.
+        arena = self._arenas[on_gpu] = memory.allocate(size)
+        self._capacities[on_gpu] = size
+        self._bases = (self._bases[0], memory.address(arena)) if on_gpu else (memory.address(arena), self._bases[1])
+
+    def close(self) -> None:
+        self._stop()
+        self._arenas = [None, None]
+
+
+def _stop(device: Host, instance: Instance) -> None:
+    device.forget(instance)
+    instance.close()
+
+
+def _stop_all(device: Host, sized: dict[tuple, _Sized]) -> None:
+    with device.current():
+        while sized:
+            _stop(device, sized.popitem()[1].instance)

@@ -1,0 +1,53 @@
+"""The base classes of Shoal's passes."""
+
+from collections import Counter
+from typing import Any
+
+import dace
+from dace.transformation import pass_pipeline
+
+from libnodes.settings import dace_settings
+from transforms.graph import Graph
+
+
+class Pass(pass_pipeline.Pass):
+    """A DaCe pass that gives the number of changes it made, or None if it made none."""
+
+    CATEGORY = "Shoal"
+    __explicit_cf_compatible__ = True
+
+    def modifies(self) -> pass_pipeline.Modifies:
+        return pass_pipeline.Modifies.Everything
+
+    def should_reapply(self, modified: pass_pipeline.Modifies) -> bool:
+        return False
+
+    def apply_pass(self, sdfg: dace.SDFG, pipeline_results: dict[str, Any]) -> int | None:
+        with dace_settings():
+            return self.transform(sdfg) or None
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        raise NotImplementedError
+
+    def report(self, pass_retval: int) -> str:
+        return f"{type(self).__name__} made {pass_retval} changes."
+
+
+class GraphPass(Pass):
+    """A pass over the operators of each state."""
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        uses = Counter(node.data for state in sdfg.states() for node in state.data_nodes())
+        uses.update(read_by_control_flow(sdfg))
+        return sum(self.rewrite(Graph(state, uses)) for state in sdfg.states())
+
+    def rewrite(self, graph: Graph) -> int:
+        raise NotImplementedError
+
+
+def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
+    """The arrays that conditions and assignments between states read."""
+    names = {name for edge in sdfg.all_interstate_edges() for name in edge.data.free_symbols}
+    for region in sdfg.all_control_flow_regions():
+        names.update(name for code in region.get_meta_codeblocks() for name in code.get_free_symbols())
+    return names & sdfg.arrays.keys()

@@ -1,0 +1,56 @@
+"""Lays images out with their channels innermost, which is what tensor cores and vector units want."""
+
+from dace import properties
+
+from libnodes import Operator, sizes
+from libnodes.space import RESULT, axes_in, output_axes
+from transforms.base import GraphPass
+from transforms.graph import Access, Graph
+
+
+@properties.make_properties
+class ChannelsLast(GraphPass):
+    """Gives the operands of convolutions and pools channels-last strides, and lets the operators between them follow.
+
+    Shapes and indices keep their order, so nothing is transposed between layers. Arguments keep their layout, and
+    get a copy where they meet such a node.
+    """
+
+    def rewrite(self, graph: Graph) -> int:
+        count = 0
+        for node in graph.operators():
+            if not node.channels_last and graph.is_private(graph.result(node)) and (order := _inherited(graph, node)):
+                count += _lay_out(graph, graph.result(node), order)
+            for connector, edge in node.edges(graph.state).items():
+                if connector in node.channels_last:
+                    access = edge.dst if connector == RESULT else edge.src
+                    order = [0, *range(2, len(graph.shape(access))), 1]
+                    if graph.is_private(access):
+                        count += _lay_out(graph, access, order)
+                    elif not _has_order(graph, access, order):
+                        graph.convert(node, connector, graph.dtype(access), order)
+                        count += 1
+        return count
+
+
+def _has_order(graph: Graph, access: Access, order: list[int]) -> bool:
+    shape = graph.shape(access)
+    return sizes.has_strides(shape, graph.desc(access).strides, sizes.dense_strides(shape, order))
+
+
+def _lay_out(graph: Graph, access: Access, order: list[int]) -> bool:
+    is_new = not _has_order(graph, access, order)
+    graph.desc(access).strides = sizes.dense_strides(graph.shape(access), order)
+    return is_new
+
+
+def _inherited(graph: Graph, node: Operator) -> list[int] | None:
+    """The layout of an input that ``node`` reads dimension for dimension, unless that is row-major."""
+    axes = list(map(str, output_axes(len(graph.shape(graph.result(node))))))
+    indices = node.space(graph.state).indices
+    for connector, access in graph.inputs(node).items():
+        at, order = indices.get(connector, ()), graph.order(access)
+        is_aligned = len(at) == len(axes) and all(i is None or axes_in(i) <= {a} for i, a in zip(at, axes, strict=True))
+        if is_aligned and not _has_order(graph, access, sorted(order)):
+            return order
+    return None

@@ -1,0 +1,64 @@
+"""Fuses a residual and an activation into the convolution or product before them."""
+
+from dace import properties
+
+from libnodes import Compute, dtypes, expression, sizes
+from libnodes.contraction import Contraction
+from libnodes.expression import Expr
+from libnodes.primitives import ACTIVATIONS
+from libnodes.space import RESULT, output_axes
+from transforms.base import GraphPass
+from transforms.graph import Access, Graph
+
+
+@properties.make_properties
+class FuseEpilogues(GraphPass):
+    """Turns ``activation(contraction + residual)``, or either half of it, into one node.
+
+    Run it before :class:`FuseElementwise`, which hides these operators in larger ones.
+    """
+
+    def rewrite(self, graph: Graph) -> int:
+        count = 0
+        for node in graph.operators():
+            while isinstance(node, Contraction) and node.activation == "none" and _fuse_next(graph, node):
+                count += 1
+        return count
+
+
+def element_of(graph: Graph, access: Access) -> Expr:
+    """The load with which an elementwise operator of the same shape reads ``access``."""
+    shape = graph.shape(access)
+    at = (0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True))
+    return expression.load(access.data, at, graph.dtype(access))
+
+
+def _fuse_next(graph: Graph, node: Contraction) -> bool:
+    reader, result = graph.only_reader(node), graph.result(node)
+
+    def is_alike(access: Access) -> bool:
+        return sizes.same_shape(graph.shape(access), graph.shape(result)) and graph.dtype(access) == graph.dtype(result)
+
+    if (
+        not isinstance(reader, Compute)
+        or graph.dtype(result) not in dtypes.FLOATS
+        or not is_alike(graph.result(reader))
+    ):
+        return False
+    body, x = graph.body_over_arrays(reader), element_of(graph, result)
+    others = [access for access in graph.inputs(reader).values() if access is not result]
+    if body.op in ACTIVATIONS and body.args[0] is x and all(arg.is_constant for arg in body.args[1:]):
+        node.activation, node.activation_parameters = body.op, [repr(arg.value) for arg in body.args[1:]]
+    elif (
+        body.op == "add"
+        and "_residual" not in node.in_connectors
+        and len(others) == 1
+        and is_alike(others[0])
+        and set(body.args) == {x, element_of(graph, others[0])}
+    ):
+        graph.connect(node, "_residual", others[0])
+    else:
+        return False
+    graph.connect(node, RESULT, graph.result(reader))
+    graph.remove(reader)
+    return True

@@ -1,0 +1,62 @@
+"""Runs convolutions and matrix products in TF32, float16 or bfloat16."""
+
+from dace import properties
+
+from libnodes import dtypes
+from libnodes.contraction import Contraction
+from libnodes.errors import InputError
+from transforms.base import GraphPass
+from transforms.graph import Access, Graph
+
+_STORED_AS = {"tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@properties.make_properties
+class LowerPrecision(GraphPass):
+    """Stores the float32 operands of contractions as halves, or lets tensor cores round them to TF32.
+
+    Sums and all other arithmetic stay in float32. So do the arrays that no contraction touches, such as the squares
+    inside a spelled-out normalization, which could overflow. Arguments keep their types.
+    """
+
+    precision = properties.Property(dtype=str, default="fp16", choices=list(_STORED_AS))
+
+    def __init__(self, precision: str = "fp16") -> None:
+        if precision not in self.__properties__["precision"].choices:
+            raise InputError(
+                f"There is no precision {precision!r}. Use 'tf32', 'fp16', 'bf16', or None for the model's own."
+            )
+        self.precision = precision
+
+    def rewrite(self, graph: Graph) -> int:
+        found = [
+            n for n in graph.operators() if isinstance(n, Contraction) and graph.dtype(graph.result(n)) == "float32"
+        ]
+        half = _STORED_AS[self.precision]
+        if self.precision == "tf32":
+            for node in found:
+                node.tf32 = True
+            return len(found)
+
+        def narrow(access: Access) -> None:
+            if graph.dtype(access) == "float32" and graph.is_private(access):
+                graph.desc(access).dtype = dtypes.to_dace(half)
+
+        for node in found:
+            for connector, edge in node.edges(graph.state).items():
+                access = edge.src if edge.dst is node else edge.dst
+                narrow(access)
+                if graph.dtype(access) != half:
+                    graph.convert(node, connector, half, graph.order(access))
+
+        # Pools, transposes and reshapes next to those arrays follow them, so that they need not convert.
+        movers = [node for node in graph.operators() if node.keeps_range]
+        for node in movers:
+            if all(graph.dtype(access) == half for access in graph.inputs(node).values()):
+                narrow(graph.result(node))
+        for node in reversed(movers):
+            for access in graph.inputs(node).values():
+                readers = graph.readers(access)
+                if all(r in graph and r.keeps_range and graph.dtype(graph.result(r)) == half for r in readers):
+                    narrow(access)
+        return len(found)
