@@ -1,0 +1,38 @@
+"""Small ONNX models from text, and ONNX Runtime as an oracle."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+
+def parse(graph, opset=21, **weights):
+    """The model for a graph in ONNX's text form, with ``weights`` as its initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> model {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+
+def onnx_runtime(model, inputs):
+    """The outputs by name. ``model`` is a ``ModelProto`` or a path."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def assert_close(found, expected, tolerance=1e-5, what=""):
+    """Shapes agree, and so do values, to ``tolerance`` of the largest finite one."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape, what
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * largest, err_msg=what)
+
+
+def randoms(seed, dtype=np.float32, **shapes):
+    """Normal random arrays by name."""
+    rng = np.random.default_rng(seed)
+    return {name: np.asarray(rng.standard_normal(shape), dtype) for name, shape in shapes.items()}
