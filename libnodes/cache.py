@@ -63,6 +63,6 @@ def entry(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
                 shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise MachineError(
-            f"Cannot write to the cache in {root()}: {error}. Free some space, or set SHOAL_CACHE_DIR to another folder."
+            f"Cannot write to the cache in {root()}: {error}. Free some space, or set SHOAL_CACHE_DIR to another place."
         ) from error
     return folder

@@ -24,6 +24,7 @@ class Environment:
     init_code = ""
     finalize_code = ""
     dependencies: list = []
+    full_class_path: Any  # DaCe's decorator adds it
 
 
 def headers(*names: str) -> dict[str, list[str]]:

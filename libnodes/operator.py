@@ -146,9 +146,8 @@ class Operator(nodes.LibraryNode):
         """The node's own choice, else its class's or the library's default if usable, else the first usable one."""
         if self.implementation is not None:
             if self.implementation not in self.implementations:
-                raise InputError(
-                    f"{self.label} has no expansion {self.implementation!r}. Use one of: {', '.join(self.implementations)}."
-                )
+                known = ", ".join(self.implementations)
+                raise InputError(f"{self.label} has no expansion {self.implementation!r}. Use one of: {known}.")
             return self.implementation
         defaults = (self.default_implementation, dace.library.get_library("shoal").default_implementation)
         for name in (*defaults, *self.implementations):

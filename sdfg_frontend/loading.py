@@ -83,7 +83,8 @@ def load(source: Source) -> ir.Model:
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     tensors: list[Any] = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    for graph in (model.graph, *model.functions.values()):
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for graph in graphs:
         for node in ir.traversal.RecursiveGraphIterator(graph):
             tensors += [attribute.value for attribute in node.attributes.values()]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))

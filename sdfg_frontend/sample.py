@@ -17,9 +17,9 @@ CLASSES = 10
 
 
 def _layer(name: str, source: str, stride: int = 1) -> str:
-    pad = LAYERS[name][2] // 2
+    pads = [LAYERS[name][2] // 2] * 4
     return f"""
-        {name}_conv = Conv <pads = [{pad}, {pad}, {pad}, {pad}], strides = [{stride}, {stride}]> ({source}, {name}_weight)
+        {name}_conv = Conv <pads = {pads}, strides = [{stride}, {stride}]> ({source}, {name}_weight)
         {name} = BatchNormalization({name}_conv, {name}_scale, {name}_bias, {name}_mean, {name}_variance)"""
 
 

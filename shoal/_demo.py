@@ -41,9 +41,8 @@ def run(devices: Any) -> bool:
     model, weights = residual_network()
     agrees, start = True, time.perf_counter()
     with compile(model, devices=devices) as program:
-        print(
-            f"Compiled a residual network of {len(model.graph.node)} nodes for {devices} in {time.perf_counter() - start:.1f} s."
-        )
+        seconds = time.perf_counter() - start
+        print(f"Compiled a residual network of {len(model.graph.node)} nodes for {devices} in {seconds:.1f} s.")
         for batch in (1, 5):
             images = np.random.default_rng(batch).standard_normal((batch, 3, 32, 32), np.float32)
             expected = reference(weights, images)

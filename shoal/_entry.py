@@ -35,7 +35,8 @@ def entry_code(
     )
     call = f"__program_{name}({', '.join([state, *values.values()])});"
     if uses_cuda:
-        call = f"__dace_gpu_set_all_streams({state}, shoal::Address{{stream}}); {call} shoal::check_gpu(__dace_gpu_last_error({state}));"
+        call = f"__dace_gpu_set_all_streams({state}, shoal::Address{{stream}}); {call}"
+        call += f" shoal::check_gpu(__dace_gpu_last_error({state}));"
     return "\n".join(
         [
             f'#include "{SOURCES / "shoal" / "entry.h"}"',

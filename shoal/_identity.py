@@ -42,7 +42,7 @@ def compilers(on_gpu: bool) -> str | None:
 
 
 def expansions() -> list | None:
-    """The default expansion of each operator. None if one is defined outside Shoal, where its code may change unseen."""
+    """The default expansion of each operator. None if one is defined outside Shoal, and may change unseen."""
     classes, found = [libnodes.Operator], [libnodes.default_implementation]  # type: ignore[attr-defined]
     for node in classes:
         classes += node.__subclasses__()

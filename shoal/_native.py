@@ -15,7 +15,7 @@ LIBRARY, DESCRIPTION = "program.so", "program.json"
 
 
 class Library:
-    """The folder that :func:`shoal._build.build` made, loaded. It is never unloaded, as OpenMP's threads may be in it."""
+    """What :func:`shoal._build.build` made, loaded. It is never unloaded, as OpenMP's threads may be in it."""
 
     def __init__(self, folder: Path) -> None:
         description = json.loads((folder / DESCRIPTION).read_text())

@@ -79,7 +79,7 @@ class Runner:
         byte_counts = {size: max(int(sizes.evaluate(size, values)), 0) for size in {buffer[1] for buffer in buffers}}
         for on_gpu, memory in enumerate((Host(), self.device)):
             chosen = [n for n, buffer in enumerate(buffers) if buffer[0] == on_gpu]
-            placed, total = place([(byte_counts[buffers[n][1]], *buffers[n][2:]) for n in chosen])
+            placed, total = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in chosen])
             for n, offset in zip(chosen, placed, strict=True):
                 offsets[n] = offset
             if total > self._capacities[on_gpu]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import dace
 from dace.sdfg import nodes
@@ -12,7 +13,7 @@ from libnodes.operator import extents_of, is_constant
 from libnodes.sizes import Shape, Size
 from libnodes.space import RESULT
 
-Access = nodes.AccessNode
+Access: TypeAlias = nodes.AccessNode
 
 
 def in_dependency_order(state: dace.SDFGState) -> list[nodes.Node]:

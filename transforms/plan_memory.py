@@ -31,7 +31,8 @@ class PlanMemory(Pass):
     """
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        outer, excluded = set(), set()
+        outer: set[str] = set()
+        excluded: set[str] = set()
         for state in sdfg.states():
             scopes = state.scope_dict()
             for node in state.data_nodes():

@@ -20,7 +20,7 @@ def identity(g: Builder, x: Tensor) -> Tensor:
 @lowering("Reshape", since=5)
 def reshape(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     asked = known.integers(shape)
-    g.require(allowzero or 0 not in asked[x.rank :], f"{asked} copies a size that {list(x.shape)} does not have")
+    g.require(bool(allowzero) or 0 not in asked[x.rank :], f"{asked} copies a size that {list(x.shape)} lacks")
     extents = [x.shape[dim] if n == 0 and not allowzero else n for dim, n in enumerate(asked)]
     for dim, n in enumerate(asked):
         if not sizes.is_static(n):  # at run time it must not take on one of the special meanings
