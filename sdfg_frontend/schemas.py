@@ -31,7 +31,7 @@ def check(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> None:
         return
     allowed = schema.attributes
     for name, attribute in node.attributes.items():
-        if name not in allowed or allowed[name].type.value != attribute.type:
+        if name not in allowed or int(allowed[name].type) != attribute.type:  # type: ignore[call-overload]
             raise InputError(f"in opset {opset} it has no attribute {name!r} of type {attribute.type.name.lower()}")
     if missing := [name for name, attribute in allowed.items() if attribute.required and name not in node.attributes]:
         raise InputError(f"it lacks the attribute {missing[0]!r}")

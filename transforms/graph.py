@@ -39,13 +39,14 @@ class Graph:
     def __init__(self, state: dace.SDFGState, uses: Counter[str]) -> None:
         """``uses`` counts the access nodes of each array in the whole SDFG."""
         self.state, self.sdfg, self._uses = state, state.sdfg, uses
-        here = Counter(node.data for node in state.data_nodes())
+        accesses = set(state.data_nodes())
+        here = Counter(node.data for node in accesses)
         top_level = set(state.scope_children()[None])
 
         def is_plain(node: nodes.Node) -> bool:
-            if not isinstance(node, Access) or here[node.data] > 1 or type(self.desc(node)) is not dace.data.Array:
+            if node not in accesses or here[node.data] > 1 or type(self.desc(node)) is not dace.data.Array:
                 return False
-            ends = (end for edge in state.all_edges(node) for end in (edge.src, edge.dst) if isinstance(end, Access))
+            ends = (end for edge in state.all_edges(node) for end in (edge.src, edge.dst) if end in accesses)
             return state.in_degree(node) <= 1 and not any(isinstance(self.desc(end), dace.data.View) for end in ends)
 
         plain = set(filter(is_plain, top_level))
