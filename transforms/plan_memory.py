@@ -8,7 +8,7 @@ import dace
 import networkx as nx
 from dace import properties
 from dace.sdfg import nodes
-from dace.sdfg.state import ControlFlowBlock
+from dace.sdfg.state import AbstractControlFlowRegion, ControlFlowBlock
 from dace.sdfg.utils import get_last_view_node
 
 from libnodes import sizes
@@ -76,8 +76,8 @@ def _steps(sdfg: dace.SDFG) -> Iterator[set[str]]:
 
 
 def _arrays_in(block: ControlFlowBlock) -> set[str]:
-    states = [block] if isinstance(block, dace.SDFGState) else getattr(block, "all_states", list)()
-    return {node.data for state in states for node in state.data_nodes()}
+    blocks = block.states() if isinstance(block, AbstractControlFlowRegion) else [block]
+    return {node.data for state in blocks if isinstance(state, dace.SDFGState) for node in state.data_nodes()}
 
 
 def _chain(state: dace.SDFGState) -> list[set[str]] | None:
