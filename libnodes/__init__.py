@@ -2,15 +2,18 @@
 
 import dace.library
 
+from libnodes.attention import Attention
 from libnodes.compute import Compute
 from libnodes.conv import Conv
 from libnodes.errors import Error
 from libnodes.gemm import Gemm
+from libnodes.layer_norm import LayerNorm
 from libnodes.pool import Pool
 from libnodes.reshape import Reshape
+from libnodes.softmax import Softmax
 
 dace.library.register_library(__name__, "shoal")
 
 from libnodes.operator import Operator  # noqa: E402  (DaCe would try to register this abstract class as a node)
 
-__all__ = ["Compute", "Conv", "Error", "Gemm", "Operator", "Pool", "Reshape"]
+__all__ = ["Attention", "Compute", "Conv", "Error", "Gemm", "LayerNorm", "Operator", "Pool", "Reshape", "Softmax"]

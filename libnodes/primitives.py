@@ -74,6 +74,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
     "bit_not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "erf": _erf,
     "floor": np.floor,
     "ceil": np.ceil,

@@ -42,11 +42,27 @@ def floor_div(a: Size, b: Size) -> Size:
     if is_static(a, b):
         return int(a) // int(b)
     quotient = sympy.sympify(a) / b
+    if not quotient.is_integer and not is_static(b) and quotient.has(sympy.Add):
+        quotient = sympy.factor_terms(a) / sympy.factor_terms(b)
     return plain(quotient if quotient.is_integer else symbolic.int_floor(a, b))
 
 
 def ceil_div(a: Size, b: Size) -> Size:
     return floor_div(a + b - 1, b)
+
+
+def without_carries(size: Size, extents: Mapping[Size, Size]) -> Size:
+    """``size`` with ``(n * i + j) // n`` as ``i``, given that the symbol ``j`` is below its entry n in ``extents``."""
+
+    def divided(a: Size, b: Size) -> Size:
+        terms = sympy.Add.make_args(sympy.expand(a))
+        whole = sum(term / b for term in terms if (term / b).is_integer)
+        rest = sympy.expand(a - whole * b)
+        fits = rest.is_polynomial() and all(term.is_nonnegative for term in sympy.Add.make_args(rest))
+        largest = rest.xreplace({symbol: extent - 1 for symbol, extent in extents.items()})
+        return whole if fits and sympy.expand(b - largest).is_positive else symbolic.int_floor(a, b)
+
+    return size if is_static(size) else plain(sympy.sympify(size.replace(symbolic.int_floor, divided)))
 
 
 def maximum(a: Size, b: Size) -> Size:
@@ -111,6 +127,7 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": operator.pow,
+    "ipow": operator.pow,  # as DaCe's code generator rewrites it
     "Max": np.maximum,
     "Min": np.minimum,
     "Mod": operator.mod,

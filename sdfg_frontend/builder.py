@@ -5,74 +5,129 @@ from typing import Any
 
 import dace
 import numpy as np
+import sympy
 from dace.sdfg import nodes
 
-from libnodes import Compute, Operator, Reshape, dataflow, dtypes, expression, sizes
+from libnodes import Compute, Operator, Reshape, dtypes, expression, sizes
 from libnodes.errors import InputError
-from libnodes.expression import Expr, equal, index
-from libnodes.operator import identifier, set_constant
+from libnodes.expression import Expr, call, equal, index
 from libnodes.sizes import Shape, Size
-from libnodes.space import output_axes, reduction_axes
+from libnodes.space import RESULT, Operand, output_axes, reduction_axes
+from sdfg_frontend import folding
 from sdfg_frontend.model import Requirement
 from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.writer import Writer
+
+_PYTHON_OPERATORS = {"equal": "==", "less": "<", "less_equal": "<=", "bit_and": "and", "bit_or": "or"}
 
 
-class Builder:
+class Builder(Writer):
     """Holds the SDFG under construction, and what a lowering may ask about the node being lowered."""
 
     def __init__(self, sdfg: dace.SDFG) -> None:
-        self.sdfg = sdfg
-        self.state = sdfg.add_state("graph", is_start_block=True)
-        self.weights: dict[str, np.ndarray] = {}
+        super().__init__(sdfg)
         self.requirements: dict[Expr, Requirement] = {}
-        self._tensors: dict[str, Tensor] = {}
-        self._accesses: dict[str, nodes.AccessNode] = {}
+        #: As in :class:`Signature`.
+        self.derived: dict[str, Expr] = {}
+        self.reports: dict[str, Tensor] = {}
+        self.capacities: list[str] = []
+        self.seed: Tensor | None = None
+        #: Sizes that are not negative, though SymPy may be unable to tell.
+        self.naturals: set[Size] = set()
         #: The node's name, the same with its type for messages, its opset, and which of its outputs are used.
         self.name, self.where, self.opset = "", "", 0
         self.wanted: Sequence[bool] = ()
 
-    def new_tensor(self, name: str, shape: Sequence[Size], dtype: str, transient: bool = True) -> Tensor:
-        """A tensor that nothing writes yet. The prefix keeps its array's name clear of C++'s and SymPy's."""
-        shape = tuple(map(sizes.plain, shape))
-        if any(sizes.is_static(extent) and extent < 0 for extent in shape):
-            raise InputError(f"the shape {list(shape)} has a negative size")
-        access = dataflow.add_array(self.state, f"t_{identifier(name)}", shape or (1,), dtype, transient=transient)
-        self.state.remove_node(access)  # DaCe rejects a node without edges
-        tensor = self._tensors[access.data] = Tensor(access.data, shape, dtype)
-        return tensor
-
-    def access(self, tensor: Tensor) -> nodes.AccessNode:
-        if tensor.array not in self._accesses:
-            self._accesses[tensor.array] = self.state.add_access(tensor.array)
-            if tensor.value is not None:
-                self.weights[tensor.array] = tensor.value.reshape(tensor.shape or (1,))
-        return self._accesses[tensor.array]
-
     def constant(self, value: Any, dtype: str | None = None, name: str = "") -> Tensor:
+        """A tensor that holds ``value``, which is anything that NumPy takes."""
         array = np.asarray(value, dtype and dtypes.to_numpy(dtype))
-        tensor = self.new_tensor(name or self.name, array.shape, array.dtype.name, transient=False)
-        tensor.value = array
-        set_constant(self.sdfg.arrays[tensor.array])
+        tensor = self.new_tensor(name or self.name, array.shape, array.dtype.name)
+        tensor.value, tensor.needs = array, frozenset()
         return tensor
 
-    def add(self, node: Operator, inputs: Mapping[str, Tensor], shape: Sequence[Size], dtype: str) -> Tensor:
-        """The result of ``node``, which reads ``inputs`` by connector."""
-        result = self.new_tensor(self.name, shape, dtype)
-        if result.size != 0:
-            self.write(node, inputs, result)
-            result.definition = (node.formula(self.state), dict(inputs))
-        return result
+    def full(self, shape: Sequence[Size], value: Any, dtype: str) -> Tensor:
+        return self.compute(shape, lambda *at: expression.literal(value, dtype), dtype)
 
-    def write(self, node: Operator, inputs: Mapping[str, Tensor], result: Tensor) -> None:
-        accesses = {connector: self.access(tensor) for connector, tensor in inputs.items()}
-        dataflow.add_operator(self.state, node, accesses, self.access(result))
+    def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Tensor], shape: Sequence[Size], dtype: str) -> Tensor:
+        """The result of ``node``, which reads ``inputs`` by connector. The node is left out if that is known."""
+        result = self.new_tensor(self.name, shape, dtype)
+        if result.size == 0:
+            result.needs = frozenset()
+            return result
+        if isinstance(node, Operator) and folding.is_small(result):
+            operands = {c: Operand(c, t.dtype, t.shape or (1,), ()) for c, t in {**inputs, RESULT: result}.items()}
+            folding.fold(result, node.define(operands), inputs)
+        if not result.is_known:
+            self.write(node, {connector: self.stored(tensor) for connector, tensor in inputs.items()}, result)
+        return result
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Tensor:
         """The tensor whose element at each index is ``element(*index)``. Halves must be asked for with ``dtype``."""
-        body = element(*map(index, output_axes(len(shape))))
+        body = element(*(index(0 if n == 1 else axis) for n, axis in zip(shape, output_axes(len(shape)), strict=True)))
         dtype = dtype or body.dtype
-        node, arrays = Compute.over_arrays(expression.cast(body, dtypes.widened(dtype)), self.name)
-        return self.add(node, {connector: self._tensors[array] for connector, array in arrays.items()}, shape, dtype)
+        key = (body, tuple(shape), dtype)
+        if key not in self.computed:
+            self.computed[key] = self.add(*self._node(expression.cast(body, dtypes.widened(dtype))), shape, dtype)
+        return self.computed[key]
+
+    def _node(self, body: Expr) -> tuple[Compute, dict[str, Tensor]]:
+        node, arrays = Compute.over_arrays(body, self.name)
+        return node, {connector: self.tensors[array] for connector, array in arrays.items()}
+
+    def copy(self, x: Tensor, target: Tensor, is_variable: bool = False) -> Tensor:
+        """Writes ``x`` into ``target``, which has its shape."""
+        if x.size != 0:
+            self.write(*self._node(x[output_axes(x.rank)]), target, {} if is_variable else None)
+        return target
+
+    def stored(self, x: Tensor) -> Tensor:
+        """``x`` in an array, even if it is known."""
+        if x.value is not None or x.elements is None or not x.is_known:
+            return x
+        if x not in self.computed:
+            self.computed[x] = self.copy(x, self.new_tensor(self.name, x.shape, x.dtype))
+        return self.computed[x]
+
+    def is_natural(self, size: Size) -> bool:
+        return size in self.naturals or bool(sympy.sympify(size).is_nonnegative)
+
+    def size(self, value: Expr) -> Size:
+        """An int64 ``value`` as a size. It is worked out at import, else before the run, else read in it."""
+        if value.op == "index":
+            self.require(self.is_natural(value.value) or value >= 0, f"the size {value} is negative")
+            self.naturals.add(value.value)
+            return value.value
+        if value not in self.computed:
+            if expression.loads(value) or expression.symbols(value) & self.running:
+                symbol = self.new_symbol("found", running=True)
+                checked = self.check(value >= 0, value, "a size is negative")
+                self.next_state({symbol: f"{self.stored(self.compute([], lambda: checked)).array}[0]"})
+            else:
+                self.require(value >= 0, "a size is negative")
+                symbol = self.new_symbol("derived", running=False)
+                self.derived[symbol.name] = call("max", value, 0)
+            self.computed[value] = symbol
+        return self.computed[value]
+
+    def as_code(self, condition: Expr) -> str:
+        """``condition`` for the head of a branch or a loop."""
+        if condition.op == "bit_not":
+            return f"(not {self.as_code(condition.args[0])})"
+        if condition.is_constant:
+            return str(condition.value)
+        if condition.op in ("bit_and", "bit_or"):
+            return "(" + f" {_PYTHON_OPERATORS[condition.op]} ".join(map(self.as_code, condition.args)) + ")"
+        # DaCe's own division rounds toward zero.
+        if condition.op in _PYTHON_OPERATORS and all(a.op == "index" and "floor" not in str(a) for a in condition.args):
+            return f"({condition.args[0]} {_PYTHON_OPERATORS[condition.op]} {condition.args[1]})"
+        return f"({self.size(expression.cast(condition, 'int64'))} != 0)"
+
+    def report(self, name: str, value: Expr) -> None:
+        """Tells the caller ``value``, as the report called ``name``."""
+        if name not in self.reports:
+            self.reports[name] = self.new_tensor(f"report_{name}", [], "int64")
+            self.declare(self.reports[name]).transient = False
+        self.write(*self._node(value), self.reports[name], {})
 
     def elementwise(self, function: Callable[..., Expr], *operands: Tensor, dtype: str | None = None) -> Tensor:
         """``function`` of the operands' elements, broadcast. The result has the first one's type by default."""
@@ -94,12 +149,16 @@ class Builder:
             return x
         self.require(equal(x.size, sizes.product(shape)), f"the shape {list(x.shape)} does not fit into {list(shape)}")
         if x.size == 0:
-            return self.compute(shape, lambda *at: expression.literal(0, x.dtype), x.dtype)
-        return self.add(Reshape(self.name), {"_x": x}, shape, x.dtype)
+            return self.full(shape, 0, x.dtype)
+        if (key := (x, tuple(shape))) not in self.computed:
+            self.computed[key] = self.add(Reshape(self.name), {"_x": x}, shape, x.dtype)
+        return self.computed[key]
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(x.rank)):
             raise InputError(f"{list(order)} is not an order of {x.rank} dimensions")
+        if list(order) == sorted(order):
+            return x
         back = np.argsort(order)
         return self.compute([x.shape[dim] for dim in order], lambda *at: x[[at[dim] for dim in back]], x.dtype)
 
@@ -128,10 +187,21 @@ class Builder:
 
     def require(self, condition: Expr | bool, message: str) -> None:
         """Fails with ``message`` unless ``condition`` holds: now if that is known, else before a run that breaks it."""
-        if isinstance(condition, Expr) and not condition.is_constant:
+        if not isinstance(condition, Expr) or condition.is_constant:
+            if not (condition.value if isinstance(condition, Expr) else condition):
+                raise InputError(message)
+        elif self.region is self.sdfg and not (
+            expression.symbols(condition) & self.running or expression.loads(condition)
+        ):
             self.requirements.setdefault(condition, Requirement(condition, f"{self.where}: {message}"))
-        elif not (condition.value if isinstance(condition, Expr) else condition):
-            raise InputError(message)
+        elif condition not in self.requirements and ("required", condition) not in self.computed:
+            self.computed["required", condition] = True
+            self.fail_if(~condition, message)
+
+    def fail_if(self, condition: Expr, message: str) -> None:
+        """Makes the run stop with ``message``, before anything is done that relies on ``condition`` being false."""
+        with self.leaving_if(self.as_code(condition)):
+            self.report("failed", self.check(expression.FALSE, index(0), message))
 
     def require_shape(self, tensor: Tensor, shape: Sequence[Size], what: str) -> None:
         condition = tensor.rank == len(shape) and expression.all_of(map(equal, tensor.shape, shape))
@@ -152,7 +222,7 @@ def repeated(tensor: Tensor, shape: Sequence[Size], at: Sequence[Expr]) -> Expr:
     skipped = len(shape) - tensor.rank
     return tensor[
         [
-            0 if own == 1 else i if sizes.same(own, full) else expression.call("min", i, own - 1)
+            0 if own == 1 else i if sizes.same(own, full) else call("min", i, own - 1)
             for own, full, i in zip(tensor.shape, shape[skipped:], at[skipped:], strict=True)
         ]
     ]

@@ -34,7 +34,7 @@ def declared_types(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any
                     f"`shapes` gives {name!r} the shape {list(shape)}, but its dimension {declared!r} "
                     f"is {meanings.get(declared, declared)}. Correct it, or put None there."
                 )
-    taken: set[str] = set()
+    taken = set(by_name)  # `values` may name either
     for dim in (dim for shape in dims.values() for dim in shape if not isinstance(dim, int) and dim not in meanings):
         name = "n_" + identifier(dim if isinstance(dim, str) else "_".join(map(str, dim)))
         name += f"_{len(taken)}" * (name in taken)

@@ -14,18 +14,22 @@ from libnodes.sizes import Shape
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. ``array`` is its name in the SDFG, where a scalar has the shape [1]."""
+    """An input or an output. ``array`` is its name in the SDFG, where a scalar has the shape [1].
+
+    An output whose shape depends on data lies at the start of a vector of ``capacity`` elements.
+    """
 
     array: str
     dtype: str
     shape: Shape
+    capacity: str | None = None
 
     def to_json(self) -> list:
-        return [self.array, self.dtype, list(map(sizes.to_json, self.shape))]
+        return [self.array, self.dtype, list(map(sizes.to_json, self.shape)), self.capacity]
 
     @classmethod
     def from_json(cls, stored: list) -> "Port":
-        return cls(stored[0], stored[1], tuple(map(sizes.from_json, stored[2])))
+        return cls(stored[0], stored[1], tuple(map(sizes.from_json, stored[2])), stored[3])
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,15 @@ class Signature:
     outputs: dict[str, Port]
     requirements: tuple[Requirement, ...] = ()
     defaults: tuple[str, ...] = ()
+    #: The symbols that follow from the inputs' sizes, and from earlier ones of these, by more than SymPy can say.
+    derived: dict[str, Expr] = field(default_factory=dict)
+    #: The symbols that size the arrays which must hold however much the data call for. The caller picks their values.
+    capacities: tuple[str, ...] = ()
+    #: For a symbol, the int64 argument in which the program leaves its value. That of a capacity stays zero, unless
+    #: the program stopped because it needs that much.
+    reports: dict[str, str] = field(default_factory=dict)
+    #: The uint64 argument from which random operators draw, if there are any.
+    seed: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -58,6 +71,10 @@ class Signature:
             "outputs": {name: port.to_json() for name, port in self.outputs.items()},
             "requirements": [requirement.to_json() for requirement in self.requirements],
             "defaults": list(self.defaults),
+            "derived": [[name, expression.to_json(value)] for name, value in self.derived.items()],
+            "capacities": list(self.capacities),
+            "reports": self.reports,
+            "seed": self.seed,
         }
 
     @classmethod
@@ -66,7 +83,14 @@ class Signature:
             {name: Port.from_json(p) for name, p in stored[key].items()} for key in ("inputs", "outputs")
         )
         return cls(
-            inputs, outputs, tuple(map(Requirement.from_json, stored["requirements"])), tuple(stored["defaults"])
+            inputs,
+            outputs,
+            tuple(map(Requirement.from_json, stored["requirements"])),
+            tuple(stored["defaults"]),
+            {name: expression.from_json(value) for name, value in stored["derived"]},
+            tuple(stored["capacities"]),
+            stored["reports"],
+            stored["seed"],
         )
 
 
@@ -93,11 +117,11 @@ class Model:
 
 
 class ValuesNeededError(InputError):
-    """The program's shapes or structure depend on the values of the inputs ``names``."""
+    """The program's shapes or structure depend on the values of the inputs or open sizes ``names``."""
 
     def __init__(self, names: frozenset[str], signature: Signature | None = None) -> None:
         super().__init__(
-            f"The program depends on the value of the input {', '.join(map(repr, sorted(names)))}. Give it to "
+            f"The program depends on the value of {', '.join(map(repr, sorted(names)))}. Give it to "
             "import_onnx as values={name: array}, or give the file to shoal.compile, which builds for each value."
         )
         self.names, self.signature = names, signature

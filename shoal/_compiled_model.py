@@ -2,12 +2,15 @@
 
 import functools
 import json
+import math
+import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import dace
+import numpy as np
 
 from libnodes.emit import FAULT_ARRAY
 from libnodes.errors import InputError
@@ -20,12 +23,22 @@ from shoal._native import DESCRIPTION
 from shoal._runner import Runner
 
 _MANIFEST, _WEIGHTS, _GRAPH = "model.json", "weights.bin", "graph.sdfgz"
+#: How many elements a result whose size depends on data may have before the first call has to run twice.
+_FIRST_CAPACITY = 1 << 16
 
 
 def store(folder: Path, model: Model, code: Path) -> None:
     """Fills ``folder`` with a transformed model and its build ``code``."""
     offsets = _weights.write(folder / _WEIGHTS, model.sdfg, model.weights)
-    given = {FAULT_ARRAY, *offsets}
+    signature = model.signature
+    given = {
+        FAULT_ARRAY,
+        signature.seed,
+        *offsets,
+        *signature.derived,
+        *signature.capacities,
+        *signature.reports.values(),
+    }
     for port in (*model.inputs.values(), *model.outputs.values()):
         given |= {port.array, *map(str, port.shape)}
     if missing := [name for name, _ in json.loads((code / DESCRIPTION).read_text())["arguments"] if name not in given]:
@@ -49,6 +62,7 @@ class CompiledModel:
         base = runner.device.address(self._weights)
         runner.fixed.update({name: base + offset for name, offset in manifest["weights"].items()})
         signature = self.signature
+        self._capacities = dict.fromkeys(signature.capacities, _FIRST_CAPACITY)
         self._solve = functools.lru_cache(256)(
             lambda *shapes: _shapes.solve(signature, dict(zip(signature.inputs, shapes, strict=True)))
         )
@@ -64,9 +78,33 @@ class CompiledModel:
         gpu = next((gpu for gpu in map(gpu_of, inputs.values()) if gpu is not None), None)
         with device.current():
             arrays = {port.array: device.take(inputs[name]) for name, port in signature.inputs.items()}
-            arrays |= {port.array: device.empty(shapes[name], port.dtype) for name, port in signature.outputs.items()}
-            self._runner.run(symbols, {name: device.address(array) for name, array in arrays.items()})
+            for name, shape in shapes.items():
+                arrays[signature.outputs[name].array] = device.empty(shape, signature.outputs[name].dtype)
+            if signature.seed:
+                arrays[signature.seed] = device.take(np.array([secrets.randbits(64)], np.uint64))
+            if signature.reports or signature.capacities:
+                self._run_until_it_fits(symbols, arrays)
+            else:
+                self._runner.run(symbols, {name: device.address(array) for name, array in arrays.items()})
             return {name: device.give(arrays[port.array], gpu) for name, port in signature.outputs.items()}
+
+    def _run_until_it_fits(self, symbols: Mapping[str, int], arrays: dict[str, Any]) -> None:
+        """Runs a program in which sizes depend on data, and adds the outputs of such sizes to ``arrays``."""
+        signature, device, capacities = self.signature, self._runner.device, self._capacities
+        vectors = {port: port.capacity for port in signature.outputs.values() if port.capacity}
+        while True:
+            arrays |= {port.array: device.empty((capacities[name],), port.dtype) for port, name in vectors.items()}
+            reports = device.take(np.zeros(len(signature.reports), np.int64))
+            addresses = {name: device.address(array) for name, array in arrays.items()}
+            addresses |= {name: device.address(reports) + 8 * n for n, name in enumerate(signature.reports.values())}
+            self._runner.run({**symbols, **capacities}, addresses)
+            found = dict(zip(signature.reports, device.give(reports, None).tolist(), strict=True))
+            if not (needed := {name: found[name] for name in capacities if found.get(name)}):
+                break
+            capacities.update({name: 2 * size for name, size in needed.items()})
+        for port in vectors:
+            shape = _shapes.shape_of(port, {**symbols, **found})
+            arrays[port.array] = arrays[port.array][: math.prod(shape)].reshape(shape).copy()
 
     def close(self) -> None:
         self._runner.close()

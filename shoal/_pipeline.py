@@ -10,6 +10,9 @@ import transforms
 
 def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, precision: str | None) -> list[Pass]:
     return [
+        transforms.RecognizeActivations(),
+        transforms.RecognizeNorms(),
+        transforms.RecognizeAttention(),
         transforms.FoldScales(),
         transforms.FuseEpilogues(),
         *([] if precision is None else [transforms.LowerPrecision(precision)]),
@@ -18,6 +21,7 @@ def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, preci
         transforms.FuseElementwise(),
         transforms.MakeViews(),
         *([transforms.Offload()] if on_gpu else []),
+        transforms.ExpandStages(),
         transforms.SelectExpansions(),
         transforms.Sequence(),
         transforms.PlanMemory(),

@@ -10,6 +10,7 @@ import numpy as np
 
 from libnodes.errors import InputError
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
+from shoal import _shapes
 from shoal._arrays import as_array, gpu_of
 from shoal._compiled_model import CompiledModel
 
@@ -29,7 +30,7 @@ class Program:
         self._build: Builder | None = build
         self._lock = threading.RLock()
         self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
-        #: For each set of overridden initializers, the inputs, and those of them on whose values the code depends.
+        #: For each set of overridden initializers, the inputs, and the inputs and sizes that the code depends on.
         self._forms: dict[frozenset[str], tuple[Signature, frozenset[str]]] = {}
         self._signature = self._form(frozenset())[0]
 
@@ -66,9 +67,7 @@ class Program:
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
             while True:
                 try:
-                    return self._variant(overridden, {name: arrays[name] for name in self._forms[overridden][1]}).run(
-                        arrays
-                    )
+                    return self._variant(overridden, _chosen(self._forms[overridden][1], signature, arrays)).run(arrays)
                 except ValuesNeededError as error:
                     self._forms[overridden] = (signature, self._forms[overridden][1] | error.names)
 
@@ -118,3 +117,11 @@ class Program:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _chosen(names: frozenset[str], signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the inputs and open sizes called ``names``."""
+    if not names:
+        return {}
+    found = _shapes.open_sizes(signature, {name: array.shape for name, array in arrays.items()})
+    return {name: arrays[name] if name in arrays else np.array(found[name]) for name in names}

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 
 from libnodes import expression, sizes
 from libnodes.errors import InputError
-from sdfg_frontend.model import Signature
+from sdfg_frontend.model import Port, Signature
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
-    """The value of each symbol and the shape of each output. Raises InputError if the model cannot take ``shapes``."""
+    """The value of each symbol and the shape of each output, as far as they do not depend on data.
+
+    Raises InputError if the model cannot take ``shapes``.
+    """
     symbols: dict[str, int] = {}
     sources: dict[str, str] = {}
     for name, port in signature.inputs.items():
@@ -27,11 +30,23 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
                 raise InputError(f"{problem}, and {known}. Give them the same size.")
             else:
                 sources.setdefault(declared.name, name)
+    given = dict(symbols)
+    for name, value in signature.derived.items():
+        symbols[name] = int(expression.rewrite(value, symbols).value)
     for requirement in signature.requirements:
         if expression.rewrite(requirement.condition, symbols) is expression.FALSE:
-            used = ", ".join(f"{name} = {symbols[name]}" for name in sorted(expression.symbols(requirement.condition)))
+            names = expression.symbols(requirement.condition)
+            used = ", ".join(
+                f"{name} = {symbols[name]}" for name in sorted(names if names <= given.keys() else symbols)
+            )
             raise InputError(f"The model cannot take inputs with {used}. {requirement.message}.")
-    return symbols, {
-        name: tuple(int(sizes.evaluate(extent, symbols)) for extent in port.shape)
-        for name, port in signature.outputs.items()
-    }
+    return symbols, {name: shape_of(port, symbols) for name, port in signature.outputs.items() if not port.capacity}
+
+
+def shape_of(port: Port, symbols: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(int(sizes.evaluate(extent, symbols)) for extent in port.shape)
+
+
+def open_sizes(signature: Signature, shapes: Shapes) -> dict[str, int]:
+    """The value of each symbol in the inputs' shapes."""
+    return solve(Signature(signature.inputs, {}), shapes)[0]

@@ -1,6 +1,7 @@
 """DaCe passes and transformations. Apply a pass with ``SomePass().apply_pass(sdfg, {})``."""
 
 from transforms.channels_last import ChannelsLast
+from transforms.expand_stages import ExpandStages
 from transforms.fold_constants import FoldConstants
 from transforms.fold_scales import FoldScales
 from transforms.fuse_elementwise import FuseElementwise
@@ -9,11 +10,15 @@ from transforms.lower_precision import LowerPrecision
 from transforms.make_views import MakeViews
 from transforms.offload import Offload
 from transforms.plan_memory import PlanMemory
+from transforms.recognize_activations import RecognizeActivations
+from transforms.recognize_attention import RecognizeAttention
+from transforms.recognize_norms import RecognizeNorms
 from transforms.select_expansions import SelectExpansions
 from transforms.sequence import Sequence
 
 __all__ = [
     "ChannelsLast",
+    "ExpandStages",
     "FoldConstants",
     "FoldScales",
     "FuseElementwise",
@@ -22,6 +27,9 @@ __all__ = [
     "MakeViews",
     "Offload",
     "PlanMemory",
+    "RecognizeActivations",
+    "RecognizeAttention",
+    "RecognizeNorms",
     "SelectExpansions",
     "Sequence",
 ]

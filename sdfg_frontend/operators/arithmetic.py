@@ -5,6 +5,7 @@ from functools import partial
 
 from libnodes import dtypes
 from libnodes.expression import Expr, call, cast, equal
+from libnodes.space import axes_in
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.loading import dtype_name
 from sdfg_frontend.registry import lowering
@@ -21,6 +22,14 @@ def folded(name: str, g: Builder, *operands: Tensor) -> Tensor:
 
 for _op_type in ("Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil"):
     lowering(_op_type, since=6)(partial(primitive, _op_type.lower()))
+for _since, _op_types in {
+    7: ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+    9: ("Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+    29: ("Log1p", "Expm1"),
+}.items():
+    for _op_type in _op_types:
+        lowering(_op_type, _since)(partial(primitive, _op_type.lower()))
+lowering("Round", since=11)(partial(primitive, "rint"))
 for _op_type in ("Add", "Sub", "Mul"):
     lowering(_op_type, since=7)(partial(primitive, _op_type.lower()))
 for _op_type, _name in {"Sum": "add", "Max": "max", "Min": "min"}.items():
@@ -32,11 +41,26 @@ def mean(g: Builder, *operands: Tensor) -> Tensor:
     return g.elementwise(lambda first, *rest: sum(rest, first) / len(operands), *operands)
 
 
-@lowering("Div", since=7)
-def div(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+def _divide(name: str, g: Builder, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in dtypes.FLOATS:
-        return primitive("div", g, a, b)
-    return g.elementwise(lambda x, y: g.check(~equal(y, 0), x / y, "an integer is divided by zero"), a, b)
+        return primitive(name, g, a, b)
+    message = "an integer is divided by zero"
+
+    def element(x: Expr, y: Expr) -> Expr:
+        if y.op == "index" and not y.is_constant and not axes_in(y.value):  # a size, so the quotient may be one too
+            g.require(~equal(y, 0), message)
+            return call(name, x, y)
+        return g.check(~equal(y, 0), call(name, x, y), message)
+
+    return g.elementwise(element, a, b)
+
+
+lowering("Div", since=7)(partial(_divide, "div"))
+
+
+@lowering("Mod", since=10)
+def mod(g: Builder, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return _divide("trunc_mod" if fmod else "floor_mod", g, a, b)
 
 
 @lowering("Reciprocal", since=6)
@@ -59,5 +83,13 @@ def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
 @lowering("Cast", since=6)
 def convert(g: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """``saturate`` and ``round_mode`` concern 8-bit floats only."""
-    dtype = dtype_name(to, "Its result")
+    return converted(g, x, dtype_name(to, "Its result"))
+
+
+@lowering("CastLike", since=15)
+def convert_like(g: Builder, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return converted(g, x, like.dtype)
+
+
+def converted(g: Builder, x: Tensor, dtype: str) -> Tensor:
     return x if dtype == x.dtype else g.elementwise(lambda value: cast(value, dtype), x, dtype=dtype)

@@ -1,15 +1,24 @@
 """Normalizations, softmax and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 
-from libnodes import dtypes, expression
+from libnodes import LayerNorm, Softmax, dtypes, expression, sizes
 from libnodes.expression import Expr, call, cast, equal, select
+from libnodes.sizes import Size
 from sdfg_frontend import known
 from sdfg_frontend.builder import Builder
-from sdfg_frontend.operators.reductions import Reduction
+from sdfg_frontend.loading import dtype_name
+from sdfg_frontend.operators.arithmetic import converted
+from sdfg_frontend.operators.reductions import Reduction, arg_max
 from sdfg_frontend.registry import lowering
 from sdfg_frontend.tensor import Tensor
+
+
+def _moments(r: Reduction) -> tuple[Tensor, Tensor]:
+    wide = dtypes.widened(r.x.dtype)
+    mean = r.result(lambda at: r.fold("add", at) / r.count, wide)
+    return mean, r.result(lambda at: r.fold("add", at, lambda v, *_: (v - mean[at]) * (v - mean[at])) / r.count, wide)
 
 
 @lowering("BatchNormalization", since=7)
@@ -34,8 +43,7 @@ def batch_normalization(
     if training_mode:
         r = Reduction(g, x, [0, *range(2, x.rank)], keepdims=0)
         old = (mean, variance)
-        mean = r.result(lambda at: r.fold("add", at) / r.count, wide)
-        variance = r.result(lambda at: r.fold("add", at, lambda v, *_: (v - mean[at]) * (v - mean[at])) / r.count, wide)
+        mean, variance = _moments(r)
         running = tuple(
             g.elementwise(lambda before, now: before * momentum + cast(now, before.dtype) * (1 - momentum), *pair)
             for pair in zip(old, (mean, variance), strict=True)
@@ -66,26 +74,118 @@ def lrn(g: Builder, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 
     return g.compute(x.shape, element, x.dtype)
 
 
-def _softmax(g: Builder, x: Tensor, dims: Sequence[int], logarithm: bool) -> Tensor:
-    r, wide = Reduction(g, x, dims), dtypes.widened(x.dtype)
-    largest = r.result(lambda at: r.fold("max", at))
-    total = r.result(lambda at: r.fold("add", at, lambda v, *_: call("exp", v - largest[at])), wide)
-    if logarithm:
-        return g.elementwise(lambda v, top, whole: v - top - call("log", whole), x, largest, total)
-    return g.elementwise(lambda v, top, whole: call("exp", v - top) / whole, x, largest, total)
+def softmax(g: Builder, x: Tensor, dim: int, logarithm: bool = False) -> Tensor:
+    return g.add(Softmax(dim, logarithm, g.name), {"_x": x}, x.shape, x.dtype)
 
 
-def _over_trailing_axes(logarithm: bool, g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
-    return _softmax(g, x, range(x.axis(axis), x.rank), logarithm)
+def _hardmax(g: Builder, x: Tensor, dim: int) -> Tensor:
+    if x.size == 0:
+        return x
+    place = arg_max(g, x, axis=dim)
+    return g.compute(x.shape, lambda *at: equal(place[at], at[dim]), x.dtype)
 
 
-def _over_one_axis(logarithm: bool, g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
-    return _softmax(g, x, [axis], logarithm)
+def _over_trailing_axes(function: Callable[..., Tensor], g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
+    dim = x.axis(axis)
+    return g.reshape(function(g, g.reshape(x, [*x.shape[:dim], sizes.product(x.shape[dim:])]), dim), x.shape)
 
 
-for _op_type, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
-    lowering(_op_type)(partial(_over_trailing_axes, _logarithm))
-    lowering(_op_type, since=13)(partial(_over_one_axis, _logarithm))
+def _over_one_axis(function: Callable[..., Tensor], g: Builder, x: Tensor, *, axis: int = -1) -> Tensor:
+    return function(g, x, x.axis(axis))
+
+
+_ALONG_AN_AXIS: dict[str, Callable[..., Tensor]] = {
+    "Softmax": softmax,
+    "LogSoftmax": partial(softmax, logarithm=True),
+    "Hardmax": _hardmax,
+}
+for _op_type, _function in _ALONG_AN_AXIS.items():
+    lowering(_op_type)(partial(_over_trailing_axes, _function))
+    lowering(_op_type, since=13)(partial(_over_one_axis, _function))
+
+
+def _normalized(
+    g: Builder,
+    x: Tensor,
+    dim: int,
+    epsilon: float,
+    centered: bool,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    given = {connector: t for connector, t in (("_scale", scale), ("_bias", bias)) if t is not None}
+    dtype, inner = (scale or x).dtype, x.shape[dim:]
+    for tensor in given.values():
+        g.require_broadcast(tensor, x.shape)
+    node = LayerNorm(dim, epsilon, centered, g.name)
+    if all(extent == 1 for t in given.values() for extent in t.shape[: -len(inner)]):
+        fitted = {name: g.expand(g.reshape(t, t.shape[-len(inner) :]), inner) for name, t in given.items()}
+        return g.add(node, {"_x": x, **fitted}, x.shape, dtype)
+    y = g.add(node, {"_x": x}, x.shape, dtypes.widened(dtype))
+    return g.elementwise(lambda v, factor, *shift: sum(shift, v * factor), y, *given.values(), dtype=dtype)
+
+
+@lowering("LayerNormalization", since=17)
+def layer_normalization(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
+    y = _normalized(g, x, x.axis(axis), epsilon, True, scale, bias)
+    if not any(g.wanted[1:]):
+        return (y,)
+    r, dtype = Reduction(g, x, range(x.axis(axis), x.rank)), dtype_name(stash_type, "Its statistics")
+    mean, variance = _moments(r)
+    return y, converted(g, mean, dtype), g.elementwise(lambda v: 1 / call("sqrt", v + epsilon), variance, dtype=dtype)
+
+
+@lowering("RMSNormalization", since=23)
+def rms_normalization(
+    g: Builder, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return _normalized(g, x, x.axis(axis), epsilon, False, scale)
+
+
+def _in_groups(
+    g: Builder, x: Tensor, scale: Tensor, bias: Tensor, groups: Size, epsilon: float, each: Size = 1
+) -> Tensor:
+    """Normalizes groups of channels. ``each`` consecutive channels share a scale and a bias."""
+    for what, tensor in {"scale": scale, "bias": bias}.items():
+        g.require_shape(tensor, [sizes.floor_div(x.shape[1], each)], f"its {what}")
+    grouped = g.reshape(x, [x.shape[0], groups, sizes.floor_div(x.shape[1], groups), *x.shape[2:]])
+    node = LayerNorm(2, epsilon, origin=g.name)
+    y = g.reshape(g.add(node, {"_x": grouped}, grouped.shape, dtypes.widened(x.dtype)), x.shape)
+    return g.compute(x.shape, lambda *at: y[at] * scale[at[1] // each] + bias[at[1] // each], x.dtype)
+
+
+@lowering("InstanceNormalization", since=6)
+def instance_normalization(g: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    g.require(x.rank > 2, "its input needs a batch, channels and more")
+    return _in_groups(g, x, scale, bias, x.shape[1], epsilon)
+
+
+@lowering("GroupNormalization", since=18)
+def group_normalization(
+    g: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    g.require(x.rank > 1 and num_groups > 0, "it needs channels and a positive number of groups")
+    each = 1 if g.opset >= 21 else sizes.floor_div(x.shape[1], num_groups)
+    return _in_groups(g, x, scale, bias, num_groups, epsilon, each)
+
+
+@lowering("LpNormalization")
+def lp_normalization(g: Builder, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    g.require(p in (1, 2), "p must be 1 or 2")
+    r = Reduction(g, x, [axis])
+    total = r.result(
+        lambda at: r.fold("add", at, lambda v, *_: call("abs", v) if p == 1 else v * v), dtypes.widened(x.dtype)
+    )
+    return g.elementwise(lambda v, t: select(equal(t, 0), 0, v / (t if p == 1 else call("sqrt", t))), x, total)
 
 
 @lowering("Dropout", since=7)
@@ -99,9 +199,9 @@ def dropout(
     seed: int = 0,
 ) -> tuple[Tensor, ...]:
     if training is not None:
-        keeps_all = ~known.elements(training)[0]
+        keeps_all = ~known.elements(g, training)[0]
         if ratio_input is not None and keeps_all is not expression.TRUE:
-            keeps_all = equal(known.elements(ratio_input)[0], 0)
+            keeps_all = equal(known.elements(g, ratio_input)[0], 0)
         g.require(keeps_all is expression.TRUE, "it is random in training mode. Export the model in evaluation mode")
     if not any(g.wanted[1:]):
         return (x,)

@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from libnodes import Gemm, dtypes, expression, sizes
+from libnodes import Gemm, dtypes, sizes
 from libnodes.expression import Expr, cast, equal
 from sdfg_frontend.builder import Builder, repeated
 from sdfg_frontend.registry import lowering
@@ -24,7 +24,7 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 
     shape = [*batch, x.shape[-2], w.shape[-1]]
     if x.size == 0 or w.size == 0:
-        y = g.compute(shape, lambda *at: expression.literal(0, a.dtype), a.dtype)
+        y = g.full(shape, 0, a.dtype)
     else:
         y = g.add(Gemm(g.name), {"_x": with_plain_batch(x), "_w": with_plain_batch(w)}, shape, a.dtype)
     return g.reshape(y, [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())])
@@ -42,8 +42,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    g.require(a.rank == b.rank == 2, f"it needs two matrices, but has the shapes {list(a.shape)} and {list(b.shape)}")
-    y = matmul(g, g.transpose(a, [1, 0]) if transA else a, g.transpose(b, [1, 0]) if transB else b)
+    are_matrices = b.rank == 2 and (a.rank == 2 or g.opset >= 29)
+    g.require(are_matrices, f"it needs two matrices, but has the shapes {list(a.shape)} and {list(b.shape)}")
+    if transA and a.rank > 1:
+        a = g.transpose(a, [*range(a.rank - 2), a.rank - 1, a.rank - 2])
+    y = matmul(g, a, g.transpose(b, [1, 0]) if transB else b)
 
     def scaled(value: Expr, factor: float) -> Expr:
         if factor == 1:

@@ -53,7 +53,7 @@ def reduction(op_type: str) -> Callable[[Callable[[Reduction], Tensor]], Callabl
             keepdims: int = 1,
             noop_with_empty_axes: int = 0,
         ) -> Tensor:
-            dims = axes if axes_input is None else known.static_integers(axes_input)
+            dims = axes if axes_input is None else known.numbers(g, axes_input)
             return define(Reduction(g, x, dims if dims or noop_with_empty_axes else range(x.rank), keepdims))
 
         return lower
@@ -135,5 +135,5 @@ def _place_of(op: str) -> Callable[..., Tensor]:
     return lower
 
 
-lowering("ArgMax")(_place_of("max"))
+arg_max = lowering("ArgMax")(_place_of("max"))
 lowering("ArgMin")(_place_of("min"))

@@ -1,5 +1,6 @@
 """Operators that rearrange elements by their position."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,28 +10,43 @@ from libnodes.sizes import Size
 from sdfg_frontend import known
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.tensor import Tensor, Value
 
 
 @lowering("Identity")
-def identity(g: Builder, x: Tensor) -> Tensor:
+def identity(g: Builder, x: Value) -> Value:
     return x
 
 
 @lowering("Reshape", since=5)
 def reshape(g: Builder, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    asked = known.integers(shape)
-    g.require(bool(allowzero) or 0 not in asked[x.rank :], f"{asked} copies a size that {list(x.shape)} lacks")
-    extents = [x.shape[dim] if n == 0 and not allowzero else n for dim, n in enumerate(asked)]
+    asked = known.elements(g, shape)
+    extents: list[Size] = []
     for dim, n in enumerate(asked):
-        if not sizes.is_static(n):  # at run time it must not take on one of the special meanings
-            is_copy = allowzero or (dim < x.rank and sizes.same(n, x.shape[dim]))
-            g.require(index(n) >= (0 if is_copy else 1), f"the size {n} must be positive")
+        own = x.shape[dim] if dim < x.rank and not allowzero else None
+        if n.is_constant:
+            g.require(
+                n.value != 0 or allowzero != 0 or own is not None, f"{asked} copies a size that {list(x.shape)} lacks"
+            )
+            extents.append(own if n.value == 0 and own is not None else n.value)
+        elif n.op == "index":  # at run time it must not take on one of the special meanings
+            extents.append(g.size(n))
+            if own is not None and not sizes.same(n.value, own):
+                g.require(~equal(n, 0) | equal(own, 0), f"the size {n} must not be zero")
+        else:
+            extents.append(_resolved(g, x, asked, dim, allowzero))
     if -1 in extents:
         others = sizes.product(n for n in extents if n != -1)
         g.require(extents.count(-1) == 1 and others != 0, f"the size for -1 in {asked} cannot be worked out")
         extents[extents.index(-1)] = sizes.floor_div(x.size, others)
     return g.reshape(x, extents)
+
+
+def _resolved(g: Builder, x: Tensor, asked: Sequence[Expr], dim: int, allowzero: int) -> Size:
+    """One size of a shape in which any may turn out to be 0 or -1."""
+    copied = [n if allowzero or d >= x.rank else select(equal(n, 0), x.shape[d], n) for d, n in enumerate(asked)]
+    others = functools.reduce(Expr.__mul__, copied[:dim] + copied[dim + 1 :], index(1))
+    return g.size(select(equal(copied[dim], -1) & (others > 0), index(x.size) // others, copied[dim]))
 
 
 @lowering("Flatten")
@@ -41,13 +57,9 @@ def flatten(g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowering("Squeeze")
 def squeeze(g: Builder, x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    dims = {x.axis(axis) for axis in (axes if axes_input is None else known.static_integers(axes_input))}
+    dims = {x.axis(axis) for axis in (axes if axes_input is None else known.numbers(g, axes_input))}
     if not dims and (axes_input is None or axes_input.size == 0):
-        dims = {dim for dim, extent in enumerate(x.shape) if extent == 1}
-        for extent in itertools.filterfalse(sizes.is_static, x.shape):
-            g.require(
-                ~equal(extent, 1), f"it names no axes, so its rank depends on {extent}. Fix that size with `shapes`"
-            )
+        dims = {dim for dim, extent in enumerate(x.shape) if known.number(g, equal(extent, 1))}
     for dim in dims:
         g.require(equal(x.shape[dim], 1), f"dimension {dim} of the shape {list(x.shape)} is not 1")
     kept = [dim for dim in range(x.rank) if dim not in dims]
@@ -60,7 +72,7 @@ def squeeze(g: Builder, x: Tensor, axes_input: Tensor | None = None, *, axes: Se
 
 @lowering("Unsqueeze")
 def unsqueeze(g: Builder, x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    axes = axes if axes_input is None else known.static_integers(axes_input)
+    axes = axes if axes_input is None else known.numbers(g, axes_input)
     dims = {x.axis(axis, extra=len(axes)) for axis in axes}
     g.require(len(dims) == len(axes), f"the axes {list(axes)} repeat")
     extents = iter(x.shape)
@@ -84,6 +96,9 @@ def concat(g: Builder, *parts: Tensor, axis: int) -> Tensor:
     for part in parts[1:]:
         g.require(part.rank == first.rank, f"the shapes {list(first.shape)} and {list(part.shape)} differ in rank")
         g.require_shape(part, replaced(first.shape, dim, part.shape[dim]), "one of its inputs")
+    parts = tuple(part for part in parts if part.shape[dim] != 0) or (first,)
+    if len(parts) == 1:
+        return parts[0]
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
     def among(low: int, high: int, at: Sequence[Expr]) -> Expr:
@@ -112,9 +127,10 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Tensor:
-    dims = range(x.rank) if axes is None else [x.axis(axis) for axis in known.static_integers(axes)]
+    known.together(pads, axes)
+    dims = range(x.rank) if axes is None else [x.axis(axis) for axis in known.numbers(g, axes)]
     fill = expression.literal(0, x.dtype) if value is None or value.size == 0 else value.item()
-    return _pad(g, x, dims, known.integers(pads), mode, fill)
+    return _pad(g, x, dims, known.integers(g, pads), mode, fill)
 
 
 def _pad(g: Builder, x: Tensor, dims: Sequence[int], pads: Sequence[Size], mode: str, fill: Expr) -> Tensor:

@@ -76,6 +76,8 @@ template <class T> SHOAL_INLINE T trunc_mod(T a, T b) {
 
 template <class T> SHOAL_INLINE T floor_mod(T a, T b) {
   const T rest = trunc_mod(a, b);
+  if constexpr (std::is_floating_point_v<T>)
+    if (rest == T(0)) return std::copysign(T(0), b);
   return rest != T(0) && is_negative(rest) != is_negative(b) ? add(rest, b) : rest;
 }
 
@@ -103,6 +105,10 @@ template <class T> SHOAL_INLINE T bit_not(T x) {
   if constexpr (std::is_same_v<T, bool>) return !x;
   else return T(~x);
 }
+
+// Shifting by a negative amount, or by the whole width, leaves only the sign.
+template <class T> SHOAL_INLINE T shift_left(T x, T n) { return uint64_t(n) < 8 * sizeof(T) ? T(Wrapping<T>(x) << n) : T(0); }
+template <class T> SHOAL_INLINE T shift_right(T x, T n) { return uint64_t(n) < 8 * sizeof(T) ? T(x >> n) : T(-is_negative(x)); }
 
 #define SHOAL_FROM_CMATH(name)                                      \
   template <class T> SHOAL_INLINE T name(T x) {                     \

@@ -1,0 +1,100 @@
+"""Scaled dot-product attention."""
+
+import math
+
+import dace.library
+from dace import properties
+
+from libnodes import dtypes, expression, sizes
+from libnodes.expression import Expr, call, cast, equal, index, select
+from libnodes.gemm import Gemm
+from libnodes.sizes import Size
+from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
+from libnodes.staged import Staged, Stages, staged_expansion
+
+ExpandAttentionPure = staged_expansion("ExpandAttentionPure")
+
+
+@dace.library.node
+class Attention(Staged):
+    """``softmax(scale * _q @ transposed _k + _mask) @ _v``, computed in at least 32 bits.
+
+    The shapes are ``_q`` (B, H, S, D), ``_k`` (B, G, T, D), ``_v`` (B, G, T, E) and ``_y`` (B, H, S, E), with any
+    strides. Each of the G heads of keys and values serves H / G consecutive heads of queries. ``_mask`` is optional,
+    of any float type and the shape (B, H, S, T), where any size may be 1 instead.
+    """
+
+    implementations = {"pure": ExpandAttentionPure}
+    default_implementation = None
+
+    scale = properties.Property(dtype=float, default=1.0)
+    causal = properties.Property(dtype=bool, default=False, desc="Whether query i sees only the keys up to i")
+    zero_rows = properties.Property(
+        dtype=str,
+        default="none",
+        choices=["none", "masked", "nan"],
+        desc="Which rows get zero weights in place of NaN: none, those whose scores are all -inf, or all such rows",
+    )
+
+    def __init__(self, scale: float, causal: bool = False, zero_rows: str = "none", origin: str = "") -> None:
+        super().__init__(origin)
+        self.scale, self.causal, self.zero_rows = float(scale), causal, zero_rows
+
+    def _score(self, operands: Operands, product: Expr, at: tuple) -> Expr:
+        score = product * self.scale
+        if mask := operands.get("_mask"):
+            score += cast(mask[tuple(0 if n == 1 else i for i, n in zip(at, mask.shape, strict=True))], score.dtype)
+        return select(index(at[3]) <= at[2], score, -math.inf) if self.causal else score
+
+    def _weight(self, power: Expr, largest: Expr, total: Expr) -> Expr:
+        if self.zero_rows == "none":
+            return power / total
+        return select(call("is_nan", total) if self.zero_rows == "nan" else equal(largest, -math.inf), 0, power / total)
+
+    def define(self, operands: Operands) -> Expr:
+        q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
+        b, h, s, e = output_axes(4)
+        t, summed, compared, d = reduction_axes(4)
+        group, length = _group(h, q, k), k.shape[2]
+
+        def score(key: Size) -> Expr:
+            product = expression.reduce("add", {d: q.shape[3]}, q[b, h, s, d] * k[b, group, key, d])
+            return self._score(operands, product, (b, h, s, key))
+
+        largest = expression.reduce("max", {compared: length}, score(compared))
+        total = expression.reduce("add", {summed: length}, call("exp", score(summed) - largest))
+        term = self._weight(call("exp", score(t) - largest), largest, total) * v[b, group, t, e]
+        # Not the sum itself, which `restrict` would take for something to split: the weights depend on all keys.
+        return expression.reduce("add", {t: length}, term) + 0
+
+    def stages(self, operands: Operands, s: Stages) -> None:
+        q, k, v, y = (operands[name] for name in ("_q", "_k", "_v", RESULT))
+        (batch, heads, queries, depth), length = q.shape, k.shape[2]
+        wide, rows, (r,) = dtypes.widened(q.dtype), q.shape[:3], reduction_axes(1)
+        keys = s.compute([batch, heads, depth, length], lambda b, h, d, t: k[b, _group(h, q, k), t, d])
+        if v.dtype != wide or not sizes.same(heads, v.shape[1]):
+            values = s.compute([batch, heads, *v.shape[2:]], lambda b, h, t, e: v[b, _group(h, q, v), t, e])
+        else:
+            values = v
+        wide_q = q if q.dtype == wide else s.compute(q.shape, lambda *at: q[at])
+        shape = [batch, heads, queries, length]
+        products = s.add(Gemm(self.origin), {"_x": wide_q, "_w": keys}, shape, wide)
+
+        def score(*at: Size) -> Expr:
+            return self._score(operands, products[at], at)
+
+        largest = s.compute(rows, lambda *at: expression.reduce("max", {r: length}, score(*at, r)))
+        powers = s.compute(shape, lambda *at: call("exp", score(*at) - largest[at[:3]]))
+        total = s.compute(rows, lambda *at: expression.reduce("add", {r: length}, powers[(*at, r)]))
+        weights = s.compute(shape, lambda *at: self._weight(powers[at], largest[at[:3]], total[at[:3]]))
+        if y.dtype == wide:
+            s.finish_with(Gemm(self.origin), {"_x": weights.connector, "_w": values.connector})
+        else:
+            result = s.add(Gemm(self.origin), {"_x": weights, "_w": values}, y.shape, wide)
+            s.finish(lambda *at: result[at])
+
+
+def _group(head: Size, q: Operand, k: Operand) -> Size:
+    if sizes.same(q.shape[1], k.shape[1]):
+        return head
+    return 0 if k.shape[1] == 1 else sizes.floor_div(head, sizes.floor_div(q.shape[1], k.shape[1]))

@@ -1,0 +1,77 @@
+"""Layer normalization and RMS normalization."""
+
+from collections.abc import Callable, Sequence
+
+import dace.library
+from dace import properties
+
+from libnodes import expression, sizes
+from libnodes.expression import Expr, call, cast
+from libnodes.sizes import Size
+from libnodes.space import Operand, Operands, output_axes, reduction_axes
+from libnodes.staged import Staged, Stages, staged_expansion
+
+ExpandLayerNormPure = staged_expansion("ExpandLayerNormPure")
+
+
+@dace.library.node
+class LayerNorm(Staged):
+    """``(_x - mean) / sqrt(variance + epsilon) * _scale + _bias``, over the dimensions from ``axis`` on.
+
+    ``_scale`` and ``_bias`` are optional, and have the shape of those dimensions. A node that is not ``centered``
+    takes the mean to be zero, which is RMS normalization. The operands' types may differ.
+    """
+
+    implementations = {"pure": ExpandLayerNormPure}
+    default_implementation = None
+
+    axis = properties.Property(dtype=int, default=0, desc="Counted from the front")
+    epsilon = properties.Property(dtype=float, default=1e-5)
+    centered = properties.Property(dtype=bool, default=True)
+
+    def __init__(self, axis: int, epsilon: float, centered: bool = True, origin: str = "") -> None:
+        super().__init__(origin)
+        self.axis, self.epsilon, self.centered = axis, float(epsilon), centered
+
+    def _average(self, x: Operand, at: Sequence[Size], term: Callable[[Expr], Expr], first_axis: int = 0) -> Expr:
+        extents = x.shape[self.axis :]
+        axes = reduction_axes(len(extents), first_axis)
+        total = expression.reduce("add", dict(zip(axes, extents, strict=True)), term(x[(*at[: self.axis], *axes)]))
+        return total / sizes.product(extents)
+
+    def _mean(self, x: Operand, at: Sequence[Size]) -> Expr:
+        return self._average(x, at, lambda value: value, first_axis=len(x.shape))
+
+    def _factor(self, x: Operand, at: Sequence[Size], mean: Expr | None) -> Expr:
+        def square(value: Expr) -> Expr:
+            return value * value if mean is None else (value - mean) * (value - mean)
+
+        return 1 / call("sqrt", self._average(x, at, square) + self.epsilon)
+
+    def _element(self, operands: Operands, at: tuple, mean: Expr | None, factor: Expr) -> Expr:
+        value = (operands["_x"][at] if mean is None else operands["_x"][at] - mean) * factor
+        if "_scale" in operands:
+            value *= cast(operands["_scale"][at[self.axis :]], value.dtype)
+        if "_bias" in operands:
+            value += cast(operands["_bias"][at[self.axis :]], value.dtype)
+        return value
+
+    def define(self, operands: Operands) -> Expr:
+        x = operands["_x"]
+        at = tuple(output_axes(len(x.shape)))
+        mean = self._mean(x, at) if self.centered else None
+        return self._element(operands, at, mean, self._factor(x, at, mean))
+
+    def stages(self, operands: Operands, s: Stages) -> None:
+        x = operands["_x"]
+        rows = x.shape[: self.axis] or (1,)
+        means = s.compute(rows, lambda *at: self._mean(x, at)) if self.centered else None
+
+        def row(at: tuple) -> tuple:
+            return at[: self.axis] or (0,)
+
+        def mean(at: tuple) -> Expr | None:
+            return None if means is None else means[row(at)]
+
+        factors = s.compute(rows, lambda *at: self._factor(x, at, mean(at)))
+        s.finish(lambda *at: self._element(operands, at, mean(at), factors[row(at)]))
