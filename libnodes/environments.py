@@ -35,7 +35,7 @@ def headers(*names: str) -> dict[str, list[str]]:
 
 @dace.library.environment
 class Primitives(Environment):
-    headers = headers("primitives.h")
+    headers = headers("compiler.h", "primitives.h", "threads.h")
 
 
 class VendorEnvironment(Environment):

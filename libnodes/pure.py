@@ -5,7 +5,6 @@ The map is built in place, not in a nested SDFG, because inlining those takes qu
 
 import copy
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import dace.library
@@ -13,20 +12,16 @@ from dace import Memlet, subsets
 from dace.sdfg import nodes
 from dace.sdfg.scope import is_devicelevel_gpu
 
-from libnodes import dtypes, expression, sizes
-from libnodes.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter
+from libnodes import dtypes, expression, sizes, threads
+from libnodes.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.operator import Expansion, Operator
 from libnodes.sizes import Size
-from libnodes.space import RESULT, IterationSpace, Operands, output_axes
+from libnodes.space import RESULT, IterationSpace, Operand, Operands, output_axes
 
-GPU_BLOCK = 256
 #: Below this many points, starting OpenMP threads costs more than it saves.
 _SMALLEST_PARALLEL_SPACE = 1 << 14
-
-#: For each connector, the dimensions whose index is in the memlet rather than in the tasklet.
-Pinned = dict[str, dict[int, Size]]
 
 
 def pure_expansion(name: str) -> type[Expansion]:
@@ -47,8 +42,9 @@ class _Pure(Expansion):
         at = [axis if axis in loops else 0 for axis in axes]
 
         if node.on_gpu(state) and not is_devicelevel_gpu(sdfg, state, node):
-            pinned: Pinned = {connector: {} for connector in operands}
-            maps, code = _gpu_maps(node.label, loops, _body(formula, at, operands, pinned))
+            pinned: Pinned = {}
+            kernel = threads.kernel(formula, at, loops, operands)
+            maps, code = _gpu_maps(node.label, kernel), kernel.code
         else:
             pinned = _pinned(formula, at, operands, loops)
             maps, code = [_cpu_map(node, loops, formula, shape)], _body(formula, at, operands, pinned)
@@ -64,18 +60,20 @@ def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size,
             if (position == 0 and extent == 1) or (position in loops and sizes.same(loops[position], extent))
         }
         for connector, operand in operands.items()
+        if _fits_32_bits(operand)
     }
 
 
-def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> list[str]:
-    def element(connector: str, indices: Sequence[str]) -> str:
-        strides = operands[connector].strides
-        free = [f"{i} * {sizes.to_cpp(strides[dim])}" for dim, i in enumerate(indices) if dim not in pinned[connector]]
-        return f"{connector}[{' + '.join(free)}]" if free else connector
+def _fits_32_bits(operand: Operand) -> bool:
+    """DaCe counts through known extents in 32 bits, and so computes that part of a memlet's offset in them."""
+    pairs = zip(operand.shape, operand.strides, strict=True)
+    return sum(abs(extent * stride) for extent, stride in pairs if sizes.is_static(extent, stride)) < 2**31
 
-    emitter = Emitter(element)
+
+def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> list[str]:
+    emitter = Emitter(operands, pinned)
     value = emitter.emit(formula)
-    target = element(RESULT, list(map(sizes.to_cpp, at)))
+    target = emitter.element(RESULT, list(map(sizes.to_cpp, at)))
     return [*emitter.lines, f"{target} = shoal::op::cast<{dtypes.to_cpp(operands[RESULT].dtype)}>({value});"]
 
 
@@ -92,16 +90,11 @@ def _cpu_map(node: Operator, loops: dict[Size, Size], formula: Expr, shape: size
     return result
 
 
-def _gpu_maps(label: str, loops: dict[Size, Size], body: list[str]) -> tuple[list[nodes.Map], list[str]]:
-    """One thread per element, on a flat grid: CUDA limits the other grid dimensions to 65,535."""
-    total = sizes.product(loops.values())
-    grid = _new_map(label, {"_block": sizes.ceil_div(total, GPU_BLOCK)}, dace.ScheduleType.GPU_Device)
-    grid.gpu_block_size = [GPU_BLOCK, 1, 1]
-    block = _new_map(f"{label}_block", {"_thread": GPU_BLOCK}, dace.ScheduleType.GPU_ThreadBlock)
-    code = [f"uint64_t _rest = uint64_t(_block) * {GPU_BLOCK} + _thread;", f"if (_rest < {sizes.to_cpp(total)}) {{"]
-    for depth, (axis, extent) in reversed(list(enumerate(loops.items()))):
-        code.append(f"const int64_t {axis} = {f'shoal::take(_rest, {sizes.to_cpp(extent)})' if depth else '_rest'};")
-    return [grid, block], [*code, *body, "}"]
+def _gpu_maps(label: str, kernel: threads.Kernel) -> list[nodes.Map]:
+    """The grid is flat, since CUDA limits its other dimensions to 65,535."""
+    grid = _new_map(label, {"_block": kernel.blocks}, dace.ScheduleType.GPU_Device)
+    grid.gpu_block_size = [kernel.block_size, 1, 1]
+    return [grid, _new_map(f"{label}_block", {"_thread": kernel.block_size}, dace.ScheduleType.GPU_ThreadBlock)]
 
 
 def _replace(

@@ -7,13 +7,16 @@ from dace import config
 
 #: DaCe's default flags let the compiler turn a division into a multiplication, which changes results.
 _UNSAFE_FLAGS = ("-freciprocal-math", "-fno-signed-zeros", "-ffast-math")
+#: Arrays of different types take turns in the same bytes of the arena.
+_ADDED_FLAGS = ("-fno-strict-aliasing",)
 
 
 @contextlib.contextmanager
 def dace_settings() -> Iterator[None]:
-    flags = config.Config.get("compiler", "cpu", "args").split()
+    given = config.Config.get("compiler", "cpu", "args").split()
+    flags = [*(flag for flag in given if flag not in (*_UNSAFE_FLAGS, *_ADDED_FLAGS)), *_ADDED_FLAGS]
     settings = {
-        ("compiler", "cpu", "args"): " ".join(flag for flag in flags if flag not in _UNSAFE_FLAGS),
+        ("compiler", "cpu", "args"): " ".join(flags),
         ("compiler", "cuda", "backend"): "cuda",
         ("compiler", "cuda", "max_concurrent_streams"): 1,  # so that a call can be captured as a CUDA graph
         ("compiler", "lineinfo"): "none",  # otherwise each new node walks the Python stack

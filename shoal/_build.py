@@ -24,6 +24,7 @@ from libnodes.emit import fault_code
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.settings import dace_settings
+from libnodes.support_library import SOURCES
 from shoal import _identity
 from shoal._entry import entry_code, is_by_value
 from shoal._native import DESCRIPTION, LIBRARY
@@ -34,6 +35,7 @@ _ENVIRONMENT_LOCK = threading.Lock()
 
 #: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
+_LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
 def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
@@ -65,7 +67,7 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     uses_cuda = any(code.language == "cu" for code in objects)
     for code in objects:
         if code.language == "cu":
-            code.code = code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE)
+            code.code = _with_fewer_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
     symbols = sdfg.used_symbols(all_symbols=False)
     arguments = sdfg.arglist(free_symbols=symbols)
@@ -88,6 +90,16 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         "faults": faults,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
     }
+
+
+def _with_fewer_headers(cuda: str) -> str:
+    """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them."""
+    own = SOURCES / "shoal"
+    others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
+    included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
+    if others or included != {"cuda_runtime.h", "dace/dace.h"}:
+        return cuda
+    return cuda.replace("<dace/dace.h>", f'"{own / "device.h"}"')
 
 
 def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:

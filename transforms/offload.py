@@ -5,7 +5,7 @@ from dace import properties
 from dace.sdfg import nodes
 
 from libnodes.errors import InputError
-from libnodes.pure import GPU_BLOCK
+from libnodes.threads import GPU_BLOCK
 from transforms.base import Pass
 
 _HOST_SCHEDULES = (dace.ScheduleType.Default, dace.ScheduleType.CPU_Multicore, dace.ScheduleType.Sequential)

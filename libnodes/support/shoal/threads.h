@@ -1,0 +1,69 @@
+// What generated kernels use to move 16 bytes at a time, and to share a reduction between threads.
+#pragma once
+
+#include "primitives.h"
+
+#ifdef __CUDACC__
+#define SHOAL_EACH_LANE(count) _Pragma("unroll") for (int _lane = 0; _lane < count; ++_lane)
+
+namespace shoal {
+
+// The values of one expression at neighbouring positions.
+template <class T, int count> struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Lanes {
+  T values[count];
+  SHOAL_INLINE T& operator[](int lane) { return values[lane]; }
+  SHOAL_INLINE const T& operator[](int lane) const { return values[lane]; }
+};
+
+template <int bytes> struct Word { using type = uint4; };
+template <> struct Word<2> { using type = uint16_t; };
+template <> struct Word<4> { using type = uint32_t; };
+template <> struct Word<8> { using type = uint2; };
+
+// Copies aligned lanes in whole words. Halves have constructors, for which the compiler would split the copy.
+template <class L> SHOAL_INLINE void copy_words(L* to, const L* from) {
+  using W = typename Word<alignof(L)>::type;
+#pragma unroll
+  for (int n = 0; n < sizeof(L) / sizeof(W); ++n) reinterpret_cast<W*>(to)[n] = reinterpret_cast<const W*>(from)[n];
+}
+
+// Reads `valid` elements. The lanes after those repeat the last one.
+template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
+  Lanes<T, count> stored;
+  if (valid == count && reinterpret_cast<uintptr_t>(data) % alignof(Lanes<T, count>) == 0) {
+    copy_words(&stored, reinterpret_cast<const Lanes<T, count>*>(data));
+  } else {
+    SHOAL_EACH_LANE(count) stored[_lane] = data[_lane < valid ? _lane : valid - 1];
+  }
+  Lanes<To, count> result;
+  SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(stored[_lane]);
+  return result;
+}
+
+template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes<T, count>& lanes, int valid) {
+  if (valid == count && reinterpret_cast<uintptr_t>(data) % alignof(Lanes<T, count>) == 0) {
+    copy_words(reinterpret_cast<Lanes<T, count>*>(data), &lanes);
+  } else {
+    SHOAL_EACH_LANE(count) if (_lane < valid) data[_lane] = lanes[_lane];
+  }
+}
+
+// Folds `value` over a team, which is a warp or a whole block. All members must call it, and all get the result.
+template <int team, class T, class Fold> __device__ __forceinline__ T fold_team(T value, Fold fold) {
+  using Shuffled = std::conditional_t<sizeof(T) < 4, int, T>;
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = fold(value, T(__shfl_xor_sync(~0u, Shuffled(value), distance)));
+  if constexpr (team > 32) {
+    __shared__ T warps[team / 32];
+    __syncthreads();  // an earlier fold may still be reading
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warps[0];
+    for (int n = 1; n < team / 32; ++n) value = fold(value, warps[n]);
+  }
+  return value;
+}
+
+}  // namespace shoal
+#endif

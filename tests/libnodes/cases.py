@@ -1,0 +1,122 @@
+"""Collects many drawn cases into one model, since each build takes seconds."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import shoal
+import transforms
+from sdfg_frontend import import_onnx
+from tests.libnodes.references import ACTIVATIONS
+from tests.models import assert_close
+
+#: As shares of the largest output. Halves are rounded once or twice, after accumulation in float32.
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def expansions(on_gpu):
+    """The parameters (device, expansion, whether layouts are optimized) for a node whose GPU expansion is named."""
+    on_cpu = [("cpu", "pure", True), ("cpu", "oneDNN", True), ("cpu", "oneDNN", False)]
+    gpu = [("cuda", "pure", True), ("cuda", on_gpu, True), ("cuda", on_gpu, False)]
+    return pytest.mark.parametrize(
+        ("device", "expansion", "lays_out"), [*on_cpu, *(pytest.param(*p, marks=pytest.mark.gpu) for p in gpu)]
+    )
+
+
+class Cases:
+    """Values are pairs of a tensor's name and what it should hold, in float64."""
+
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.nodes, self.weights, self.inputs, self.expected = [], {}, {}, {}
+        self.dtype = np.dtype(np.float32)
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def integers(self, low, high, count):
+        return self.rng.integers(low, high + 1, count).tolist()
+
+    def begin(self, *dtypes):
+        name = self.pick(*dtypes)
+        self.dtype = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+    def given(self, value, constant):
+        name, value = f"given{len(self.inputs) + len(self.weights)}", np.asarray(value).astype(self.dtype)
+        (self.weights if constant else self.inputs)[name] = value
+        return name, value.astype(np.float64)
+
+    def random(self, shape, constant=False, scale=1.0):
+        return self.given(self.rng.standard_normal(shape) * scale, constant)
+
+    def apply(self, op_type, function, *inputs, **attributes):
+        name = f"value{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, [name for name, _ in inputs], [name], **attributes))
+        return name, function(*(value for _, value in inputs))
+
+    def epilogue(self, y):
+        if self.pick(False, True):
+            y = self.apply("Add", np.add, y, self.random(y[1].shape))
+        if self.pick(False, True, True):
+            op_type, attributes, limits, function = self.pick(*ACTIVATIONS)
+            limits = [self.given(limit, True) for limit in limits]
+            y = self.apply(op_type, lambda x, *_: function(x), y, *limits, **attributes)
+        return y
+
+    def window(self, rank, fits_padding=False):
+        """A spatial shape, a kernel, and the attributes that all windows have."""
+        kernel, dilations = self.integers(1, 4, rank), self.integers(1, self.pick(1, 1, 3), rank)
+        spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+        attributes = {"strides": self.integers(1, self.pick(1, 3), rank), "dilations": dilations}
+        if self.pick(False, True, True):
+            attributes["pads"] = [int(self.rng.integers(k if fits_padding else k + 2)) for k in kernel * 2]
+        else:
+            attributes["auto_pad"] = self.pick("SAME_UPPER", "SAME_LOWER", "VALID")
+        return (
+            [span + more for span, more in zip(spans, self.integers(0, 12 // rank, rank), strict=True)],
+            kernel,
+            attributes,
+        )
+
+    def expect(self, y, what):
+        self.expected[y[0]] = (y[1], self.dtype, f"{self.dtype} {what}")
+
+    def model(self):
+        def declared(name, shape, dtype):
+            return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+        graph = helper.make_graph(
+            self.nodes,
+            "cases",
+            [declared(name, value.shape, value.dtype) for name, value in self.inputs.items()],
+            [declared(name, value.shape, dtype) for name, (value, dtype, _) in self.expected.items()],
+            [onnx.numpy_helper.from_array(value, name) for name, value in self.weights.items()],
+        )
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)])
+
+    def check(self, kind, device, expansion, lays_out):
+        """Runs all cases, with ``expansion`` for each node of the class ``kind`` that it applies to."""
+        model = import_onnx(self.model())
+        if expansion == "pure":
+            for node, _ in model.sdfg.all_nodes_recursive():
+                if isinstance(node, kind):
+                    node.implementation = "pure"
+
+        def without_layouts(passes):
+            return [step for step in passes if not isinstance(step, transforms.ChannelsLast)]
+
+        with shoal.compile(model, devices=device, passes=None if lays_out else without_layouts) as program:
+            chosen = [node.implementation for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, kind)]
+            assert chosen.count(expansion) >= 0.6 * len(self.expected)
+            for _ in range(3):  # the first call makes plans, and later ones reuse them
+                results = program.run(self.inputs)
+                wrong = []
+                for name, (value, dtype, what) in self.expected.items():
+                    assert results[name].dtype == dtype
+                    try:
+                        assert_close(results[name], value, TOLERANCES[dtype.name])
+                    except AssertionError:
+                        wrong.append(what)
+                assert not wrong, "\n".join(wrong)

@@ -1,0 +1,49 @@
+import numpy as np
+
+from libnodes import Gemm
+from tests.libnodes.cases import Cases, expansions
+
+
+def draw_gemm(cases, m, n, k):
+    attributes = {name: cases.pick(0, 1) for name in ("transA", "transB")}
+    attributes |= {name: cases.pick(1.0, 1.0, 0.5, -2.0) for name in ("alpha", "beta")}
+    a = cases.random((k, m) if attributes["transA"] else (m, k))
+    b = cases.random((n, k) if attributes["transB"] else (k, n), cases.pick(True, False), k**-0.5)
+    c = [cases.random(cases.pick((), (n,), (1, n), (m, 1), (m, n)), cases.pick(True, False))] * cases.pick(0, 1, 1)
+
+    def reference(a, b, c=0):
+        product = (a.T if attributes["transA"] else a) @ (b.T if attributes["transB"] else b)
+        return attributes["alpha"] * product + attributes["beta"] * c
+
+    return cases.apply("Gemm", reference, a, b, *c, **attributes), f"Gemm {m}x{n}x{k} {attributes}"
+
+
+def draw_matmul(cases, m, n, k):
+    batch = cases.integers(1, 3, cases.pick(0, 1, 2, 3))
+
+    def operand(matrix, constant, scale):
+        own = [cases.pick(extent, extent, 1) for extent in batch[cases.rng.integers(len(batch) + 1) :]]
+        shape = cases.pick(*[[*own, *matrix]] * 5, [k])
+        if cases.pick(False, True):
+            return cases.random(shape, constant, scale)
+        order = cases.rng.permutation(len(shape)).tolist()  # so that the product meets all kinds of strides
+        stored = cases.random([shape[dim] for dim in np.argsort(order)], constant, scale)
+        return cases.apply("Transpose", lambda x: x.transpose(order), stored, perm=order)
+
+    a, b = operand([m, k], False, 1), operand([k, n], cases.pick(True, False), k**-0.5)
+    y = cases.apply("MatMul", np.matmul, a, b)
+    if cases.pick(False, True):
+        y = cases.apply("Add", np.add, y, cases.random(y[1].shape[-1:], True))
+    return y, f"MatMul {a[1].shape} {b[1].shape}"
+
+
+@expansions("cuBLASLt")
+def test_drawn_products_match_numpy(device, expansion, lays_out):
+    cases = Cases(seed=lays_out)
+    for _ in range(60):
+        cases.begin("float32", "float32", "float32", "float16", "float16", "bfloat16", "float64")
+        sizes = [cases.pick(1, 3, 8, 17, 64) for _ in range(3)]
+        y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
+        first = len(cases.nodes)
+        cases.expect(cases.epilogue(y), f"{what} {[node.op_type for node in cases.nodes[first:]]}")
+    cases.check(Gemm, device, expansion, lays_out)

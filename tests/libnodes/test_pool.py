@@ -1,0 +1,28 @@
+from functools import partial
+
+from libnodes import Pool
+from tests.libnodes import references
+from tests.libnodes.cases import Cases, expansions
+
+
+def draw(cases):
+    cases.begin("float32", "float32", "float16", "bfloat16")
+    space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3), fits_padding=True)
+    attributes["kernel_shape"] = kernel
+    if "pads" in attributes:
+        attributes["ceil_mode"] = cases.pick(0, 1)
+    op_type, reference = cases.pick(("MaxPool", references.max_pool), ("AveragePool", references.average_pool))
+    if op_type == "AveragePool":
+        attributes["count_include_pad"] = cases.pick(0, 1)
+    # Mostly negative, so that padding taken for zero would win a maximum.
+    x = cases.given(cases.rng.standard_normal([cases.pick(1, 2, 3), cases.pick(1, 3, 8, 32), *space]) - 1, False)
+    y = cases.apply(op_type, partial(reference, **attributes), x, **attributes)
+    cases.expect(y, f"{op_type} {x[1].shape} {attributes}")
+
+
+@expansions("cuDNN")
+def test_drawn_pools_match_numpy(device, expansion, lays_out):
+    cases = Cases(seed=lays_out)
+    for _ in range(60):
+        draw(cases)
+    cases.check(Pool, device, expansion, lays_out)
