@@ -13,6 +13,7 @@ from dace.sdfg import nodes
 from dace.sdfg.scope import is_devicelevel_gpu
 
 from libnodes import dtypes, expression, sizes, threads
+from libnodes.bounds import last_index
 from libnodes.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
@@ -78,7 +79,7 @@ def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> 
 
 
 def _new_map(label: str, extents: dict[Any, Size], schedule: dace.ScheduleType) -> nodes.Map:
-    ranges = subsets.Range([(0, extent - 1, 1) for extent in extents.values()])
+    ranges = subsets.Range([(0, last_index(extent), 1) for extent in extents.values()])
     return nodes.Map(label, list(map(str, extents)), ranges, schedule)
 
 
