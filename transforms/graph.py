@@ -9,7 +9,7 @@ from dace.sdfg import nodes
 
 from libnodes import Compute, Operator, dataflow, dtypes, expression, sizes
 from libnodes.expression import Expr
-from libnodes.operator import extents_of, is_constant
+from libnodes.operator import extents_of, is_constant, set_constant
 from libnodes.sizes import Shape, Size
 from libnodes.space import RESULT
 
@@ -120,7 +120,11 @@ class Graph:
 
     def add(self, node: Operator, inputs: Mapping[str, Access], result: Access) -> Access:
         self._operators.add(node)
-        return dataflow.add_operator(self.state, node, inputs, result)
+        was_constant = self.is_constant(result)
+        dataflow.add_operator(self.state, node, inputs, result)
+        if self._uses[result.data] > 1:  # another state may write it too, as in a loop
+            set_constant(self.desc(result), was_constant)
+        return result
 
     def add_compute(self, body: Expr, arrays: Iterable[Access], result: Access, origin: str) -> Access:
         """Adds a node for ``body``, whose loads name ``arrays`` rather than connectors."""
