@@ -6,7 +6,7 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
-from libnodes.expression import Expr, call
+from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.sizes import Size
 from libnodes.space import Operand, Operands, output_axes, reduction_axes
 from libnodes.staged import Staged, Stages, staged_expansion
@@ -36,11 +36,16 @@ class Softmax(Staged):
         return expression.reduce("max", {r: x.shape[self.axis]}, x[self._along(at, r)])
 
     def _total(self, x: Operand, at: Sequence[Size], largest: Expr) -> Expr:
+        """The sum of powers. For the logarithm it is less 1, so that the tiny terms beside that one are not lost."""
         (r,) = reduction_axes(1)
-        return expression.reduce("add", {r: x.shape[self.axis]}, call("exp", x[self._along(at, r)] - largest))
+        axes, shifted = {r: x.shape[self.axis]}, x[self._along(at, r)] - largest
+        if not self.logarithm:
+            return expression.reduce("add", axes, call("exp", shifted))
+        ones = expression.reduce("add", axes, cast(equal(shifted, 0), shifted.dtype))
+        return expression.reduce("add", axes, select(equal(shifted, 0), 0, call("exp", shifted))) + (ones - 1)
 
     def _element(self, shifted: Expr, total: Expr) -> Expr:
-        return shifted - call("log", total) if self.logarithm else call("exp", shifted) / total
+        return shifted - call("log1p", total) if self.logarithm else call("exp", shifted) / total
 
     def define(self, operands: Operands) -> Expr:
         x = operands["_x"]

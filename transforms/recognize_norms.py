@@ -18,7 +18,7 @@ class RecognizeNorms(GraphPass):
     def rewrite(self, graph: Graph) -> int:
         count, reader = 0, Reader(graph)
         for node in graph.operators():
-            is_candidate = node in graph and isinstance(node, Compute) and node.body.op in ("div", "mul")
+            is_candidate = node in graph and isinstance(node, Compute) and node.body.op in ("div", "mul", "sub")
             if is_candidate and graph.dtype(graph.result(node)) in dtypes.FLOATS:
                 count += _softmax(reader, node) or _norm(reader, node)
         for node in graph.operators():
@@ -41,18 +41,27 @@ def _softmax(reader: Reader, node: Operator) -> bool:
     """Only the form that subtracts the maximum, since the other one overflows where the node does not."""
     result = reader.graph.result(node)
     body = reader.opened(reader.element(result))
-    if body.op != "div" or (total := reader.reduction(body.args[1], "add")) is None:
+    whole = reader.opened(body.args[1]) if body.op == "sub" else body
+    if (body.op, whole.op) not in (("div", "div"), ("sub", "log")):
         return False
-    powers, power = reader.whole(body.args[0], result), reader.opened(body.args[0])
-    if powers is None or power.op != "exp" or (shifted := reader.opened(power.args[0])).op != "sub":
+    if (total := reader.reduction(whole.args[-1], "add")) is None or len(total[1]) != 1:
+        return False
+    term = reader.arrays[total[0].value] if total[0].op == "load" else None
+    powers = term and reader.whole(reader.element(term), result)
+    if powers is None or (power := reader.opened(reader.element(powers))).op != "exp":
+        return False
+    exponent = power.args[0]
+    if not reader.is_same(body.args[0], exponent if body.op == "sub" else reader.element(powers)):
+        return False
+    if (shifted := reader.opened(exponent)).op != "sub":
         return False
     x, largest = reader.whole(shifted.args[0], result), reader.reduction(shifted.args[1], "max")
-    if x is None or largest is None or len(total[1]) != 1 or len(largest[1]) != 1:
+    if x is None or largest is None or len(largest[1]) != 1:
         return False
     for dim in range(len(reader.axes(x))):
         pairs = [(term, _along(reader, a, [dim], axes)) for a, (term, axes) in ((powers, total), (x, largest))]
         if all(wanted is not None and reader.is_same(term, wanted) for term, wanted in pairs):
-            reader.replace(node, Softmax(dim, origin=node.origin), {"_x": x})
+            reader.replace(node, Softmax(dim, body.op == "sub", node.origin), {"_x": x})
             return True
     return False
 
