@@ -10,10 +10,23 @@ from libnodes.gemm import Gemm
 from libnodes.layer_norm import LayerNorm
 from libnodes.pool import Pool
 from libnodes.reshape import Reshape
+from libnodes.routine import Routine
 from libnodes.softmax import Softmax
 
 dace.library.register_library(__name__, "shoal")
 
 from libnodes.operator import Operator  # noqa: E402  (DaCe would try to register this abstract class as a node)
 
-__all__ = ["Attention", "Compute", "Conv", "Error", "Gemm", "LayerNorm", "Operator", "Pool", "Reshape", "Softmax"]
+__all__ = [
+    "Attention",
+    "Compute",
+    "Conv",
+    "Error",
+    "Gemm",
+    "LayerNorm",
+    "Operator",
+    "Pool",
+    "Reshape",
+    "Routine",
+    "Softmax",
+]

@@ -32,6 +32,8 @@ class Builder(Writer):
         self.reports: dict[str, Tensor] = {}
         self.capacities: list[str] = []
         self.seed: Tensor | None = None
+        #: The iteration numbers of the loops around the current point.
+        self.steps: list[Size] = []
         #: Sizes that are not negative, though SymPy may be unable to tell.
         self.naturals: set[Size] = set()
         #: The node's name, the same with its type for messages, its opset, and which of its outputs are used.

@@ -1,13 +1,13 @@
 """Branches and loops, as DaCe's control flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dace.sdfg.state import ConditionalBlock, LoopRegion
 
 from libnodes import Reshape, expression, sizes
 from libnodes.errors import InputError
-from libnodes.expression import Expr, index
+from libnodes.expression import Expr, equal, index
 from libnodes.sizes import Size
 from libnodes.space import RESULT
 from sdfg_frontend.builder import Builder
@@ -68,10 +68,10 @@ class _Variable:
         return result
 
 
-def _store(g: Builder, variables: Sequence[_Variable], tensors: Sequence[Tensor]) -> None:
-    """Gives all ``variables`` their new values at once."""
+def _store(g: Builder, variables: Sequence[_Variable], tensors: Sequence[Tensor], symbols: Mapping[Size, Size]) -> None:
+    """Gives all ``variables`` and ``symbols`` their new values at once."""
     g.next_state()
-    extents: dict[Size, Size] = {}
+    extents = dict(symbols)
     for variable, x in zip(variables, tensors, strict=True):
         if variable.vector is None:
             g.copy(x, variable.array, is_variable=True)
@@ -121,7 +121,7 @@ def branch(g: Builder, condition: Expr, sides: Sequence[Callable[[], list[Value]
     ]
     for state, results in ends:
         with g.at(state):
-            _store(g, variables, results)
+            _store(g, variables, results, {})
     g.next_state(after=block)
     return [variable.load() for variable in variables]
 
@@ -145,27 +145,36 @@ def loop(
         region = LoopRegion(g.label("loop"), head, sdfg=g.sdfg)
         with g.at(g.start(region)):
             carried = [variable.load() for variable in variables]
-            goes_on, results, stacked = body(step, carried)
+            g.steps.append(step)
+            try:
+                goes_on, results, stacked = body(step, carried)
+            finally:
+                g.steps.pop()
             ends, rows = _tensors(results), _tensors(stacked)
             local = g.running - outer
             found = [_common_shape(a, b, local) for a, b in zip(carried, ends, strict=True)]
             if found != shapes:
                 shapes = found
                 continue
-            if any(sizes.names(*row.shape) & local for row in rows):
-                raise InputError("the shape of what it stacks must be the same in each iteration")
+            # The sizes of rows that are found inside the body outlive it in symbols of their own.
+            inner = dict.fromkeys(n for row in rows for n in row.shape if sizes.names(n) & local)
+            kept = {extent: g.new_symbol("extent", running=True) for extent in inner}
+            for extent, symbol in kept.items():
+                g.require(equal(step, 0) | equal(extent, symbol), "what it stacks must keep its shape")
             go_next = g.size(expression.cast(goes_on, "int64"))
             length = count if go_first is None and go_next == 1 else None
             stacks = [_stack(g, row, step, length) for row in rows]
-            _store(g, variables, ends)
+            _store(g, variables, ends, {symbol: extent for extent, symbol in kept.items()})
             g.next_state({step: step + 1, go: go_next})
         break
-    _store(g, variables, starts)
+    _store(g, variables, starts, dict.fromkeys(kept.values(), 0))
     g.next_state({step: 0, go: 1 if go_first is None else go_first})
     g.next_state(after=region)
 
     def finished(stack: Tensor, row: Tensor) -> Tensor:
-        result = g.new_tensor(g.name, [step if length is None else length, *row.shape], row.dtype)
+        result = g.new_tensor(
+            g.name, [step if length is None else length, *(kept.get(n, n) for n in row.shape)], row.dtype
+        )
         if result.size != 0:
             g.write(Reshape(g.name), {"_x": stack}, result, {"_x": [(0, result.size)]})
         return result

@@ -86,6 +86,9 @@ def function_of(
         proto.ParseFromString(schema.get_function_with_opset_version(max(versions)))
     if not proto.node:
         return None
+    # A body made for this node may lack the outputs that the node leaves out. As inputs, they are left out too.
+    made = {*proto.input, *(name for inner in proto.node for name in inner.output)}
+    proto.input.extend(name for name in proto.output if name not in made)
     function = ir.serde.deserialize_function(proto)
     function.attributes.update({attribute.name: attribute for attribute in defaults})
     return function

@@ -51,7 +51,7 @@ def check_operators(model: ir.Model) -> None:
         )
 
 
-class _Located(InputError):
+class NodeError(InputError):
     """An error that names its node already."""
 
 
@@ -118,12 +118,12 @@ class Scope:
                     self.values[value] = results[position]
                 elif wanted[position]:
                     raise InputError(f"Shoal does not support its output {value.name!r}")
-        except (ValuesNeededError, _Located):
+        except (ValuesNeededError, NodeError):
             raise
         except InputError as error:
-            raise _Located(f"{where}: {str(error).rstrip('.')}.") from None
+            raise NodeError(f"{where}: {str(error).rstrip('.')}.") from None
         except (ValueError, IndexError, ArithmeticError) as error:
-            raise _Located(f"{where} has operands or attributes that do not fit together: {error}.") from error
+            raise NodeError(f"{where} has operands or attributes that do not fit together: {error}.") from error
 
     def _results(self, node: ir.Node) -> Sequence[Value]:
         g, inputs = self.g, list(map(self.value, node.inputs))
@@ -158,8 +158,6 @@ class Scope:
         defaults = {name: attribute for name, attribute in function.attributes.items() if attribute.value is not None}
         opsets, prefix = {**self.opsets, **function.opset_imports}, f"{self.g.name}/"
         inner = Scope(self.g, self.functions, opsets, ChainMap(), {**defaults, **attributes}, prefix, self.depth + 1)
-        # A body that ONNX made for this call leaves out the outputs that the call does.
-        inner.values.update({value: None for value in function.outputs if value.producer() is None})
         return inner._run(function, [*inputs, *[None] * (len(function.inputs) - len(inputs))])
 
     def _keyword(self, attribute: ir.Attr) -> Any:

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from libnodes.expression import Expr, call, identity, select
+from libnodes import dtypes
+from libnodes.expression import Expr, call, cast, identity, select
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.operators.arithmetic import primitive
 from sdfg_frontend.registry import lowering
@@ -31,6 +32,15 @@ def thresholded_relu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return g.elementwise(lambda v: select(v > alpha, v, 0), x)
 
 
+@lowering("Shrink", since=9)
+def shrink(g: Builder, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    def element(value: Expr) -> Expr:
+        v = value if value.dtype in dtypes.FLOATS else cast(value, "float64")
+        return select(v < -lambd, v + bias, select(v > lambd, v - bias, 0))
+
+    return g.elementwise(element, x)
+
+
 @lowering("Elu", since=6)
 def elu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return selu(g, x, alpha=alpha, gamma=1.0)
@@ -51,13 +61,13 @@ def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5
     return g.elementwise(lambda v: call("clip", alpha * v + beta, 0, 1), x)
 
 
-def _softplus(v: Expr) -> Expr:
+def softplus_of(v: Expr) -> Expr:
     return call("relu", v) + call("log1p", call("exp", -call("abs", v)))
 
 
 @lowering("Softplus")
 def softplus(g: Builder, x: Tensor) -> Tensor:
-    return g.elementwise(_softplus, x)
+    return g.elementwise(softplus_of, x)
 
 
 @lowering("Softsign")
@@ -67,7 +77,7 @@ def softsign(g: Builder, x: Tensor) -> Tensor:
 
 @lowering("Mish", since=18)
 def mish(g: Builder, x: Tensor) -> Tensor:
-    return g.elementwise(lambda v: v * call("tanh", _softplus(v)), x)
+    return g.elementwise(lambda v: v * call("tanh", softplus_of(v)), x)
 
 
 @lowering("Gelu", since=20)

@@ -1,12 +1,11 @@
-"""Normalizations, softmax and dropout."""
+"""Normalizations and softmax."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from libnodes import LayerNorm, Softmax, dtypes, expression, sizes
 from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.sizes import Size
-from sdfg_frontend import known
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.loading import dtype_name
 from sdfg_frontend.operators.arithmetic import converted
@@ -178,6 +177,14 @@ def group_normalization(
     return _in_groups(g, x, scale, bias, num_groups, epsilon, each)
 
 
+@lowering("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    g: Builder, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
+    mean, variance = _moments(Reduction(g, x, axes or range(x.rank)))
+    return g.elementwise(lambda v, m, square: (v - m) / (call("sqrt", square) + epsilon), x, mean, variance)
+
+
 @lowering("LpNormalization")
 def lp_normalization(g: Builder, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     g.require(p in (1, 2), "p must be 1 or 2")
@@ -186,24 +193,3 @@ def lp_normalization(g: Builder, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
         lambda at: r.fold("add", at, lambda v, *_: call("abs", v) if p == 1 else v * v), dtypes.widened(x.dtype)
     )
     return g.elementwise(lambda v, t: select(equal(t, 0), 0, v / (t if p == 1 else call("sqrt", t))), x, total)
-
-
-@lowering("Dropout", since=7)
-def dropout(
-    g: Builder,
-    x: Tensor,
-    ratio_input: Tensor | None = None,
-    training: Tensor | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> tuple[Tensor, ...]:
-    if training is not None:
-        keeps_all = ~known.elements(g, training)[0]
-        if ratio_input is not None and keeps_all is not expression.TRUE:
-            keeps_all = equal(known.elements(g, ratio_input)[0], 0)
-        g.require(keeps_all is expression.TRUE, "it is random in training mode. Export the model in evaluation mode")
-    if not any(g.wanted[1:]):
-        return (x,)
-    mask_type = "bool" if g.opset >= 10 else x.dtype
-    return x, g.compute(x.shape, lambda *at: expression.literal(1, mask_type), mask_type)

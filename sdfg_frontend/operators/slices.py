@@ -56,7 +56,8 @@ def _slice(
 def _clamped(g: Builder, position: Expr, extent: Size, shift: int, lowest: Size) -> Size:
     """``position`` counted from the front, plus ``shift``, between ``lowest`` and ``extent``."""
     if position.is_constant and abs(position.value) >= _FAR and not sizes.is_static(extent):
-        g.require(index(extent) < abs(position.value), f"the size {extent} is too large")
+        if abs(position.value) < 2**62:
+            g.require(index(extent) < abs(position.value), f"the size {extent} is too large")
         return extent if position.value > 0 else lowest
     if position.is_constant:
         position = index(max(min(position.value, 2**62), -(2**62)))

@@ -44,7 +44,7 @@ class Geometry:
             if auto_pad.startswith("SAME"):
                 count = sizes.ceil_div(extent, stride)
                 total = sizes.maximum((count - 1) * stride + span - extent, 0)
-                self.pads[dim] = sizes.floor_div(total + (auto_pad == "SAME_LOWER"), 2)
+                self.pads[dim] = sizes.floor_div(total + int(auto_pad == "SAME_LOWER"), 2)
                 self.pads[rank + dim] = total - self.pads[dim]
             else:
                 slack = extent + self.pads[dim] + self.pads[rank + dim] - span
@@ -148,3 +148,19 @@ def global_lp_pool(g: Builder, x: Tensor, *, p: int = 2) -> Tensor:
         return call("pow", total, 1 / p)
 
     return g.compute([*x.shape[:2], *[1] * (x.rank - 2)], element, x.dtype)
+
+
+@lowering("LpPool", since=2)
+def lp_pool(g: Builder, x: Tensor, *, kernel_shape: Ints, p: int = 2, **window: Any) -> Tensor:
+    geometry = Geometry(g, x, kernel_shape, **window)
+
+    def element(n: Expr, c: Expr, *at: Expr) -> Expr:
+        def term(*k: Expr) -> Expr:
+            parts = zip(at, k, geometry.strides, geometry.dilations, geometry.pads, strict=False)
+            place = [o * stride + i * dilation - pad for o, i, stride, dilation, pad in parts]
+            inside = expression.all_of(map(expression.within, place, [0] * len(place), x.shape[2:]))
+            return select(inside, call("pow", call("abs", x[(n, c, *place)]), p), 0)
+
+        return call("pow", g.reduce("add", kernel_shape, term), 1 / p)
+
+    return g.compute([*x.shape[:2], *geometry.shape], element, x.dtype)
