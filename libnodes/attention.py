@@ -1,16 +1,53 @@
 """Scaled dot-product attention."""
 
 import math
+import re
 
 import dace.library
 from dace import properties
 
-from libnodes import dtypes, expression, sizes
+from libnodes import dtypes, emit, expression, sizes
+from libnodes.environments import Fused, Rows
 from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.gemm import Gemm
 from libnodes.sizes import Size
 from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.staged import Staged, Stages, staged_expansion
+from libnodes.vendor import VendorExpansion
+
+
+class _InOnePass(VendorExpansion):
+    function = "attention"
+    tensors = ("_q", "_k", "_v", "_mask", RESULT)
+    mixed = ("_mask",)
+
+    @classmethod
+    def arguments(cls, node: "Attention", operands: Operands) -> list[str]:
+        scale, causal = emit.literal(node.scale, "float64"), emit.literal(node.causal, "bool")
+        return [f"{{{scale}, {causal}, shoal::ZeroRows::{node.zero_rows}}}"]
+
+
+@dace.library.expansion
+class ExpandAttentionRows(_InOnePass):
+    environments = [Rows]
+
+
+@dace.library.expansion
+class ExpandAttentionFused(_InOnePass):
+    environments = [Fused]
+    types = dtypes.HALVES
+
+    @classmethod
+    def limit(cls, node: "Attention", operands: Operands) -> str | None:
+        if re.search(r"\b[1-7]\d\b", dace.Config.get("compiler", "cuda", "cuda_arch")):
+            return "it needs a GPU of compute capability 8.0 or higher"
+        depths = [operands[connector].shape[3] for connector in ("_q", "_v")]
+        if not all(sizes.is_static(depth) and depth % 8 == 0 and depth <= 128 for depth in depths):
+            return "the size of a head is not a known multiple of 8 up to 128"
+        if "_mask" in operands and operands["_mask"].dtype not in ("float32", operands[RESULT].dtype):
+            return "its mask is of another kind of half"
+        return None
+
 
 ExpandAttentionPure = staged_expansion("ExpandAttentionPure")
 
@@ -24,7 +61,7 @@ class Attention(Staged):
     of any float type and the shape (B, H, S, T), where any size may be 1 instead.
     """
 
-    implementations = {"pure": ExpandAttentionPure}
+    implementations = {"fused": ExpandAttentionFused, "rows": ExpandAttentionRows, "pure": ExpandAttentionPure}
     default_implementation = None
 
     scale = properties.Property(dtype=float, default=1.0)

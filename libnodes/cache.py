@@ -1,5 +1,6 @@
 """The cache on disk. An entry is a folder that appears whole or not at all, and is built by one process only."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -19,6 +20,13 @@ def root() -> Path:
     if chosen := os.environ.get("SHOAL_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
+
+
+def tuning_folder() -> Path:
+    """Where the support libraries note which kernel was fastest. They do without, if it cannot be written."""
+    with contextlib.suppress(OSError):
+        (root() / "tuning").mkdir(parents=True, exist_ok=True)
+    return root() / "tuning"
 
 
 def key(*parts: Any) -> str:

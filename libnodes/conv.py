@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import dace.library
 
-from libnodes import expression, sizes
+from libnodes import dtypes, expression, sizes
 from libnodes.contraction import Contraction
-from libnodes.environments import CuDNN, OneDNN
+from libnodes.environments import CuDNN, OneDNN, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
@@ -40,6 +40,12 @@ class ExpandConvCuDNN(_VendorConv):
     environments = [CuDNN]
 
 
+@dace.library.expansion
+class ExpandConvTuned(_VendorConv):
+    environments = [Tuned]
+    types = dtypes.HALVES
+
+
 ExpandConvPure = pure_expansion("ExpandConvPure")
 
 
@@ -50,7 +56,12 @@ class Conv(Contraction, Windowed):
     The number of groups follows from those shapes. Padding is zero.
     """
 
-    implementations = {"cuDNN": ExpandConvCuDNN, "oneDNN": ExpandConvOneDNN, "pure": ExpandConvPure}
+    implementations = {
+        "tuned": ExpandConvTuned,
+        "cuDNN": ExpandConvCuDNN,
+        "oneDNN": ExpandConvOneDNN,
+        "pure": ExpandConvPure,
+    }
     default_implementation = None
     channels_last = ("_x", "_w", "_residual", RESULT)
     channel_dim, weight_channel_dim = 1, 0

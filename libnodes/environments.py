@@ -52,16 +52,36 @@ class VendorEnvironment(Environment):
         cls.cmake_files = staticmethod(lambda: [str(library.build().with_name("link.cmake"))])
 
 
+_ON_CPU, _ON_GPU = ("tensor.cpp", "staging_cpu.cpp"), ("tensor.cpp", "tuning.cpp", "staging_gpu.cu")
+
+
 @dace.library.environment
 class OneDNN(VendorEnvironment):
-    library = SupportLibrary("onednn", toolchain.ONEDNN, ("onednn.cpp", "tensor.cpp", "staging_cpu.cpp"))
+    library = SupportLibrary("onednn", toolchain.ONEDNN, ("onednn.cpp", *_ON_CPU))
+
+
+@dace.library.environment
+class Rows(VendorEnvironment):
+    library = SupportLibrary("rows", toolchain.ONEDNN, ("rows_cpu.cpp", *_ON_CPU))
 
 
 @dace.library.environment
 class CuDNN(VendorEnvironment):
-    library = SupportLibrary("cudnn", toolchain.CUDNN, ("cudnn.cpp", "tensor.cpp", "staging_gpu.cu"))
+    library = SupportLibrary("cudnn", toolchain.CUDNN, ("cudnn.cpp", *_ON_GPU))
 
 
 @dace.library.environment
 class CuBLASLt(VendorEnvironment):
-    library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("cublaslt.cpp", "tensor.cpp", "staging_gpu.cu"))
+    library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("cublaslt.cpp", *_ON_GPU))
+
+
+@dace.library.environment
+class Tuned(VendorEnvironment):
+    library = SupportLibrary(
+        "tuned", None, ("tiled.cu", "depthwise.cu", "tuned.cpp", *_ON_GPU), (CuDNN.library, CuBLASLt.library)
+    )
+
+
+@dace.library.environment
+class Fused(VendorEnvironment):
+    library = SupportLibrary("fused", None, ("attention.cu", "layer_norm.cu", "fused.cpp", *_ON_GPU))

@@ -2,9 +2,9 @@
 
 import dace.library
 
-from libnodes import expression
+from libnodes import dtypes, expression
 from libnodes.contraction import Contraction
-from libnodes.environments import CuBLASLt, OneDNN
+from libnodes.environments import CuBLASLt, OneDNN, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
@@ -31,6 +31,12 @@ class ExpandGemmCuBLASLt(_VendorGemm):
     types = (*VendorExpansion.types, "float64")
 
 
+@dace.library.expansion
+class ExpandGemmTuned(_VendorGemm):
+    environments = [Tuned]
+    types = dtypes.HALVES
+
+
 ExpandGemmPure = pure_expansion("ExpandGemmPure")
 
 
@@ -41,7 +47,12 @@ class Gemm(Contraction):
     Batch dimensions that are missing or of size 1 broadcast, as in NumPy. To transpose an operand, swap its strides.
     """
 
-    implementations = {"cuBLASLt": ExpandGemmCuBLASLt, "oneDNN": ExpandGemmOneDNN, "pure": ExpandGemmPure}
+    implementations = {
+        "tuned": ExpandGemmTuned,
+        "cuBLASLt": ExpandGemmCuBLASLt,
+        "oneDNN": ExpandGemmOneDNN,
+        "pure": ExpandGemmPure,
+    }
     default_implementation = None
     channel_dim, weight_channel_dim = -1, -1
 

@@ -5,11 +5,42 @@ from collections.abc import Callable, Sequence
 import dace.library
 from dace import properties
 
-from libnodes import expression, sizes
+from libnodes import emit, expression, sizes
+from libnodes.environments import Fused, Rows
 from libnodes.expression import Expr, call, cast
 from libnodes.sizes import Size
-from libnodes.space import Operand, Operands, output_axes, reduction_axes
+from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.staged import Staged, Stages, staged_expansion
+from libnodes.vendor import VendorExpansion
+
+#: What a block of the GPU holds in its registers, and what the CPU sums accurately in float32.
+_WIDEST_ROW = 16384
+
+
+class _InOnePass(VendorExpansion):
+    function = "layer_norm"
+    tensors = ("_x", "_scale", "_bias", RESULT)
+    mixed = ("_x", "_scale", "_bias")
+
+    @classmethod
+    def arguments(cls, node: "LayerNorm", operands: Operands) -> list[str]:
+        return [f"{{{node.axis}, {emit.literal(node.epsilon, 'float64')}, {emit.literal(node.centered, 'bool')}}}"]
+
+    @classmethod
+    def limit(cls, node: "LayerNorm", operands: Operands) -> str | None:
+        width = sizes.product(operands["_x"].shape[node.axis :])
+        return None if sizes.is_static(width) and width <= _WIDEST_ROW else f"a row may be longer than {_WIDEST_ROW}"
+
+
+@dace.library.expansion
+class ExpandLayerNormRows(_InOnePass):
+    environments = [Rows]
+
+
+@dace.library.expansion
+class ExpandLayerNormFused(_InOnePass):
+    environments = [Fused]
+
 
 ExpandLayerNormPure = staged_expansion("ExpandLayerNormPure")
 
@@ -22,7 +53,7 @@ class LayerNorm(Staged):
     takes the mean to be zero, which is RMS normalization. The operands' types may differ.
     """
 
-    implementations = {"pure": ExpandLayerNormPure}
+    implementations = {"fused": ExpandLayerNormFused, "rows": ExpandLayerNormRows, "pure": ExpandLayerNormPure}
     default_implementation = None
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")

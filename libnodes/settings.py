@@ -12,7 +12,7 @@ _ADDED_FLAGS = ("-fno-strict-aliasing",)
 
 
 @contextlib.contextmanager
-def dace_settings() -> Iterator[None]:
+def dace_settings(gpu_architecture: str | None = None) -> Iterator[None]:
     given = config.Config.get("compiler", "cpu", "args").split()
     flags = [*(flag for flag in given if flag not in (*_UNSAFE_FLAGS, *_ADDED_FLAGS)), *_ADDED_FLAGS]
     settings = {
@@ -23,6 +23,8 @@ def dace_settings() -> Iterator[None]:
         ("progress",): False,
         ("store_history",): False,
     }
+    if gpu_architecture is not None:
+        settings["compiler", "cuda", "cuda_arch"] = gpu_architecture
     with contextlib.ExitStack() as stack:
         for path, value in settings.items():
             stack.enter_context(config.set_temporary(*path, value=value))

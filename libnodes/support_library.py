@@ -1,30 +1,49 @@
-"""Builds the C++ that wraps a vendor's library, once, so that no program has to parse the vendor's headers."""
+"""Builds the C++ behind the fast expansions, once, so that no program has to compile it or parse a vendor's headers."""
 
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import dace
+from dace.codegen.compiler import host_isa_id
 from dace.config import Config
 
 from libnodes import cache, toolchain
 from libnodes.errors import MachineError
 
 SOURCES = Path(__file__).parent / "support"
+_VECTORIZING = ("-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math")
+
+
+@dataclass(frozen=True)
+class Tools:
+    """The compilers and GPU architectures to build with. Other threads do not see this one's DaCe settings."""
+
+    cxx: Path
+    nvcc: Path | None
+    targets: tuple[str, ...]
+
+    @classmethod
+    def current(cls) -> "Tools":
+        chosen = Config.get("compiler", "cuda", "cuda_arch").replace(",", " ").split()
+        targets = tuple(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in chosen)
+        return cls(toolchain.cxx(), toolchain.find_nvcc(), targets or ("-arch=all-major",))
 
 
 @dataclass(frozen=True)
 class SupportLibrary:
-    """The functions of ``shoal::<namespace>``, which are defined in ``sources`` and call ``vendor``."""
+    """The functions of ``shoal::<namespace>``. They are defined in ``sources``, and call ``vendor`` and ``uses``."""
 
     namespace: str
-    vendor: toolchain.Vendor
+    vendor: toolchain.Vendor | None
     sources: tuple[str, ...]
+    uses: tuple["SupportLibrary", ...] = ()
 
     @property
     def name(self) -> str:
-        return self.vendor.name
+        return self.vendor.name if self.vendor else f"the {self.namespace} kernels"
 
     @property
     def on_gpu(self) -> bool:
@@ -36,49 +55,59 @@ class SupportLibrary:
         return f"shoal_{self.namespace}"
 
     def missing(self) -> str | None:
-        return None if self.vendor.find() else f"{self.name} was not found. {self.vendor.remedy}"
+        if self.vendor and not self.vendor.find():
+            return f"{self.name} was not found. {self.vendor.remedy}"
+        return next(filter(None, (other.missing() for other in self.uses)), None)
 
-    def build(self) -> Path:
+    def build(self, tools: Tools | None = None) -> Path:
         """The shared library, from the cache if it is there. ``link.cmake`` beside it links a program to it."""
-        found = self.vendor.find()
-        if found is None:
-            raise MachineError(f"{self.missing()}.")
-        tools = [toolchain.cxx(), found.library, *([toolchain.nvcc()] if self.on_gpu else [])]
-        files = [*(SOURCES / source for source in self.sources), *sorted(SOURCES.rglob("*.h"))]
-        identity = cache.key(
-            [path.read_text() for path in files], list(map(toolchain.file_identity, tools)), self._targets()
-        )
+        if reason := self.missing():
+            raise MachineError(f"{reason}.")
+        tools = tools or Tools.current()
+        identity = self._identity(tools)
         file_name = f"libshoal_{self.namespace}_{identity}.so"
-        return cache.entry("support", identity, lambda folder: self._compile(found, folder / file_name)) / file_name
+        return cache.entry("support", identity, lambda folder: self._compile(tools, folder / file_name)) / file_name
 
-    def _targets(self) -> list[str]:
-        if not self.on_gpu:
-            return []
-        chosen = Config.get("compiler", "cuda", "cuda_arch").replace(",", " ").split()
-        return [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in chosen] or ["-arch=all-major"]
+    def _installations(self) -> list[toolchain.Installation]:
+        return [found] if self.vendor and (found := self.vendor.find()) else []
 
-    def _compile(self, found: toolchain.Installation, library: Path) -> None:
-        cxx, folder = toolchain.cxx(), library.parent
-        includes = [f"-I{SOURCES}", f"-I{found.include}", f"-I{Path(dace.__file__).parent}/runtime/include"]
-        folders, libraries = [found.library.parent], [f"-l:{found.library.name}"]
+    def _identity(self, tools: Tools) -> str:
+        files = [tools.cxx, tools.nvcc if self.on_gpu else None, *(found.library for found in self._installations())]
+        pending, texts = [SOURCES / source for source in self.sources], dict[Path, str]()
+        for path in pending:
+            if path not in texts:
+                texts[path] = path.read_text()
+                pending += [path.parent / name for name in re.findall(r'#include "(.*)"', texts[path])]
+        others = [other._identity(tools) for other in self.uses]
+        machine = tools.targets if self.on_gpu else host_isa_id()
+        return cache.key(list(texts.values()), list(map(toolchain.file_identity, files)), machine, others)
+
+    def _compile(self, tools: Tools, library: Path) -> None:
+        cxx, folder, vendors = tools.cxx, library.parent, self._installations()
+        includes = [SOURCES, *(found.include for found in vendors), Path(dace.__file__).parent / "runtime" / "include"]
+        host: list = [cxx, "-fPIC", "-fopenmp", *(["-O1"] if self.on_gpu else _VECTORIZING)]
+        device: list = []
         if self.on_gpu:
-            includes.insert(0, f"-I{toolchain.nvcc().parent.parent / 'include'}")
-            folders += toolchain.cuda_library_folders()
-            libraries.append("-lcudart")
+            nvcc = tools.nvcc or toolchain.nvcc()
+            includes.append(nvcc.parent.parent / "include")
+            device = [nvcc, "-ccbin", cxx, "-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-O2", *tools.targets]
 
         def compile_one(source: str) -> Path:
-            host: list = [cxx, "-fPIC", "-fopenmp"]
-            if source.endswith(".cu"):
-                host = [toolchain.nvcc(), "-ccbin", cxx, "-Xcompiler=-fPIC", *self._targets()]
-            self._run([*host, "-std=c++20", "-O2", *includes, "-c", SOURCES / source, "-o", folder / f"{source}.o"])
+            command = [*(device if source.endswith(".cu") else host), "-std=c++20", *(f"-I{path}" for path in includes)]
+            self._run([*command, "-c", SOURCES / source, "-o", folder / f"{source}.o"])
             return folder / f"{source}.o"
 
         with ThreadPoolExecutor() as pool:
+            others = pool.map(lambda other: other.build(tools), self.uses)
             objects = list(pool.map(compile_one, self.sources))
-        search = [flag for path in folders for flag in (f"-L{path}", "-Xlinker", f"-rpath={path}")]
-        self._run(
-            [cxx, "-shared", "-fopenmp", f"-Wl,-soname,{library.name}", *objects, *search, *libraries, "-o", library]
-        )
+        linked = [*others, *(found.library for found in vendors)]
+        folders = [
+            *(path.parent for path in linked),
+            *(toolchain.cuda_library_folders(tools.nvcc) if self.on_gpu else []),
+        ]
+        flags = [flag for path in folders for flag in (f"-L{path}", "-Xlinker", f"-rpath={path}")]
+        flags += [*(f"-l:{path.name}" for path in linked), *(["-lcudart"] if self.on_gpu else [])]
+        self._run([cxx, "-shared", "-fopenmp", f"-Wl,-soname,{library.name}", *objects, *flags, "-o", library])
         for path in objects:
             path.unlink()
         (folder / "link.cmake").write_text(f'list(APPEND DACE_LIBS "${{CMAKE_CURRENT_LIST_DIR}}/{library.name}")\n')

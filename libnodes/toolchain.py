@@ -50,9 +50,9 @@ def nvcc() -> Path:
     return found
 
 
-def cuda_library_folders() -> list[Path]:
+def cuda_library_folders(compiler: Path | None = None) -> list[Path]:
     """The folders of the toolkit that hold the CUDA runtime."""
-    home = nvcc().parent.parent
+    home = (compiler or nvcc()).parent.parent
     return [folder for folder in (home / "lib64", home / "lib") if folder.is_dir()]
 
 

@@ -35,6 +35,8 @@ class VendorExpansion(Expansion):
     #: The connectors whose tensors the function takes after the node's own arguments, in order.
     tensors: tuple[str, ...]
     types: tuple[str, ...] = ("float32", "float16", "bfloat16")
+    #: The connectors whose type may differ from the result's.
+    mixed: tuple[str, ...] = ()
 
     @classmethod
     def arguments(cls, node: Any, operands: Operands) -> list[str]:
@@ -49,12 +51,13 @@ class VendorExpansion(Expansion):
     @classmethod
     def obstacle(cls, node: Any, state: dace.SDFGState) -> str | None:
         library, operands = cls.environments[0].library, node.operands(state)
+        others = [operands[connector] for connector in cls.mixed if connector in operands]
         if node.on_gpu(state) != library.on_gpu:
             return f"{library.name} needs its operands on the {'GPU' if library.on_gpu else 'CPU'}"
         if library.on_gpu and is_devicelevel_gpu(state.sdfg, state, node):
             return f"{library.name} cannot be called from inside a kernel"
-        found = {operand.dtype for operand in operands.values()}
-        if len(found) > 1 or not found <= set(cls.types):
+        found = {operand.dtype for connector, operand in operands.items() if connector not in cls.mixed}
+        if len(found) > 1 or not found <= set(cls.types) or any(x.dtype == "float64" for x in others):
             return f"{library.name} needs all operands to be one of {', '.join(cls.types)}"
         if len(operands[RESULT].shape) > MAX_RANK:
             return f"{library.name} takes at most {MAX_RANK} dimensions"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import shutil
 import sysconfig
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from libnodes.emit import fault_code
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.settings import dace_settings
-from libnodes.support_library import SOURCES
+from libnodes.support_library import SOURCES, SupportLibrary, Tools
 from shoal import _identity
 from shoal._entry import entry_code, is_by_value
 from shoal._native import DESCRIPTION, LIBRARY
@@ -48,7 +50,7 @@ def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report =
     if on_gpu:
         toolchain.nvcc()
     identity = [_identity.environment(gpu_architecture), _identity.compilers(on_gpu)]
-    with dace_settings(), config.set_temporary("compiler", "cuda", "cuda_arch", value=gpu_architecture or ""):
+    with dace_settings(gpu_architecture):
         report("Generating code")
         sdfg = copy.deepcopy(sdfg)
         objects, description = _generate(sdfg)
@@ -129,14 +131,15 @@ def _compile(
     environments = dace.library.get_environments_and_dependencies(
         {name for code in objects for name in code.environments}
     )
-    support = []
-    for library in sorted(
-        (e.library for e in environments if issubclass(e, VendorEnvironment)), key=lambda lib: lib.name
-    ):
-        report(f"Building the support library for {library.name} (once)")
-        path = library.build()
+    direct = [e.library for e in environments if issubclass(e, VendorEnvironment)]
+    libraries = dict.fromkeys(one for library in direct for one in (*library.uses, library))  # in the order of loading
+    if libraries:
+        report(f"Building support for {', '.join(sorted({library.name for library in libraries}))} (once)")
+    with ThreadPoolExecutor() as pool:
+        paths = list(pool.map(SupportLibrary.build, libraries, itertools.repeat(Tools.current())))
+    for path in paths:
         link_or_copy(path, folder / path.name)
-        support.append(path.name)
+    support = [path.name for path in paths]
 
     report("Compiling")
     work = folder / "work"

@@ -69,7 +69,7 @@ class ModelBuilder:
         return found
 
     def _transformed(self, values: Mapping[str, np.ndarray], overridden: frozenset[str], report: Report) -> Model:
-        with dace_settings():
+        with dace_settings(self.gpu_architecture):
             if isinstance(self.source, Model):
                 signature = dataclasses.replace(self.source.signature, defaults=())  # those are constants by now
                 model = Model(copy.deepcopy(self.source.sdfg), dict(self.source.weights), signature)

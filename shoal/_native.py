@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from libnodes import dtypes, sizes
+from libnodes import cache, dtypes, sizes
 from libnodes.errors import MachineError
 
 LIBRARY, DESCRIPTION = "program.so", "program.json"
@@ -28,7 +28,8 @@ class Library:
         self.capturable: bool = description["capturable"]
         try:
             for name in description["support"]:
-                ctypes.CDLL(str(folder / name))
+                if keep_records := getattr(ctypes.CDLL(str(folder / name)), "shoal_keep_records_in", None):
+                    keep_records(bytes(cache.tuning_folder()))
             self.dll = ctypes.CDLL(str(folder / LIBRARY))
         except OSError as error:
             raise MachineError(

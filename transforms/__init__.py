@@ -6,9 +6,12 @@ from transforms.fold_constants import FoldConstants
 from transforms.fold_scales import FoldScales
 from transforms.fuse_elementwise import FuseElementwise
 from transforms.fuse_epilogues import FuseEpilogues
+from transforms.lay_out_matrices import LayOutMatrices
 from transforms.lower_precision import LowerPrecision
 from transforms.make_views import MakeViews
+from transforms.merge_products import MergeProducts
 from transforms.offload import Offload
+from transforms.pack_patches import PackPatches
 from transforms.plan_memory import PlanMemory
 from transforms.recognize_activations import RecognizeActivations
 from transforms.recognize_attention import RecognizeAttention
@@ -23,9 +26,12 @@ __all__ = [
     "FoldScales",
     "FuseElementwise",
     "FuseEpilogues",
+    "LayOutMatrices",
     "LowerPrecision",
     "MakeViews",
+    "MergeProducts",
     "Offload",
+    "PackPatches",
     "PlanMemory",
     "RecognizeActivations",
     "RecognizeAttention",

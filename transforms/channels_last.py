@@ -2,10 +2,10 @@
 
 from dace import properties
 
-from libnodes import Operator, sizes
+from libnodes import Operator
 from libnodes.space import RESULT, axes_in, output_axes
 from transforms.base import GraphPass
-from transforms.graph import Access, Graph
+from transforms.graph import Graph
 
 
 @properties.make_properties
@@ -20,28 +20,17 @@ class ChannelsLast(GraphPass):
         count = 0
         for node in graph.operators():
             if not node.channels_last and graph.is_private(graph.result(node)) and (order := _inherited(graph, node)):
-                count += _lay_out(graph, graph.result(node), order)
+                count += graph.lay_out(graph.result(node), order)
             for connector, edge in node.edges(graph.state).items():
                 if connector in node.channels_last:
                     access = edge.dst if connector == RESULT else edge.src
                     order = [0, *range(2, len(graph.shape(access))), 1]
                     if graph.is_private(access):
-                        count += _lay_out(graph, access, order)
-                    elif not _has_order(graph, access, order):
+                        count += graph.lay_out(access, order)
+                    elif not graph.has_order(access, order):
                         graph.convert(node, connector, graph.dtype(access), order)
                         count += 1
         return count
-
-
-def _has_order(graph: Graph, access: Access, order: list[int]) -> bool:
-    shape = graph.shape(access)
-    return sizes.has_strides(shape, graph.desc(access).strides, sizes.dense_strides(shape, order))
-
-
-def _lay_out(graph: Graph, access: Access, order: list[int]) -> bool:
-    is_new = not _has_order(graph, access, order)
-    graph.desc(access).strides = sizes.dense_strides(graph.shape(access), order)
-    return is_new
 
 
 def _inherited(graph: Graph, node: Operator) -> list[int] | None:
@@ -51,6 +40,6 @@ def _inherited(graph: Graph, node: Operator) -> list[int] | None:
     for connector, access in graph.inputs(node).items():
         at, order = indices.get(connector, ()), graph.order(access)
         is_aligned = len(at) == len(axes) and all(i is None or axes_in(i) <= {a} for i, a in zip(at, axes, strict=True))
-        if is_aligned and not _has_order(graph, access, sorted(order)):
+        if is_aligned and not graph.has_order(access, sorted(order)):
             return order
     return None

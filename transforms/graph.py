@@ -81,6 +81,16 @@ class Graph:
     def order(self, access: Access) -> list[int]:
         return sizes.memory_order(self.desc(access).strides)
 
+    def has_order(self, access: Access, order: Sequence[int]) -> bool:
+        shape = self.shape(access)
+        return sizes.has_strides(shape, self.desc(access).strides, sizes.dense_strides(shape, order))
+
+    def lay_out(self, access: Access, order: Sequence[int]) -> bool:
+        """Stores a private array with its dimensions in ``order``, and says whether that moves any element."""
+        is_new = not self.has_order(access, order)
+        self.desc(access).strides = sizes.dense_strides(self.shape(access), order)
+        return is_new
+
     def is_constant(self, access: Access) -> bool:
         return is_constant(self.desc(access))
 

@@ -20,13 +20,18 @@ class LowerPrecision(GraphPass):
     """
 
     precision = properties.Property(dtype=str, default="fp16", choices=list(_STORED_AS))
+    tanh_gelu = properties.Property(
+        dtype=bool,
+        default=False,
+        desc="Whether a product of halves may end in GELU's tanh form, which cuBLASLt has. It is off by up to 5e-4",
+    )
 
-    def __init__(self, precision: str = "fp16") -> None:
+    def __init__(self, precision: str = "fp16", tanh_gelu: bool = False) -> None:
         if precision not in self.__properties__["precision"].choices:
             raise InputError(
                 f"There is no precision {precision!r}. Use 'tf32', 'fp16', 'bf16', or None for the model's own."
             )
-        self.precision = precision
+        self.precision, self.tanh_gelu = precision, tanh_gelu
 
     def rewrite(self, graph: Graph) -> int:
         found = [
@@ -43,6 +48,8 @@ class LowerPrecision(GraphPass):
                 graph.desc(access).dtype = dtypes.to_dace(half)
 
         for node in found:
+            if self.tanh_gelu and node.activation == "gelu":
+                node.activation = "gelu_tanh"
             for connector, edge in node.edges(graph.state).items():
                 access = edge.src if edge.dst is node else edge.dst
                 narrow(access)

@@ -3,18 +3,18 @@
 // cuBLASLt's matrices are column-major, so it is asked for the transposed result: w' times x'.
 #include <cublasLt.h>
 
-#include <cstdio>
-#include <memory>
 #include <optional>
 #include <stdexcept>
 
 #include "staging.h"
+#include "tuning.h"
 
 namespace shoal::cublaslt {
 namespace {
 
 // What NVIDIA advises for Hopper. A plan takes only as much as its algorithm needs.
 constexpr uint64_t largest_workspace = 32 << 20;
+constexpr int most_timed = 8;
 
 void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -71,10 +71,11 @@ std::optional<cublasLtEpilogue_t> epilogue(bool bias, Activation activation) {
 
 struct Plans {
   cublasLtHandle_t handle = nullptr;
-  PlanCache<Plan> cache;
+  PlanCache<Launch> cache;
   Scratch scratch;
 
-  std::optional<Plan> attempt(const Options& options, const Product& p, const Tensor& bias, bool adds_bias, bool activates) {
+  std::vector<Plan> proposals(const Options& options, const Operands& p, bool adds_bias, bool activates) {
+    const Tensor& bias = p.bias;
     const auto fused = epilogue(adds_bias && present(bias), activates ? options.activation : Activation::none);
     const bool wide = p.y.type == Type::float64;
     if (!fused || (wide && *fused != CUBLASLT_EPILOGUE_DEFAULT)) return {};
@@ -100,32 +101,17 @@ struct Plans {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, batch_alignment(residual));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, std::min(batch_alignment(p.y), batch_alignment(bias)));
     int found = 0;
+    cublasLtMatmulHeuristicResult_t choices[most_timed];
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, &plan.operation, &plan.w, &plan.x, &plan.residual,
-                                                                 &plan.y, &preference, 1, &plan.choice, &found);
-    return status == CUBLAS_STATUS_SUCCESS && found ? std::optional(plan) : std::nullopt;
+                                                                 &plan.y, &preference, most_timed, choices, &found);
+    std::vector<Plan> plans(status == CUBLAS_STATUS_SUCCESS ? found : 0, plan);
+    for (size_t n = 0; n < plans.size(); ++n) plans[n].choice = choices[n];
+    return plans;
   }
 
-  Plan make(const Options& options, const Product& p, const Tensor& bias) {
-    if (!handle) check(cublasLtCreate(&handle), "starting");
-    for (const auto& [adds_bias, activates] : {std::pair{true, true}, {true, false}, {false, false}}) {
-      if (auto plan = attempt(options, p, bias, adds_bias, activates)) {
-        if (verbose())
-          std::fprintf(stderr, "shoal: cuBLASLt %s -> %s: %s\n", describe(p.x).c_str(), describe(p.y).c_str(),
-                       activates ? "fused product" : "product");
-        return *plan;
-      }
-    }
-    throw std::runtime_error("cuBLASLt has no algorithm that multiplies " + describe(p.x) + " by " + describe(p.w) +
-                             "; set that node's implementation to 'pure'");
-  }
-
-  // The operands have one batch dimension, and layouts that cuBLASLt reads.
-  void multiply(cudaStream_t stream, const Options& options, const Product& p, const Tensor& bias) {
-    const Key key(options, p.x, p.w, bias, p.residual, p.y, alignment(p.x), alignment(p.w), alignment(bias),
-                  alignment(p.residual), alignment(p.y));
-    Plan& plan = cache.get(key, [&] { return make(options, p, bias); });
-    if (plan.adds_bias && present(bias))
-      set(cublasLtMatmulDescSetAttribute, &plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+  void run(cudaStream_t stream, Plan& plan, const Options& options, const Operands& p) {
+    if (plan.adds_bias && present(p.bias))
+      set(cublasLtMatmulDescSetAttribute, &plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias.data);
     const double doubles[] = {1, double(present(p.residual))};
     const float floats[] = {1, float(present(p.residual))};
     const auto scale = [&](int n) { return p.y.type == Type::float64 ? static_cast<const void*>(doubles + n) : floats + n; };
@@ -134,7 +120,27 @@ struct Plans {
                          present(p.residual) ? p.residual.data : p.y.data, &plan.residual, p.y.data, &plan.y,
                          &plan.choice.algo, scratch.get(Scratch::workspace, bytes), bytes, stream),
           "multiplying");
-    if (!plan.activates) finish(stream, options, p.y, plan.adds_bias ? Tensor() : bias, 2, {}, p.y);
+    if (!plan.activates) finish(stream, options, p.y, plan.adds_bias ? Tensor() : p.bias, 2, {}, p.y);
+  }
+
+  Launch make(cudaStream_t stream, const Key& key, const Options& options, const Operands& p) {
+    if (!handle) check(cublasLtCreate(&handle), "starting");
+    for (const auto& [adds_bias, activates] : {std::pair{true, true}, {true, false}, {false, false}}) {
+      std::vector<Candidate> candidates;
+      for (const Plan& plan : proposals(options, p, adds_bias, activates)) {
+        const Launch launch = [=, this, own = plan](cudaStream_t on, const Operands& t) mutable { run(on, own, options, t); };
+        candidates.push_back({"algorithm " + std::to_string(candidates.size()), [=] { return launch; }});
+      }
+      if (Launch launch = fastest(stream, key, candidates, p)) return launch;
+    }
+    throw std::runtime_error("cuBLASLt has no algorithm that multiplies " + describe(p.x) + " by " + describe(p.w) +
+                             "; set that node's implementation to 'pure'");
+  }
+
+  // The operands have one batch dimension, and layouts that cuBLASLt reads.
+  void multiply(cudaStream_t stream, const Options& options, const Operands& p) {
+    const Key key("cuBLASLt", cublasLtGetVersion(), options, p);
+    cache.get(key, [&] { return make(stream, key, options, p); })(stream, p);
   }
 };
 
@@ -168,7 +174,7 @@ void gemm(Plans& plans, cudaStream_t stream, const Options& options, const Tenso
       t->data = static_cast<char*>(t->data) + first * t->strides[0] * element_bytes(t->type);
       t->shape[0] = std::min(largest_batch, t->shape[0] - first);
     }
-    plans.multiply(stream, options, part, bias);
+    plans.multiply(stream, options, {part.x, part.w, bias, part.residual, part.y});
   }
   if (room.data != given.y.data) copy(stream, room, given.y);
 }

@@ -1,6 +1,4 @@
 // Convolution and pooling on the GPU.
-#include <cstdio>
-
 #include "cudnn_graph.h"
 
 namespace shoal::cudnn {
@@ -8,10 +6,8 @@ namespace {
 
 enum Id : int64_t { id_x = 1, id_w, id_bias, id_residual, id_y, first_virtual };
 
-struct ConvPlan {
-  Engine engine;
-  bool fused;  // otherwise a kernel of ours applies the epilogue
-};
+// How many of cuDNN's proposals are timed. Those that it must compile first take about a second each.
+constexpr int most_timed = 8, most_compiled = 1;
 
 // cuDNN has no one-dimensional windows, so those get a height of one.
 Tensor planar(Tensor t) {
@@ -147,16 +143,11 @@ void pool_without_graph(cudnnHandle_t handle, const Window& window, Pooling mode
   check(cudnnPoolingForward(handle, raw, &one, describe(x).get(), x.data, &zero, describe(y).get(), y.data), "pooling");
 }
 
-void report(const char* what, const Tensor& x, const Tensor& y, int64_t engine) {
-  if (verbose())
-    std::fprintf(stderr, "shoal: cuDNN %s -> %s: %s, engine %ld\n", describe(x).c_str(), describe(y).c_str(), what, engine);
-}
-
 }  // namespace
 
 struct Plans {
   cudnnHandle_t handle = nullptr;
-  PlanCache<ConvPlan> convs;
+  PlanCache<Launch> convs;
   PlanCache<std::optional<Engine>> pools;
   Scratch scratch;
 
@@ -165,28 +156,52 @@ struct Plans {
     check(cudnnSetStream(handle, stream), "setting its stream");
   }
 
-  ConvPlan plan_conv(const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
-                     const Tensor& residual, const Tensor& y) {
-    const bool tensor_cores = options.tf32 || y.type != Type::float32;
+  // Unless the engine is `fused`, a kernel of ours applies the epilogue.
+  Launch launch_of(const Proposal& proposal, const Options& options, bool fused, int64_t largest_workspace) {
+    const std::optional<Engine> engine = proposal.engine(handle);
+    if (!engine || engine->workspace > largest_workspace) return {};
+    return [=, this](cudaStream_t stream, const Operands& t) {
+      use(stream);
+      std::vector<int64_t> ids{id_x, id_w, id_y};
+      std::vector<void*> data{t.x.data, t.w.data, t.y.data};
+      if (fused && present(t.bias)) ids.push_back(id_bias), data.push_back(t.bias.data);
+      if (fused && present(t.residual)) ids.push_back(id_residual), data.push_back(t.residual.data);
+      engine->run(handle, scratch, ids, data);
+      if (!fused) finish(stream, options, t.y, t.bias, 1, t.residual, t.y);
+    };
+  }
+
+  Launch plan_conv(cudaStream_t stream, const Key& key, const Window& window, const Options& options, const Operands& t) {
+    const bool tensor_cores = options.tf32 || t.y.type != Type::float32;
+    const auto propose = [&](const std::vector<Step>& steps, cudnnBackendHeurMode_t mode) {
+      return proposals(handle, conv_graph(window, t.x, t.w, t.y, steps), mode, tensor_cores);
+    };
     // This is the order of cuDNN's precompiled fusions.
     std::vector<Step> steps;
-    if (present(residual)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_residual, residual)});
-    if (present(bias)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_bias, channels_last(along(bias, 1, y)))});
+    if (present(t.residual)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_residual, t.residual)});
+    if (present(t.bias)) steps.push_back({pointwise(CUDNN_POINTWISE_ADD), tensor(id_bias, channels_last(along(t.bias, 1, t.y)))});
     const std::optional<Descriptor> last = activation(options);
     if (last) steps.push_back({*last});
-    if (last || options.activation == Activation::none) {
-      if (auto engine = find_engine(handle, conv_graph(window, x, w, y, steps), CUDNN_HEUR_MODE_A, tensor_cores)) {
-        report("fused convolution", x, y, engine->index);
-        return {*engine, true};
+    const bool has_epilogue = !steps.empty() || options.activation != Activation::none;
+
+    std::vector<Candidate> candidates;
+    const int64_t modest_workspace = (8 << 20) + 2 * element_count(t.x) * element_bytes(t.x.type);
+    const auto consider = [&](const std::vector<Proposal>& offered, bool fused, int most) {
+      for (int n = 0, compiled = 0; n < int(offered.size()) && most > 0; ++n) {
+        if (offered[n].is_compiled_on_demand && ++compiled > most_compiled) continue;
+        const std::string name = (fused ? "fused " : "plain ") + std::to_string(n) + (offered[n].is_compiled_on_demand ? "*" : "");
+        candidates.push_back({name, [=, this, one = offered[n]] { return launch_of(one, options, fused, modest_workspace); }});
+        --most;
       }
-    }
-    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-      if (auto engine = find_engine(handle, conv_graph(window, x, w, y, {}), mode, tensor_cores)) {
-        report("convolution", x, y, engine->index);
-        return {*engine, false};
-      }
-    }
-    throw std::runtime_error("cuDNN has no engine that convolves " + describe(x) + " with " + describe(w) +
+    };
+    if (last || options.activation == Activation::none) consider(propose(steps, CUDNN_HEUR_MODE_A), true, most_timed);
+    if (has_epilogue) consider(propose({}, CUDNN_HEUR_MODE_A), false, 2);
+    if (Launch launch = fastest(stream, key, candidates, t)) return launch;
+
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK})
+      for (const Proposal& proposal : propose({}, mode))
+        if (Launch launch = launch_of(proposal, options, !has_epilogue, INT64_MAX)) return launch;
+    throw std::runtime_error("cuDNN has no engine that convolves " + describe(t.x) + " with " + describe(t.w) +
                              "; set that node's implementation to 'pure'");
   }
 };
@@ -213,15 +228,10 @@ void conv(Plans& plans, cudaStream_t stream, const Window& given_window, const O
   const Tensor bias = plans.scratch.stage(stream, Scratch::bias, given_bias, row_major(given_bias));
   const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
 
-  const Key key(window, options, x, w, bias, residual, y, alignment(x), alignment(w), alignment(bias), alignment(residual), alignment(y));
-  const ConvPlan& plan = plans.convs.get(key, [&] { return plans.plan_conv(window, options, x, w, bias, residual, y); });
-  std::vector<int64_t> ids{id_x, id_w, id_y};
-  std::vector<void*> data{x.data, w.data, y.data};
-  if (plan.fused && present(bias)) ids.push_back(id_bias), data.push_back(bias.data);
-  if (plan.fused && present(residual)) ids.push_back(id_residual), data.push_back(residual.data);
-  plan.engine.run(plans.handle, plans.scratch, ids, data);
-  if (!plan.fused) finish(stream, options, y, bias, 1, residual, target);
-  else if (y.data != target.data) copy(stream, y, target);
+  const Operands staged{x, w, bias, residual, y};
+  const Key key("cuDNN", CUDNN_VERSION, window, options, staged);
+  plans.convs.get(key, [&] { return plans.plan_conv(stream, key, window, options, staged); })(stream, staged);
+  if (y.data != target.data) copy(stream, y, target);
 }
 
 void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling mode, const Tensor& given_x,
@@ -233,8 +243,10 @@ void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling
   const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
   const auto& engine = plans.pools.get(Key(window, mode, x, y, alignment(x), alignment(y)), [&] {
     const std::vector<Descriptor> graph = pool_graph(window, mode, x, y);
-    auto found = graph.empty() ? std::nullopt : find_engine(plans.handle, graph, CUDNN_HEUR_MODE_A, true);
-    report("pool", x, y, found ? found->index : -1);
+    std::optional<Engine> found;
+    if (!graph.empty())
+      for (const Proposal& proposal : proposals(plans.handle, graph, CUDNN_HEUR_MODE_A, true))
+        if ((found = proposal.engine(plans.handle))) break;
     return found;
   });
   if (engine) engine->run(plans.handle, plans.scratch, {id_x, id_y}, {x.data, y.data});

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "staging.h"
+#include "tuning.h"
 
 #pragma GCC visibility push(hidden)
 namespace shoal::cudnn {
@@ -83,8 +84,8 @@ inline Descriptor tensor(int64_t id, const Tensor& t, bool is_virtual = false) {
 
 // An execution plan for a graph.
 struct Engine {
-  Descriptor plan;
-  int64_t workspace = 0, index = 0;
+  Descriptor plan, graph;
+  int64_t workspace = 0;
 
   void run(cudnnHandle_t handle, Scratch& scratch, const std::vector<int64_t>& ids, const std::vector<void*>& data) const {
     Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
@@ -93,6 +94,20 @@ struct Engine {
         .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, scratch.get(Scratch::workspace, workspace))
         .finalize();
     check(cudnnBackendExecute(handle, plan.raw(), pack.raw()), "running a graph");
+  }
+};
+
+// What cuDNN's heuristic proposes. It becomes an engine only when that is needed, since it may have to be compiled.
+struct Proposal {
+  Descriptor graph, config;
+  bool is_compiled_on_demand;
+
+  std::optional<Engine> engine(cudnnHandle_t handle) const {
+    Engine found{Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), graph};
+    found.plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle).set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {config});
+    if (!found.plan.accepted()) return {};
+    found.plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &found.workspace, 1);
+    return found;
   }
 };
 
@@ -108,9 +123,9 @@ inline bool is_accurate(const Descriptor& engine, bool tensor_cores) {
   });
 }
 
-// The first accurate engine that the heuristic `mode` proposes for `operations`, if any.
-inline std::optional<Engine> find_engine(cudnnHandle_t handle, const std::vector<Descriptor>& operations,
-                                         cudnnBackendHeurMode_t mode, bool tensor_cores) {
+// The accurate ones among the proposals of the heuristic `mode` for `operations`, best first.
+inline std::vector<Proposal> proposals(cudnnHandle_t handle, const std::vector<Descriptor>& operations,
+                                       cudnnBackendHeurMode_t mode, bool tensor_cores) {
   Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR), heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations).set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle);
   if (!graph.accepted()) return {};
@@ -124,20 +139,17 @@ inline std::optional<Engine> find_engine(cudnnHandle_t handle, const std::vector
   if (raws.empty()) return {};
   const int64_t count = heuristic.get(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, raws.data(), raws.size());
 
+  std::vector<Proposal> found;
   for (int64_t n = 0; n < count; ++n) {
     Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     cudnnBackendDescriptor_t raw = engine.raw();
     configs[n].get(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, &raw, 1);
     if (!is_accurate(engine, tensor_cores)) continue;
-    Engine found{Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)};
-    found.plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle)
-        .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configs[n]});
-    if (!found.plan.accepted()) continue;
-    found.plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &found.workspace, 1);
-    engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, &found.index, 1);
-    return found;
+    cudnnBackendBehaviorNote_t notes[CUDNN_BEHAVIOR_NOTE_TYPE_COUNT];
+    const int64_t known = engine.get(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE, notes, std::size(notes));
+    found.push_back({graph, configs[n], std::count(notes, notes + known, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) > 0});
   }
-  return {};
+  return found;
 }
 
 }  // namespace shoal::cudnn

@@ -38,14 +38,9 @@ Tensor typed(Tensor t, Type type) {
   return t;
 }
 
-// The operands of a primitive, as the caller has them or as the primitive takes them.
-struct Operands {
-  Tensor x, w, bias, residual, y;
-
-  Operands as(Type type) const {
-    return {typed(x, type), typed(w, type), typed(bias, type), typed(residual, type), typed(y, type)};
-  }
-};
+Operands typed(const Operands& t, Type type) {
+  return {typed(t.x, type), typed(t.w, type), typed(t.bias, type), typed(t.residual, type), typed(t.y, type)};
+}
 
 struct Plan {
   Operands taken;
@@ -138,7 +133,7 @@ struct Plans {
   template <class Describe> Plan make(const Operands& given, Operands taken, Describe describe) {
     dnnl::primitive_desc found = describe(taken);
     if (taken.y.type != Type::float32 && (!found || std::string(found.impl_info_str()).find("ref") != std::string::npos)) {
-      taken = taken.as(Type::float32);
+      taken = typed(taken, Type::float32);
       found = describe(taken);
     }
     if (!found) throw std::runtime_error("oneDNN has no kernel for an operand of shape " + shoal::describe(given.x));

@@ -105,6 +105,20 @@ class Scratch {
     return buffers_[role];
   }
 
+  // Aligned room for a row-major tensor like `t`.
+  Tensor spare(Role role, const Tensor& t) {
+    Tensor result = row_major(t);
+    result.data = get(role, element_count(t) * element_bytes(t.type));
+    return result;
+  }
+
+  // An aligned, row-major copy of `t`.
+  Tensor duplicate(CUstream_st* stream, Role role, const Tensor& t) {
+    const Tensor result = spare(role, t);
+    copy(stream, t, result);
+    return result;
+  }
+
   // Where to write a result that must have the gapless layout `wanted`: `t` itself, if it has.
   Tensor room(Role role, const Tensor& t, Tensor wanted) {
     if (present(t) && !same_layout(t, wanted)) wanted.data = get(role, element_count(t) * element_bytes(wanted.type));
@@ -113,8 +127,8 @@ class Scratch {
 
   // The elements of `t` in the gapless layout `wanted`.
   Tensor stage(CUstream_st* stream, Role role, const Tensor& t, const Tensor& wanted) {
-    const Tensor staged = room(role, t, wanted);
-    if (staged.data != t.data) copy(stream, t, staged);
+    Tensor staged = room(role, t, wanted);
+    if (staged.data != t.data) copy(stream, t, staged), staged.constant = false;
     return staged;
   }
 

@@ -1,9 +1,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <stdexcept>
-
 #include "staging.h"
+#include "tuning.h"
 
 namespace shoal {
 namespace {
@@ -13,12 +12,6 @@ constexpr int block = 256;
 template <class T> __global__ void combine_kernel(const __grid_constant__ Combination c, int64_t count) {
   const int64_t flat = int64_t(blockIdx.x) * block + threadIdx.x;
   if (flat < count) combine<T, __half, __nv_bfloat16>(c, flat, 1);
-}
-
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string(action) + ": " + cudaGetErrorString(status));
 }
 
 }  // namespace

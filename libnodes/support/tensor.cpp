@@ -134,6 +134,10 @@ void Key::add(const Tensor& t) {
   for (int d = 0; d < t.rank; ++d) add(t.shape[d]), add(t.strides[d]);
 }
 
+void Key::add(const Operands& all) {
+  for (const Tensor* t : {&all.x, &all.w, &all.bias, &all.residual, &all.y}) add(*t), add(alignment(*t));
+}
+
 void Key::add(const Window& w) { add(w.kernel), add(w.strides), add(w.dilations), add(w.pads); }
 
 void Key::add(const Options& o) { add(o.activation), add(o.alpha), add(o.beta), add(o.tf32); }

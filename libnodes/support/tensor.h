@@ -43,6 +43,11 @@ struct Product {
   Product(const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& y);
 };
 
+// Of a convolution, a pool or a matrix product.
+struct Operands {
+  Tensor x, w, bias, residual, y;
+};
+
 // The bytes that identify a problem. Addresses are not among them.
 class Key {
  public:
@@ -53,6 +58,7 @@ class Key {
   template <class T> void add(const T& value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof value); }
   void add(const Key& other) { bytes_ += other.bytes_; }
   void add(const Tensor&);
+  void add(const Operands&);  // with their alignments
   void add(const Window&);
   void add(const Options&);
   std::string bytes_;

@@ -8,12 +8,13 @@ from onnx import helper
 
 import shoal
 import transforms
-from sdfg_frontend import import_onnx
+from libnodes.staged import Staged
 from tests.libnodes.references import ACTIVATIONS
 from tests.models import assert_close
 
 #: As shares of the largest output. Halves are rounded once or twice, after accumulation in float32.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+TOLERANCES |= {"tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2}  # where the operands are rounded too
 
 
 def expansions(on_gpu):
@@ -94,29 +95,37 @@ class Cases:
             [declared(name, value.shape, dtype) for name, (value, dtype, _) in self.expected.items()],
             [onnx.numpy_helper.from_array(value, name) for name, value in self.weights.items()],
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)])
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
 
-    def check(self, kind, device, expansion, lays_out):
-        """Runs all cases, with ``expansion`` for each node of the class ``kind`` that it applies to."""
-        model = import_onnx(self.model())
-        if expansion == "pure":
-            for node, _ in model.sdfg.all_nodes_recursive():
-                if isinstance(node, kind):
-                    node.implementation = "pure"
+    def check(self, kind, device, expansion, lays_out=True, precision=None, candidates=("",)):
+        """Runs all cases, with ``expansion`` for each node of the class ``kind`` that it applies to.
+
+        Each of ``candidates`` is a value of SHOAL_CANDIDATE to run them with.
+        """
 
         def without_layouts(passes):
-            return [step for step in passes if not isinstance(step, transforms.ChannelsLast)]
+            return [p for p in passes if not isinstance(p, transforms.ChannelsLast | transforms.LayOutMatrices)]
 
-        with shoal.compile(model, devices=device, passes=None if lays_out else without_layouts) as program:
-            chosen = [node.implementation for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, kind)]
-            assert chosen.count(expansion) >= 0.6 * len(self.expected)
-            for _ in range(3):  # the first call makes plans, and later ones reuse them
-                results = program.run(self.inputs)
-                wrong = []
-                for name, (value, dtype, what) in self.expected.items():
-                    assert results[name].dtype == dtype
-                    try:
-                        assert_close(results[name], value, TOLERANCES[dtype.name])
-                    except AssertionError:
-                        wrong.append(what)
-                assert not wrong, "\n".join(wrong)
+        options = {"devices": device, "precision": precision, "passes": None if lays_out else without_layouts}
+        model, wrong = self.model(), []
+        for candidate in candidates:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(kind, "default_implementation", expansion)
+                patch.setenv("SHOAL_CANDIDATE", str(candidate))
+                with shoal.compile(model, **options) as program:
+                    if candidate == candidates[0] and (expansion != "pure" or not issubclass(kind, Staged)):
+                        nodes = [node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, kind)]
+                        assert [node.implementation for node in nodes].count(expansion) >= 0.6 * len(self.expected)
+                    for _ in range(3):  # the first call makes plans, and later ones reuse them
+                        wrong += [
+                            f"{what} {candidate}" for what in self.differences(program.run(self.inputs), precision)
+                        ]
+        assert not wrong, "\n".join(dict.fromkeys(wrong))
+
+    def differences(self, results, precision):
+        for name, (value, dtype, what) in self.expected.items():
+            assert results[name].dtype == dtype
+            try:
+                assert_close(results[name], value, TOLERANCES[precision or dtype.name])
+            except AssertionError:
+                yield what

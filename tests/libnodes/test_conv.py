@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 
 from libnodes import Conv
 from tests.libnodes import references
@@ -12,6 +13,11 @@ def draw(cases):
     space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 2, 3))
     group = attributes["group"] = cases.pick(1, 1, 1, 2, 3, 8)
     channels, filters = (1, cases.pick(1, 1, 2)) if group == 8 else (cases.pick(1, 3, 8, 16), cases.pick(1, 5, 8, 16))
+    add(cases, space, kernel, channels, filters, attributes)
+
+
+def add(cases, space, kernel, channels, filters, attributes):
+    group = attributes["group"]
     x = cases.random([cases.pick(1, 2, 3), group * channels, *space])
     w = cases.random(
         [group * filters, channels, *kernel], cases.pick(True, True, False), (channels * np.prod(kernel)) ** -0.5
@@ -30,3 +36,28 @@ def test_drawn_convolutions_match_numpy(device, expansion, lays_out):
     for _ in range(60):
         draw(cases)
     cases.check(Conv, device, expansion, lays_out)
+
+
+@pytest.mark.gpu
+def test_every_candidate_of_the_tuned_convolution_matches_numpy():
+    cases = Cases(seed=2)
+    for _ in range(24):
+        cases.begin("float16", "bfloat16")
+        space, kernel, attributes = cases.window(2)
+        add(cases, space, kernel, cases.pick(8, 24, 64, 136), cases.pick(8, 40, 64, 200), attributes | {"group": 1})
+    for size, stride in [(1, 1), (1, 1), (1, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)] * 2:
+        cases.begin("float16", "bfloat16")
+        attributes = {"strides": [stride] * 2, "dilations": [1, 1], "pads": cases.integers(0, size // 2, 4)}
+        channels, filters, group = (cases.pick(16, 520), 72, 1) if size == 1 else (1, 1, cases.pick(8, 72))
+        add(cases, cases.integers(7, 19, 2), [size] * 2, channels, filters, attributes | {"group": group})
+    cases.check(Conv, "cuda", "tuned", candidates=["", *range(1, 26)])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
+def test_convolutions_over_few_channels_in_lower_precision(device, precision):
+    cases = Cases(seed=3)
+    for _ in range(12):
+        space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3))
+        add(cases, space, kernel, cases.pick(1, 3, 4), 16, attributes | {"group": 1})
+    expansion = "oneDNN" if device == "cpu" else "cuDNN" if precision == "tf32" else "tuned"
+    cases.check(Conv, device, expansion, precision=precision)

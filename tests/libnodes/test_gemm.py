@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from libnodes import Gemm
 from tests.libnodes.cases import Cases, expansions
@@ -47,3 +48,14 @@ def test_drawn_products_match_numpy(device, expansion, lays_out):
         first = len(cases.nodes)
         cases.expect(cases.epilogue(y), f"{what} {[node.op_type for node in cases.nodes[first:]]}")
     cases.check(Gemm, device, expansion, lays_out)
+
+
+@pytest.mark.gpu
+def test_every_candidate_of_the_tuned_product_matches_numpy():
+    cases = Cases(seed=2)
+    for _ in range(30):
+        cases.begin("float16", "bfloat16")
+        sizes = cases.pick(1, 50, 128, 197), cases.pick(8, 72, 256), cases.pick(8, 64, 600, 1096)
+        y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
+        cases.expect(cases.epilogue(y), what)
+    cases.check(Gemm, "cuda", "tuned", candidates=["", *range(1, 25)])

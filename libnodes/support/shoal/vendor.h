@@ -1,4 +1,4 @@
-// What generated programs call to reach oneDNN, cuDNN and cuBLASLt.
+// What generated programs call to reach oneDNN, cuDNN, cuBLASLt and Shoal's own kernels.
 //
 // Each function takes tensors of any strides, and copies those that its vendor cannot read. It makes a plan when it
 // first meets a problem and keeps it in `Plans`; later calls neither allocate nor synchronize, so they can be
@@ -47,6 +47,40 @@ struct Options {
   bool tf32 = false;
 };
 
+enum class ZeroRows { none, masked, nan };
+
+struct Scoring {
+  double scale = 1;
+  bool causal = false;
+  ZeroRows zero_rows = ZeroRows::none;
+
+  // Whether a row whose weights sum to `total`, before they are divided by that, gets zeros rather than NaN.
+  constexpr bool gives_zeros(float total) const {
+    return (zero_rows != ZeroRows::none && total == 0) || (zero_rows == ZeroRows::nan && total != total);
+  }
+};
+
+struct Normalization {
+  int axis = 0;
+  double epsilon = 0;
+  bool centered = true;
+
+  int64_t width(const Tensor& x) const {
+    int64_t count = 1;
+    for (int d = axis; d < x.rank; ++d) count *= x.shape[d];
+    return count;
+  }
+};
+
+namespace rows {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void attention(Plans&, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+               const Tensor& y);
+void layer_norm(Plans&, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias, const Tensor& y);
+}  // namespace rows
+
 namespace onednn {
 struct Plans;
 Plans* create();
@@ -74,5 +108,25 @@ void destroy(Plans*);
 void gemm(Plans&, CUstream_st*, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
 }  // namespace cublaslt
+
+namespace tuned {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void conv(Plans&, CUstream_st*, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+void gemm(Plans&, CUstream_st*, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+}  // namespace tuned
+
+namespace fused {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void attention(Plans&, CUstream_st*, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v,
+               const Tensor& mask, const Tensor& y);
+void layer_norm(Plans&, CUstream_st*, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias,
+                const Tensor& y);
+}  // namespace fused
 
 }  // namespace shoal

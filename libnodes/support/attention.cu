@@ -1,0 +1,211 @@
+// Attention on halves in one kernel. A warp keeps 16 queries in registers and streams the keys past them, rescaling
+// its sums whenever the largest score grows, so the scores never reach memory.
+#include <stdexcept>
+
+#include "fused.h"
+#include "launch.cuh"
+
+namespace shoal::fused {
+namespace {
+
+constexpr int threads = 128, queries_per_block = 64, keys_per_step = 64;
+constexpr float log2_e = 1.4426950408889634f;
+
+// A tensor of the shape (batch, heads, rows, columns).
+struct Heads {
+  void* data;
+  int64_t strides[4];
+  int rows, columns;
+
+  Heads(const Tensor& t) : data(t.data), rows(t.shape[2]), columns(t.shape[3]) {
+    for (int d = 0; d < 4; ++d) strides[d] = t.shape[d] == 1 ? 0 : t.strides[d];
+  }
+  template <class T> SHOAL_DEVICE T* head(int batch, int head) const {
+    return static_cast<T*>(data) + batch * strides[0] + head * strides[1];
+  }
+};
+
+struct Problem {
+  Heads q, k, v, mask, y;
+  Type mask_type;
+  Divisor query_blocks, heads;
+  int heads_per_key;
+  float scale;
+  Scoring scoring;
+};
+
+SHOAL_DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <class Fold> SHOAL_DEVICE float fold_row(float value, Fold fold) {  // four lanes share a row
+  value = fold(value, __shfl_xor_sync(~0u, value, 1));
+  return fold(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+// `depth` is at least the length of a row of q, k and v. What they lack is filled with zeros.
+template <class T, int depth> struct Attention {
+  static constexpr int chunks = depth / 8, tile_bytes = 64 * depth * 2;
+  static constexpr int shared_bytes = 5 * tile_bytes;  // queries, and two steps of keys and values
+  using Scores = float[keys_per_step / 8][4];
+
+  static SHOAL_DEVICE void load_tile(uint32_t tile, const Heads& t, const T* head, int first_row) {
+    const int chunk = threadIdx.x % chunks;
+#pragma unroll
+    for (int i = 0, row = threadIdx.x / chunks; i < 64 * chunks / threads; ++i, row += threads / chunks) {
+      const bool valid = first_row + row < t.rows && chunk * 8 < t.columns;
+      copy_async(tile + swizzled<chunks>(row, chunk), head + (valid ? (first_row + row) * t.strides[2] + chunk * 8 : 0), valid);
+    }
+  }
+
+  template <class M> static SHOAL_DEVICE void add_mask(Scores& scores, const Problem& p, int batch, int head, int query, int key) {
+    const M* mask = p.mask.head<const M>(batch, head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const M* row = mask + min(query + 8 * half, p.q.rows - 1) * p.mask.strides[2];
+#pragma unroll
+      for (int n = 0; n < keys_per_step / 4; ++n)
+        scores[n / 2][2 * half + n % 2] += op::cast<float>(row[min(key + n / 2 * 8 + n % 2, p.k.rows - 1) * p.mask.strides[3]]);
+    }
+  }
+
+  static SHOAL_DEVICE void run(const Problem& p) {
+    extern __shared__ __align__(128) char shared[];
+    const uint32_t base = __cvta_generic_to_shared(shared);
+    const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16;
+    int batch = blockIdx.x;
+    const int first_query = p.query_blocks.take(batch) * queries_per_block, head = p.heads.take(batch);
+    const int query = first_query + warp_row + lane / 4;  // and the one 8 further on
+    const int keys = p.scoring.causal ? min(p.k.rows, first_query + queries_per_block) : p.k.rows;
+    const T *k = p.k.head<const T>(batch, head / p.heads_per_key), *v = p.v.head<const T>(batch, head / p.heads_per_key);
+    const auto keys_at = [&](int first_key) { return base + (1 + first_key / keys_per_step % 2 * 2) * tile_bytes; };
+    const auto load_step = [&](int first_key) {
+      if (first_key < keys) load_tile(keys_at(first_key), p.k, k, first_key), load_tile(keys_at(first_key) + tile_bytes, p.v, v, first_key);
+      commit_copies();
+    };
+    await_inputs();
+    load_tile(base, p.q, p.q.head<const T>(batch, head), first_query);
+    load_step(0);
+
+    uint32_t q[depth / 16][4];
+    float sums[depth / 8][4] = {}, largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    for (int first_key = 0; first_key < keys; first_key += keys_per_step) {
+      __syncthreads();
+      load_step(first_key + keys_per_step);
+      await_copies<1>();
+      __syncthreads();
+      if (first_query + warp_row >= p.q.rows) continue;
+      if (first_key == 0) {
+#pragma unroll
+        for (int d = 0; d < depth / 16; ++d) load_matrices(q[d], base + swizzled<chunks>(warp_row + lane % 16, d * 2 + lane / 16));
+      }
+      const uint32_t key_tile = keys_at(first_key), value_tile = key_tile + tile_bytes;
+      const int left = keys - first_key, key = first_key + lane % 4 * 2;
+
+      Scores scores = {};
+#pragma unroll
+      for (int n = 0; n < keys_per_step / 16; ++n) {
+        if (n * 16 >= left) break;
+#pragma unroll
+        for (int d = 0; d < depth / 16; ++d) {
+          uint32_t b[4];
+          load_matrices(b, key_tile + swizzled<chunks>(n * 16 + lane / 16 * 8 + lane % 8, d * 2 + lane / 8 % 2));
+          multiply_add<T>(scores[2 * n], q[d], b[0], b[1]), multiply_add<T>(scores[2 * n + 1], q[d], b[2], b[3]);
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < keys_per_step / 2; ++n) scores[n / 4][n % 4] *= p.scale;
+      if (p.mask.data) {
+        if (p.mask_type == Type::float32) add_mask<float>(scores, p, batch, head, query, key);
+        else add_mask<T>(scores, p, batch, head, query, key);
+      }
+      if (left < keys_per_step || (p.scoring.causal && first_key + keys_per_step > first_query)) {
+#pragma unroll
+        for (int n = 0; n < keys_per_step / 2; ++n) {
+          const int own = key + n / 4 * 8 + n % 2;
+          if (own >= keys || (p.scoring.causal && own > query + n / 2 % 2 * 8)) scores[n / 4][n % 4] = -INFINITY;
+        }
+      }
+
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float top = largest[half];
+#pragma unroll
+        for (int n = 0; n < keys_per_step / 4; ++n) top = fmaxf(top, scores[n / 2][2 * half + n % 2]);
+        top = fold_row(top, [](float a, float b) { return fmaxf(a, b); });
+        // Subtract first: a mask of the lowest float would overflow if it were scaled.
+        const float shift = top == -INFINITY ? 0 : top, rescale = power_of_two((largest[half] - shift) * log2_e);
+        largest[half] = top, total[half] *= rescale;
+#pragma unroll
+        for (int n = 0; n < keys_per_step / 4; ++n) {
+          float& score = scores[n / 2][2 * half + n % 2];
+          total[half] += score = power_of_two((score - shift) * log2_e);
+        }
+#pragma unroll
+        for (int n = 0; n < depth / 4; ++n) sums[n / 2][2 * half + n % 2] *= rescale;
+      }
+
+#pragma unroll
+      for (int n = 0; n < keys_per_step / 16; ++n) {
+        if (n * 16 >= left) break;
+        const float *low = scores[2 * n], *high = scores[2 * n + 1];
+        const uint32_t weights[] = {pack_pair<T>(low[0], low[1]), pack_pair<T>(low[2], low[3]),
+                                    pack_pair<T>(high[0], high[1]), pack_pair<T>(high[2], high[3])};
+#pragma unroll
+        for (int d = 0; d < depth / 16; ++d) {
+          uint32_t b[4];
+          load_matrices<true>(b, value_tile + swizzled<chunks>(n * 16 + lane % 16, d * 2 + lane / 16));
+          multiply_add<T>(sums[2 * d], weights, b[0], b[1]), multiply_add<T>(sums[2 * d + 1], weights, b[2], b[3]);
+        }
+      }
+    }
+    await_copies<0>();
+    if (keys == 0) __syncthreads();
+
+    // The results take the place of the warp's queries, from where they can be stored 16 bytes at a time.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float whole = fold_row(total[half], [](float a, float b) { return a + b; });
+      const bool is_zero = keys == 0 || p.scoring.gives_zeros(whole);
+      const float factor = 1 / whole;
+#pragma unroll
+      for (int n = 0; n < depth / 8; ++n)
+        *reinterpret_cast<uint32_t*>(shared + swizzled<chunks>(warp_row + lane / 4 + 8 * half, n) + lane % 4 * 4) =
+            is_zero ? 0 : pack_pair<T>(sums[n][2 * half] * factor, sums[n][2 * half + 1] * factor);
+    }
+    __syncwarp();
+    T* y = p.y.head<T>(batch, head);
+#pragma unroll
+    for (int i = 0, row = warp_row + lane / chunks; i < chunks / 2; ++i, row += 32 / chunks)
+      if (const int chunk = lane % chunks; first_query + row < p.y.rows && chunk * 8 < p.y.columns)
+        *reinterpret_cast<uint4*>(y + (first_query + row) * p.y.strides[2] + chunk * 8) =
+            *reinterpret_cast<const uint4*>(shared + swizzled<chunks>(row, chunk));
+  }
+};
+
+template <class T, int depth>
+__global__ __launch_bounds__(threads, depth > 64 ? 2 : 4) void fused_attention(const __grid_constant__ Problem p) {
+  Attention<T, depth>::run(p);
+}
+
+template <class T, int depth> void run(cudaStream_t stream, const Problem& p, int blocks) {
+  constexpr int bytes = Attention<T, depth>::shared_bytes;
+  if (device_properties().major < 8 || !allow_shared_memory(fused_attention<T, depth>, bytes))
+    throw std::runtime_error("fused attention needs a GPU from Ampere on; set that node's implementation to 'pure'");
+  launch(fused_attention<T, depth>, blocks, threads, bytes, stream, p);
+}
+
+}  // namespace
+
+void launch_attention(cudaStream_t stream, const Scoring& scoring, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const Tensor& mask, const Tensor& y) {
+  const Problem p{q, k, v, mask, y, mask.type, ceil_div(q.shape[2], queries_per_block), q.shape[1],
+                  int(q.shape[1] / k.shape[1]), float(scoring.scale), scoring};
+  const int blocks = q.shape[0] * q.shape[1] * p.query_blocks.value;
+  const bool is_deep = std::max(q.shape[3], v.shape[3]) > 64;
+  if (y.type == Type::float16) (is_deep ? run<__half, 128> : run<__half, 64>)(stream, p, blocks);
+  else (is_deep ? run<__nv_bfloat16, 128> : run<__nv_bfloat16, 64>)(stream, p, blocks);
+}
+
+}  // namespace shoal::fused

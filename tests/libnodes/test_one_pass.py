@@ -1,0 +1,72 @@
+"""Attention and normalization, in each expansion."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from libnodes import Attention, LayerNorm
+from tests.libnodes.cases import Cases
+
+expansions = pytest.mark.parametrize(
+    ("device", "expansion"),
+    [("cpu", "rows"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("fused", "pure"))],
+)
+
+
+def attention(q, k, v, mask=0, is_causal=0):
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + mask
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[2:]), scores, -np.inf)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    return weights / weights.sum(3, keepdims=True) @ v
+
+
+@expansions
+def test_drawn_attention_matches_numpy(device, expansion):
+    cases = Cases(seed=0)
+
+    def heads(*shape):
+        if cases.pick(False, True):
+            return cases.random(shape)
+        stored = cases.random([shape[dim] for dim in (0, 2, 1, 3)])
+        return cases.apply("Transpose", lambda x: x.swapaxes(1, 2), stored, perm=[0, 2, 1, 3])
+
+    for _ in range(8 if expansion == "pure" else 40):
+        cases.begin(*["float16", "bfloat16"] * (device == "cuda") or ["float32", "float32", "float16"])
+        batch, groups, share = cases.integers(1, 2, 3)
+        queries, keys = cases.pick(1, 5, 64, 128, 197), cases.pick(1, 17, 64, 130, 400)
+        depth = cases.pick(8, 32, 64, 64, 80, 128)
+        inputs = [heads(batch, groups * share, queries, depth), heads(batch, groups, keys, depth)]
+        inputs.append(heads(batch, groups, keys, cases.pick(depth, depth, 16)))
+        if cases.pick(False, True):
+            mask = cases.rng.standard_normal([*(cases.pick(1, n) for n in inputs[0][1].shape[:3]), keys])
+            mask[..., 1:][cases.rng.random(mask[..., 1:].shape) < 0.3] = -np.inf
+            inputs.append(cases.given(mask, False))
+        causal = {"is_causal": cases.pick(0, 0, 1)}
+        y = cases.apply("Attention", partial(attention, **causal), *inputs, **causal)
+        cases.expect(y, f"{[value.shape for _, value in inputs]} {causal}")
+    cases.check(Attention, device, expansion)
+
+
+def normalized(x, scale, bias=0, *, axis, centered):
+    axes = tuple(range(axis, x.ndim))
+    x = x - x.mean(axes, keepdims=True) * centered
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + 1e-5) * scale + bias
+
+
+@expansions
+def test_drawn_normalizations_match_numpy(device, expansion):
+    cases = Cases(seed=0)
+    for _ in range(12 if expansion == "pure" else 48):
+        cases.begin("float32", "float16", "bfloat16")
+        row = cases.pick([3], [8], [250], [4, 96], [768], [768], [1001], [2048], [5000])
+        shape = [*cases.pick([1], [3, 5], [1030] if row[0] < 1000 else [2]), *row]
+        centered, axis = cases.pick(True, True, False), len(shape) - len(row)
+        x = cases.given(cases.rng.standard_normal(shape) * 30 + 100, False)
+        weights = [cases.random(row, cases.pick(True, False)) for _ in range(cases.pick(1, 1 + centered))]
+        op_type = "LayerNormalization" if centered else "RMSNormalization"
+        y = cases.apply(op_type, partial(normalized, axis=axis, centered=centered), x, *weights, axis=axis)
+        cases.expect(y, f"{op_type} {shape} {len(weights)}")
+    cases.check(LayerNorm, device, expansion)

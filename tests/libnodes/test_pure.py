@@ -1,0 +1,55 @@
+"""Generated loops and kernels, over the shapes that decide how they are shared out."""
+
+from functools import partial
+
+import numpy as np
+
+import shoal
+from libnodes import Compute
+from tests.libnodes.cases import Cases
+from tests.models import assert_close, parse, randoms
+
+
+def test_drawn_elementwise_operators_and_reductions_match_numpy(device):
+    cases = Cases(seed=0)
+    for _ in range(50):
+        cases.begin("float32", "float16", "float64")
+        shape = cases.pick([1], [1003], [7, 8], [3, 5, 7], [2, 40, 24], [130, 3, 16], [2, 9000], [5000, 4])
+        y = cases.random(shape)
+        for _ in range(cases.pick(1, 2)):
+            other = cases.random([cases.pick(n, n, 1) for n in y[1].shape][cases.rng.integers(y[1].ndim) :])
+            order, axis = cases.rng.permutation(y[1].ndim).tolist(), int(cases.rng.integers(y[1].ndim))
+            op_type, function, inputs, attributes = cases.pick(
+                ("Add", np.add, [y, other], {}),
+                ("Max", np.maximum, [y, other], {}),
+                ("PRelu", lambda x, slope: np.where(x < 0, x * slope, x), [y, other], {}),
+                ("Transpose", partial(np.transpose, axes=order), [y], {"perm": order}),
+                ("Concat", lambda *parts, axis=axis: np.concatenate(parts, axis), [y, y], {"axis": axis}),
+            )
+            y = cases.apply(op_type, function, *inputs, **attributes)
+        if cases.pick(False, True, True):
+            axes = sorted(set(cases.integers(0, y[1].ndim - 1, 2)))
+            op_type, fold = cases.pick(("ReduceSum", np.sum), ("ReduceMax", np.max), ("ReduceMean", np.mean))
+            cases.weights[name := f"axes{len(cases.nodes)}"] = np.array(axes)
+            y = cases.apply(op_type, lambda x, a, fold=fold: fold(x, a, keepdims=True), y, (name, tuple(axes)))
+        cases.expect(y, f"{shape} {[node.op_type for node in cases.nodes[-3:]]}")
+    cases.check(Compute, device, "pure")
+
+
+def test_open_sizes_that_do_not_fill_a_vector_or_a_warp(device):
+    graph = """(float[m, n] x, float[n] row, int64[m] picks)
+        => (float[m, n] y, float[m] sums, float total, float[m] z) {
+        y = Mul(x, row)
+        sums = ReduceSum <keepdims = 0> (x, last)
+        total = ReduceMax <keepdims = 0> (x)
+        z = Gather(row, picks)
+    }"""
+    with shoal.compile(parse(graph, last=[1]), devices=device) as program:
+        for m, n in [(1, 1), (3, 5), (4, 8), (33, 1025), (2, 0)]:
+            given = randoms(n, x=(m, n), row=n) | {"picks": np.arange(m if n else 0) % max(n, 1)}
+            x = given["x"] = given["x"][: len(given["picks"])]
+            results = program.run(given)
+            np.testing.assert_array_equal(results["y"], x * given["row"])
+            np.testing.assert_array_equal(results["z"], given["row"][given["picks"]])
+            assert_close(results["sums"], x.sum(1, np.float64))
+            assert results["total"] == x.max(initial=-np.inf)
