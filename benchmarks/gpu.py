@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import networks
 import torch
@@ -27,8 +27,10 @@ import shoal
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
+@torch.no_grad()
 def replayed(function, x):
     """A call that replays ``function(x)`` as a CUDA graph."""
+    torch.backends.cudnn.benchmark = torch._inductor.config.freezing = True
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -80,9 +82,9 @@ def run_case(name, batch, peers, profiles, barrier, turn):
         barrier.abort()
         raise
 
-    with turn:
-        torch.backends.cudnn.benchmark = True
-        calls = {peer: replayed(function, x_half) for peer, function in functions.items()}
+    # PyTorch keeps its choices of cuDNN kernels by thread. In a new one it times them afresh, alone on the GPU.
+    with turn, ThreadPoolExecutor(1) as thread:
+        calls = {peer: thread.submit(replayed, function, x_half).result() for peer, function in functions.items()}
         calls["shoal"] = lambda: program.run({"x": x})["y"]
         timings = race(calls, seconds=0.5)
         errors = {k: float((torch.as_tensor(f()) - expected).norm() / expected.norm()) for k, f in calls.items()}
