@@ -65,7 +65,8 @@ class Pool(Windowed):
     Padding is left out, except that the mode ``average_with_padding`` counts it as zeros.
     """
 
-    implementations = {"cuDNN": ExpandPoolCuDNN, "oneDNN": ExpandPoolOneDNN, "pure": ExpandPoolPure}
+    # On a GPU the generated kernel is faster than cuDNN's.
+    implementations = {"oneDNN": ExpandPoolOneDNN, "pure": ExpandPoolPure, "cuDNN": ExpandPoolCuDNN}
     default_implementation = None
     keeps_range = True
     channels_last = ("_x", RESULT)

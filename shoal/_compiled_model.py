@@ -88,6 +88,14 @@ class CompiledModel:
                 self._runner.run(symbols, {name: device.address(array) for name, array in arrays.items()})
             return {name: device.give(arrays[port.array], gpu) for name, port in signature.outputs.items()}
 
+    def shortcut(self, given: Mapping[str, Any], taken: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
+        """A quicker way to repeat the run that has just made ``results`` of ``taken``, or None."""
+        signature, runner = self.signature, self._runner
+        if signature.seed or signature.reports or signature.capacities or None in map(gpu_of, taken.values()):
+            return None
+        with runner.device.current():
+            return runner.device.shortcut(given, taken, results, runner.raise_fault)
+
     def _run_until_it_fits(self, symbols: Mapping[str, int], arrays: dict[str, Any]) -> None:
         """Runs a program in which sizes depend on data, and adds the outputs of such sizes to ``arrays``."""
         signature, device, capacities = self.signature, self._runner.device, self._capacities

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from libnodes import dtypes
 from libnodes.errors import MachineError
 from shoal._host import Host
 from shoal._native import Instance
+from shoal._replay import Replay
 
 #: A CUDA graph holds the addresses of inputs and outputs, so each combination of them needs its own.
 _GRAPHS_PER_INSTANCE = 32
@@ -30,6 +31,7 @@ class Cuda(Host):
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._graphs: dict[Instance, OrderedDict[Hashable, Any]] = {}
+        self._last_graphs: Mapping[Hashable, Any] = {}
         with self.current():
             self._capturing = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
 
@@ -76,7 +78,7 @@ class Cuda(Host):
 
     def launch(self, instance: Instance, arguments: Hashable) -> None:
         stream = cupy.cuda.get_current_stream()
-        graphs = self._graphs.setdefault(instance, OrderedDict())
+        graphs = self._last_graphs = self._graphs.setdefault(instance, OrderedDict())
         try:
             if arguments not in graphs or not instance.library.capturable:
                 # The first run makes the vendors' plans, and arguments that never come back are not worth a graph.
@@ -92,6 +94,9 @@ class Cuda(Host):
         finally:
             stream.synchronize()
 
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping, check: Callable[[], None]) -> Replay | None:
+        return Replay.of(given, taken, results, self._last_graphs, check)
+
     def _capture(self, instance: Instance) -> Any:
         with self._capturing:
             self._capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
@@ -102,4 +107,4 @@ class Cuda(Host):
         return graph
 
     def forget(self, instance: Instance) -> None:
-        self._graphs.pop(instance, None)
+        self._graphs.pop(instance, OrderedDict()).clear()

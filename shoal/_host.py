@@ -1,7 +1,7 @@
 """Memory and launches on the CPU."""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,10 @@ class Host:
     def launch(self, instance: Instance, arguments: Hashable) -> None:
         """Runs ``instance`` to its end. ``arguments`` differs whenever the instance's arguments do."""
         instance.run()
+
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping, check: Callable[[], None]) -> Callable | None:
+        """A quicker way to repeat the last launch, if there is one. It is good until the next launch."""
+        return None
 
     def forget(self, instance: Instance) -> None:
         """Drops what was kept about launches of ``instance``."""

@@ -32,6 +32,7 @@ class Program:
         self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
         #: For each set of overridden initializers, the inputs, and the inputs and sizes that the code depends on.
         self._forms: dict[frozenset[str], tuple[Signature, frozenset[str]]] = {}
+        self._shortcut: Callable[[Mapping[str, Any]], dict[str, Any] | None] | None = None
         self._signature = self._form(frozenset())[0]
 
     @property
@@ -56,18 +57,26 @@ class Program:
         :return: New NumPy arrays, or CuPy arrays if an input was on a GPU.
         :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
         """
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
                 f"The inputs must be a dict with the keys {list(self.inputs)}, not a {type(inputs).__name__}."
             )
         with self._lock:
+            if self._shortcut and (results := self._shortcut(inputs)) is not None:
+                return results
+            self._shortcut = None
             self._builder()
             overridden = frozenset() if inputs.keys() == self._signature.inputs.keys() else self._check_names(inputs)
             signature, _ = self._form(overridden)
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
             while True:
                 try:
-                    return self._variant(overridden, _chosen(self._forms[overridden][1], signature, arrays)).run(arrays)
+                    chosen = _chosen(self._forms[overridden][1], signature, arrays)
+                    build = self._variant(overridden, chosen)
+                    results = build.run(arrays)
+                    if not chosen and isinstance(build, CompiledModel):
+                        self._shortcut = build.shortcut(inputs, arrays, results)
+                    return results
                 except ValuesNeededError as error:
                     self._forms[overridden] = (signature, self._forms[overridden][1] | error.names)
 
@@ -108,7 +117,7 @@ class Program:
     def close(self) -> None:
         """Frees the program's memory. Results that it has given stay valid."""
         with self._lock:
-            self._build = None
+            self._build = self._shortcut = None
             while self._builds:
                 self._builds.popitem()[1].close()
 

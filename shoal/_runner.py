@@ -70,6 +70,10 @@ class Runner:
         if values:
             instance.set_values(values)
         self.device.launch(instance, (*addresses.values(), *map(repr, values.values() if values else ())))
+        self.raise_fault()
+
+    def raise_fault(self) -> None:
+        """Raises InputError if a check failed in the last run."""
         if code := int(self._fault[0]):
             self._fault[0] = 0
             raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")

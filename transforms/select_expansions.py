@@ -24,6 +24,8 @@ class SelectExpansions(Pass):
                 node.implementation = node.choose_expansion(state)
                 count += 1
                 for name, expansion in node.implementations.items():
+                    if name == node.implementation:
+                        break
                     if issubclass(expansion, VendorExpansion) and (
                         reason := expansion.environments[0].library.missing()
                     ):

@@ -48,35 +48,105 @@ template <class Fold> SHOAL_DEVICE float fold_row(float value, Fold fold) {  // 
 template <class T, int depth> struct Attention {
   static constexpr int chunks = depth / 8, tile_bytes = 64 * depth * 2;
   static constexpr int shared_bytes = 5 * tile_bytes;  // queries, and two steps of keys and values
-  using Scores = float[keys_per_step / 8][4];
 
   static SHOAL_DEVICE void load_tile(uint32_t tile, const Heads& t, const T* head, int first_row) {
-    const int chunk = threadIdx.x % chunks;
+    constexpr int rows_at_once = threads / chunks;
+    const int chunk = threadIdx.x % chunks, row = threadIdx.x / chunks;
+    const int rows = chunk * 8 < t.columns ? t.rows - first_row - row : 0;
+    const T* from = head + (first_row + row) * t.strides[2] + chunk * 8;
 #pragma unroll
-    for (int i = 0, row = threadIdx.x / chunks; i < 64 * chunks / threads; ++i, row += threads / chunks) {
-      const bool valid = first_row + row < t.rows && chunk * 8 < t.columns;
-      copy_async(tile + swizzled<chunks>(row, chunk), head + (valid ? (first_row + row) * t.strides[2] + chunk * 8 : 0), valid);
-    }
+    for (int i = 0; i < 64; i += rows_at_once, from += rows_at_once * t.strides[2])
+      copy_async(tile + swizzled<chunks>(row, chunk) + i * chunks * 16, i < rows ? from : head, i < rows);
   }
 
-  template <class M> static SHOAL_DEVICE void add_mask(Scores& scores, const Problem& p, int batch, int head, int query, int key) {
-    const M* mask = p.mask.head<const M>(batch, head);
+  // What a warp knows of its queries. A lane has parts of the rows `query` and `query + 8`.
+  struct Queries {
+    int batch, head, query;
+    uint32_t values[depth / 16][4];
+    float sums[depth / 8][4], largest[2], total[2];
+  };
+
+  template <class M, int count> static SHOAL_DEVICE void add_mask(float (&scores)[count][4], const Problem& p, const Queries& q, int key) {
+    const M* mask = p.mask.head<const M>(q.batch, q.head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const M* row = mask + min(query + 8 * half, p.q.rows - 1) * p.mask.strides[2];
+      const M* row = mask + min(q.query + 8 * half, p.q.rows - 1) * p.mask.strides[2];
 #pragma unroll
-      for (int n = 0; n < keys_per_step / 4; ++n)
-        scores[n / 2][2 * half + n % 2] += op::cast<float>(row[min(key + n / 2 * 8 + n % 2, p.k.rows - 1) * p.mask.strides[3]]);
+      for (int n = 0; n < 2 * count; ++n) {
+        float& score = scores[n / 2][2 * half + n % 2];
+        score = score * p.scale + op::cast<float>(row[min(key + n / 2 * 8 + n % 2, p.k.rows - 1) * p.mask.strides[3]]);
+      }
     }
   }
 
-  static SHOAL_DEVICE void run(const Problem& p) {
+  // Takes in `groups` times 16 keys. If `is_plain`, there is no mask and the scale is positive, so it can wait.
+  template <int groups, bool is_plain> static SHOAL_DEVICE void step(const Problem& p, Queries& q, uint32_t tile, int first_key) {
+    const int lane = threadIdx.x % 32, key = first_key + lane % 4 * 2;
+    float scores[2 * groups][4] = {};
+#pragma unroll
+    for (int d = 0; d < depth / 16; ++d)
+#pragma unroll
+      for (int n = 0; n < groups; ++n) {
+        uint32_t b[4];
+        load_matrices(b, tile + swizzled<chunks>(n * 16 + lane / 16 * 8 + lane % 8, d * 2 + lane / 8 % 2));
+        multiply_add<T>(scores[2 * n], q.values[d], b[0], b[1]), multiply_add<T>(scores[2 * n + 1], q.values[d], b[2], b[3]);
+      }
+    if constexpr (!is_plain) {
+      if (!p.mask.data) {
+#pragma unroll
+        for (int n = 0; n < 8 * groups; ++n) scores[n / 4][n % 4] *= p.scale;
+      } else if (p.mask_type == Type::float32) {
+        add_mask<float>(scores, p, q, key);
+      } else {
+        add_mask<T>(scores, p, q, key);
+      }
+    }
+    if (const int last = first_key + 16 * groups - 1; last >= p.k.rows || (p.scoring.causal && last > q.query)) {
+#pragma unroll
+      for (int n = 0; n < 8 * groups; ++n) {
+        const int own = key + n / 4 * 8 + n % 2;
+        if (own >= p.k.rows || (p.scoring.causal && own > q.query + n / 2 % 2 * 8)) scores[n / 4][n % 4] = -INFINITY;
+      }
+    }
+
+    const float factor = is_plain ? p.scale * log2_e : log2_e;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = q.largest[half];
+#pragma unroll
+      for (int n = 0; n < 4 * groups; ++n) top = fmaxf(top, scores[n / 2][2 * half + n % 2]);
+      top = fold_row(top, [](float a, float b) { return fmaxf(a, b); });
+      const float shift = top == -INFINITY ? 0 : top, rescale = power_of_two((q.largest[half] - shift) * factor);
+      q.largest[half] = top, q.total[half] *= rescale;
+#pragma unroll
+      for (int n = 0; n < 4 * groups; ++n) {
+        float& score = scores[n / 2][2 * half + n % 2];
+        q.total[half] += score = power_of_two((score - shift) * factor);  // scaled first, the lowest float would overflow
+      }
+#pragma unroll
+      for (int n = 0; n < depth / 4; ++n) q.sums[n / 2][2 * half + n % 2] *= rescale;
+    }
+
+#pragma unroll
+    for (int n = 0; n < groups; ++n) {
+      const float *low = scores[2 * n], *high = scores[2 * n + 1];
+      const uint32_t weights[] = {pack_pair<T>(low[0], low[1]), pack_pair<T>(low[2], low[3]),
+                                  pack_pair<T>(high[0], high[1]), pack_pair<T>(high[2], high[3])};
+#pragma unroll
+      for (int d = 0; d < depth / 16; ++d) {
+        uint32_t b[4];
+        load_matrices<true>(b, tile + tile_bytes + swizzled<chunks>(n * 16 + lane % 16, d * 2 + lane / 16));
+        multiply_add<T>(q.sums[2 * d], weights, b[0], b[1]), multiply_add<T>(q.sums[2 * d + 1], weights, b[2], b[3]);
+      }
+    }
+  }
+
+  template <bool is_plain> static SHOAL_DEVICE void run(const Problem& p) {
     extern __shared__ __align__(128) char shared[];
     const uint32_t base = __cvta_generic_to_shared(shared);
     const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16;
     int batch = blockIdx.x;
     const int first_query = p.query_blocks.take(batch) * queries_per_block, head = p.heads.take(batch);
-    const int query = first_query + warp_row + lane / 4;  // and the one 8 further on
     const int keys = p.scoring.causal ? min(p.k.rows, first_query + queries_per_block) : p.k.rows;
     const T *k = p.k.head<const T>(batch, head / p.heads_per_key), *v = p.v.head<const T>(batch, head / p.heads_per_key);
     const auto keys_at = [&](int first_key) { return base + (1 + first_key / keys_per_step % 2 * 2) * tile_bytes; };
@@ -88,77 +158,19 @@ template <class T, int depth> struct Attention {
     load_tile(base, p.q, p.q.head<const T>(batch, head), first_query);
     load_step(0);
 
-    uint32_t q[depth / 16][4];
-    float sums[depth / 8][4] = {}, largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    Queries q{batch, head, first_query + warp_row + lane / 4, {}, {}, {-INFINITY, -INFINITY}, {}};
     for (int first_key = 0; first_key < keys; first_key += keys_per_step) {
+      await_copies<0>();
       __syncthreads();
       load_step(first_key + keys_per_step);
-      await_copies<1>();
-      __syncthreads();
       if (first_query + warp_row >= p.q.rows) continue;
       if (first_key == 0) {
 #pragma unroll
-        for (int d = 0; d < depth / 16; ++d) load_matrices(q[d], base + swizzled<chunks>(warp_row + lane % 16, d * 2 + lane / 16));
+        for (int d = 0; d < depth / 16; ++d)
+          load_matrices(q.values[d], base + swizzled<chunks>(warp_row + lane % 16, d * 2 + lane / 16));
       }
-      const uint32_t key_tile = keys_at(first_key), value_tile = key_tile + tile_bytes;
-      const int left = keys - first_key, key = first_key + lane % 4 * 2;
-
-      Scores scores = {};
-#pragma unroll
-      for (int n = 0; n < keys_per_step / 16; ++n) {
-        if (n * 16 >= left) break;
-#pragma unroll
-        for (int d = 0; d < depth / 16; ++d) {
-          uint32_t b[4];
-          load_matrices(b, key_tile + swizzled<chunks>(n * 16 + lane / 16 * 8 + lane % 8, d * 2 + lane / 8 % 2));
-          multiply_add<T>(scores[2 * n], q[d], b[0], b[1]), multiply_add<T>(scores[2 * n + 1], q[d], b[2], b[3]);
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < keys_per_step / 2; ++n) scores[n / 4][n % 4] *= p.scale;
-      if (p.mask.data) {
-        if (p.mask_type == Type::float32) add_mask<float>(scores, p, batch, head, query, key);
-        else add_mask<T>(scores, p, batch, head, query, key);
-      }
-      if (left < keys_per_step || (p.scoring.causal && first_key + keys_per_step > first_query)) {
-#pragma unroll
-        for (int n = 0; n < keys_per_step / 2; ++n) {
-          const int own = key + n / 4 * 8 + n % 2;
-          if (own >= keys || (p.scoring.causal && own > query + n / 2 % 2 * 8)) scores[n / 4][n % 4] = -INFINITY;
-        }
-      }
-
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float top = largest[half];
-#pragma unroll
-        for (int n = 0; n < keys_per_step / 4; ++n) top = fmaxf(top, scores[n / 2][2 * half + n % 2]);
-        top = fold_row(top, [](float a, float b) { return fmaxf(a, b); });
-        // Subtract first: a mask of the lowest float would overflow if it were scaled.
-        const float shift = top == -INFINITY ? 0 : top, rescale = power_of_two((largest[half] - shift) * log2_e);
-        largest[half] = top, total[half] *= rescale;
-#pragma unroll
-        for (int n = 0; n < keys_per_step / 4; ++n) {
-          float& score = scores[n / 2][2 * half + n % 2];
-          total[half] += score = power_of_two((score - shift) * log2_e);
-        }
-#pragma unroll
-        for (int n = 0; n < depth / 4; ++n) sums[n / 2][2 * half + n % 2] *= rescale;
-      }
-
-#pragma unroll
-      for (int n = 0; n < keys_per_step / 16; ++n) {
-        if (n * 16 >= left) break;
-        const float *low = scores[2 * n], *high = scores[2 * n + 1];
-        const uint32_t weights[] = {pack_pair<T>(low[0], low[1]), pack_pair<T>(low[2], low[3]),
-                                    pack_pair<T>(high[0], high[1]), pack_pair<T>(high[2], high[3])};
-#pragma unroll
-        for (int d = 0; d < depth / 16; ++d) {
-          uint32_t b[4];
-          load_matrices<true>(b, value_tile + swizzled<chunks>(n * 16 + lane % 16, d * 2 + lane / 16));
-          multiply_add<T>(sums[2 * d], weights, b[0], b[1]), multiply_add<T>(sums[2 * d + 1], weights, b[2], b[3]);
-        }
-      }
+      if (keys - first_key > 16) step<keys_per_step / 16, is_plain>(p, q, keys_at(first_key), first_key);
+      else step<1, is_plain>(p, q, keys_at(first_key), first_key);
     }
     await_copies<0>();
     if (keys == 0) __syncthreads();
@@ -166,13 +178,13 @@ template <class T, int depth> struct Attention {
     // The results take the place of the warp's queries, from where they can be stored 16 bytes at a time.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float whole = fold_row(total[half], [](float a, float b) { return a + b; });
+      const float whole = fold_row(q.total[half], [](float a, float b) { return a + b; });
       const bool is_zero = keys == 0 || p.scoring.gives_zeros(whole);
       const float factor = 1 / whole;
 #pragma unroll
       for (int n = 0; n < depth / 8; ++n)
         *reinterpret_cast<uint32_t*>(shared + swizzled<chunks>(warp_row + lane / 4 + 8 * half, n) + lane % 4 * 4) =
-            is_zero ? 0 : pack_pair<T>(sums[n][2 * half] * factor, sums[n][2 * half + 1] * factor);
+            is_zero ? 0 : pack_pair<T>(q.sums[n][2 * half] * factor, q.sums[n][2 * half + 1] * factor);
     }
     __syncwarp();
     T* y = p.y.head<T>(batch, head);
@@ -184,16 +196,17 @@ template <class T, int depth> struct Attention {
   }
 };
 
-template <class T, int depth>
+template <class T, int depth, bool is_plain>
 __global__ __launch_bounds__(threads, depth > 64 ? 2 : 4) void fused_attention(const __grid_constant__ Problem p) {
-  Attention<T, depth>::run(p);
+  Attention<T, depth>::template run<is_plain>(p);
 }
 
 template <class T, int depth> void run(cudaStream_t stream, const Problem& p, int blocks) {
   constexpr int bytes = Attention<T, depth>::shared_bytes;
-  if (device_properties().major < 8 || !allow_shared_memory(fused_attention<T, depth>, bytes))
+  const auto kernel = !p.mask.data && p.scale > 0 ? fused_attention<T, depth, true> : fused_attention<T, depth, false>;
+  if (device_properties().major < 8 || !allow_shared_memory(kernel, bytes))
     throw std::runtime_error("fused attention needs a GPU from Ampere on; set that node's implementation to 'pure'");
-  launch(fused_attention<T, depth>, blocks, threads, bytes, stream, p);
+  launch(kernel, blocks, threads, bytes, stream, p);
 }
 
 }  // namespace

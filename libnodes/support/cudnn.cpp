@@ -239,8 +239,12 @@ void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling
   if (element_count(given_y) == 0) return;
   plans.use(stream);
   const Window window = planar(given_window);
-  const Tensor x = plans.scratch.stage(stream, Scratch::x, planar(given_x), channels_last(planar(given_x)));
-  const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
+  const auto layout = [](Tensor t) {  // cuDNN 9.19 accepts a pool of bfloat16, but gives wrong values
+    t.type = t.type == Type::bfloat16 ? Type::float32 : t.type;
+    return channels_last(t);
+  };
+  const Tensor x = plans.scratch.stage(stream, Scratch::x, planar(given_x), layout(planar(given_x)));
+  const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, layout(target));
   const auto& engine = plans.pools.get(Key(window, mode, x, y, alignment(x), alignment(y)), [&] {
     const std::vector<Descriptor> graph = pool_graph(window, mode, x, y);
     std::optional<Engine> found;

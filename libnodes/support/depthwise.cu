@@ -1,4 +1,5 @@
 // A convolution with one square filter for each channel. It is bound by memory, so its epilogue must not be a pass.
+#include <map>
 #include <memory>
 
 #include "launch.cuh"
@@ -73,13 +74,14 @@ void add_form(std::vector<Candidate>& candidates, Problem p, const Operands& giv
   p.runs = ceil_div(p.result_width, run);
   p.items = element_count(given.y) / 8 / p.result_width * p.runs.value;
   candidates.push_back({"depthwise " + std::to_string(run), [=]() -> Launch {
-    const std::shared_ptr<void> packed(allocate(element_count(given.w) * sizeof(T)), release);
-    return [=, source = static_cast<void*>(nullptr)](cudaStream_t stream, const Operands& t) mutable {
-      if (!t.w.constant || source != t.w.data) {
+    // Layers of one shape share this launch, and each has its own weights.
+    return [=, copies = std::map<void*, std::shared_ptr<void>>()](cudaStream_t stream, const Operands& t) mutable {
+      std::shared_ptr<void>& packed = copies[t.w.constant ? t.w.data : nullptr];
+      if (!packed || !t.w.constant) {
+        if (!packed) packed.reset(allocate(element_count(t.w) * sizeof(T)), release);
         Tensor layout = t.w;
         layout.data = packed.get(), layout.strides[0] = 1, layout.strides[3] = p.channels, layout.strides[2] = size * p.channels;
         copy(stream, t.w, layout);
-        source = t.w.data;
       }
       Problem call = p;
       call.x = t.x.data, call.w = packed.get(), call.bias = t.bias.data, call.residual = t.residual.data, call.y = t.y.data;

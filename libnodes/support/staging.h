@@ -45,24 +45,42 @@ template <class Half, class BFloat, class Use> SHOAL_INLINE void with_data(const
   }
 }
 
-// Computes `count` neighbours along the last dimension, from the element with row-major index `flat` on.
-template <class T, class Half, class BFloat> SHOAL_INLINE void combine(const Combination& c, uint64_t flat, int64_t count) {
+// How many runs of `length` neighbours along the last dimension cover the result.
+SHOAL_INLINE int64_t runs_per_row(const Combination& c, int length) { return (c.y.shape[c.y.rank - 1] + length - 1) / length; }
+inline int64_t run_count(const Combination& c, int length) {
+  return element_count(c.y) / c.y.shape[c.y.rank - 1] * runs_per_row(c, length);
+}
+
+// Computes one of those runs, in the type T.
+template <class T, class Half, class BFloat, int length> SHOAL_INLINE void combine(const Combination& c, uint64_t run) {
   const int last = c.y.rank - 1;
-  int64_t to = 0, from[3] = {};
-  for (int d = last; d >= 0; --d) {
-    const int64_t i = take(flat, c.y.shape[d]);
+  const int64_t first = take(run, runs_per_row(c, length)) * length;
+  const int count = op::min<int64_t>(length, c.y.shape[last] - first);
+  int64_t to = first * c.y.strides[last], from[3];
+  for (int n = 0; n < 3; ++n) from[n] = first * c.terms[n].strides[last];
+  for (int d = last - 1; d >= 0; --d) {
+    const int64_t i = take(run, c.y.shape[d]);
     to += i * c.y.strides[d];
     for (int n = 0; n < 3; ++n) from[n] += i * c.terms[n].strides[d];
   }
-  for (int64_t i = 0; i < count; ++i) {
-    T sum = 0;
-    for (int n = 0; n < 3; ++n)
-      if (const Tensor& t = c.terms[n]; t.rank > 0)
-        with_data<Half, BFloat>(t, [&](auto* data) { sum += op::cast<T>(data[from[n] + i * t.strides[last]]); });
-    with_data<Half, BFloat>(c.y, [&](auto* data) {
-      data[to + i * c.y.strides[last]] = op::cast<std::remove_pointer_t<decltype(data)>>(activate(sum, c.options));
-    });
-  }
+  // A GPU keeps the sums in registers only if it can unroll these loops.
+  const auto each = [&](auto body) {
+    for (int i = 0; i < (length <= 8 ? length : count); ++i)
+      if (length > 8 || i < count) body(i);
+  };
+  T sums[length];
+  each([&](int i) { sums[i] = 0; });
+  for (int n = 0; n < 3; ++n)
+    if (const Tensor& t = c.terms[n]; t.rank > 0)
+      with_data<Half, BFloat>(t, [&](auto* data) {
+        const int64_t step = t.strides[last];
+        each([&](int i) { sums[i] += op::cast<T>(data[from[n] + i * step]); });
+      });
+  if (c.options.activation != Activation::none) each([&](int i) { sums[i] = activate(sums[i], c.options); });
+  with_data<Half, BFloat>(c.y, [&](auto* data) {
+    const int64_t step = c.y.strides[last];
+    each([&](int i) { data[to + i * step] = op::cast<std::remove_pointer_t<decltype(data)>>(sums[i]); });
+  });
 }
 
 // y = activation(sum + bias + residual), where any of the three may be absent. The bias runs along `channel_dim`.
@@ -81,6 +99,17 @@ inline void finish(CUstream_st* stream, const Options& options, const Tensor& su
     sorted.y.strides[d] = y.strides[order[d]];
     for (int n = 0; n < 3; ++n) sorted.terms[n].strides[d] = given.terms[n].strides[order[d]];
   }
+  // Walk as one the dimensions that follow each other in all operands.
+  Tensor* all[] = {&sorted.y, &sorted.terms[0], &sorted.terms[1], &sorted.terms[2]};
+  int last = 0;
+  for (int d = 1; d < y.rank; ++d) {
+    const int64_t extent = sorted.y.shape[d];
+    const auto follows = [&](const Tensor* t) { return !present(*t) || t->strides[last] == t->strides[d] * extent; };
+    if (sorted.y.shape[last] == 1 || std::all_of(all, all + 4, follows)) sorted.y.shape[last] *= extent;
+    else sorted.y.shape[++last] = extent;
+    for (Tensor* t : all) t->strides[last] = t->strides[d];
+  }
+  sorted.y.rank = last + 1;
   if (element_count(y) > 0) run(sorted, stream);
 }
 

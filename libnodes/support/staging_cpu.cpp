@@ -8,9 +8,10 @@
 namespace shoal {
 
 void run(const Combination& c, CUstream_st*) {
-  const int64_t count = element_count(c.y), row = c.y.shape[c.y.rank - 1];
-#pragma omp parallel for if (count > 1 << 14)
-  for (int64_t flat = 0; flat < count; flat += row) combine<float, dace::float16, dace::bfloat16>(c, flat, row);
+  constexpr int length = 512;
+  const int64_t runs = run_count(c, length);
+#pragma omp parallel for if (element_count(c.y) > 1 << 14)
+  for (int64_t run = 0; run < runs; ++run) combine<float, dace::float16, dace::bfloat16, length>(c, run);
 }
 
 void* allocate(size_t bytes) {

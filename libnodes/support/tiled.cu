@@ -164,7 +164,7 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
     const Loader load(p, first_row, first_column);
     await_inputs();
 
-#pragma unroll
+#pragma unroll 1
     for (int step = 0; step < stages - 1; ++step) {
       if (step < steps) load(p, base + step * stage_bytes, first_step + step);
       commit_copies();

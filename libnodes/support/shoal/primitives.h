@@ -20,7 +20,11 @@ namespace shoal {
 SHOAL_INLINE int64_t take(uint64_t& rest, uint64_t extent) {
   const uint64_t all = rest;
   rest = (all | extent) >> 32 ? all / extent : uint32_t(all) / uint32_t(extent);
-  return all - rest * extent;
+  const int64_t digit = all - rest * extent;
+#ifdef __CUDA_ARCH__
+  __builtin_assume(0 <= digit && digit < int64_t(extent));  // which makes later divisions of it cheap
+#endif
+  return digit;
 }
 
 namespace op {
