@@ -33,7 +33,8 @@ lint: $(call installed,mpi test lint)
 	$(BIN)/lint-imports
 
 bench: $(call installed,test models)
-	$(BIN)/python benchmarks/resnet50.py
+	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/cache.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -16,11 +16,12 @@ class Timing:
         return f"{self.median:.3f} ±{self.spread / 2:.3f}"
 
 
-def race(contenders, seconds=1.0, turns=10):
+def race(contenders, seconds=1.0, turns=10, pause=0.0):
     """A timing for each function of ``contenders``, which each run for about ``seconds`` in all."""
     samples = {name: [] for name in contenders}
     for _ in range(turns):
         for name, call in contenders.items():
+            time.sleep(pause)
             call()  # brings its own data back into the caches
             end = time.perf_counter() + seconds / turns
             while (start := time.perf_counter()) < end:
