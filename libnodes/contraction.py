@@ -1,5 +1,7 @@
 """What convolutions and matrix products share: weights, a bias, a residual and an activation."""
 
+import copy
+
 from dace import properties
 
 from libnodes import emit, expression
@@ -41,6 +43,11 @@ class Contraction(Operator):
         if self.activation == "none":
             return value
         return expression.call(self.activation, value, *map(float, self.activation_parameters))
+
+    def without_epilogue(self) -> Operator:
+        bare = copy.deepcopy(self)
+        bare.activation, bare.activation_parameters = "none", []
+        return bare
 
     def options_cpp(self) -> str:
         """This node's ``shoal::Options``."""

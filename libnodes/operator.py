@@ -122,6 +122,10 @@ class Operator(nodes.LibraryNode):
 
         return None if name in expression.symbols(expression.rewrite(formula, on_load=without_axis)) else cuts
 
+    def without_epilogue(self) -> "Operator | None":
+        """A node of this kind that computes only this one's reduction, if there is such a node."""
+        return None
+
     def own_symbols(self) -> set[str]:
         """The symbols in this node's properties."""
         found: set[str] = set()
