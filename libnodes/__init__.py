@@ -3,6 +3,19 @@
 import dace.library
 
 from libnodes.attention import Attention
+from libnodes.collectives import (
+    RANKS,
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    gather,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+)
 from libnodes.compute import Compute
 from libnodes.conv import Conv
 from libnodes.errors import Error
@@ -18,6 +31,7 @@ dace.library.register_library(__name__, "shoal")
 from libnodes.operator import Operator  # noqa: E402  (DaCe would try to register this abstract class as a node)
 
 __all__ = [
+    "RANKS",
     "Attention",
     "Compute",
     "Conv",
@@ -29,4 +43,14 @@ __all__ = [
     "Reshape",
     "Routine",
     "Softmax",
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
 ]

@@ -10,6 +10,7 @@ from transforms.lay_out_matrices import LayOutMatrices
 from transforms.lower_precision import LowerPrecision
 from transforms.make_views import MakeViews
 from transforms.merge_products import MergeProducts
+from transforms.multidevice import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
 from transforms.offload import Offload
 from transforms.pack_patches import PackPatches
 from transforms.plan_memory import PlanMemory
@@ -26,7 +27,9 @@ __all__ = [
     "FoldScales",
     "FuseElementwise",
     "FuseEpilogues",
+    "GPUMultiTransformMap",
     "LayOutMatrices",
+    "LowerMultidevice",
     "LowerPrecision",
     "MakeViews",
     "MergeProducts",
@@ -38,4 +41,6 @@ __all__ = [
     "RecognizeNorms",
     "SelectExpansions",
     "Sequence",
+    "infer_multidevice",
+    "validate_multidevice",
 ]

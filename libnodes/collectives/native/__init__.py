@@ -1,0 +1,1 @@
+"""The C++ that moves data between ranks."""

@@ -1,0 +1,158 @@
+// Strided blocks of host or GPU memory, and copies between them.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "directory.h"
+
+#ifdef SHOAL_CUDA
+#include <cuda_runtime.h>
+#endif
+
+namespace shoal::ranks {
+
+#ifdef SHOAL_CUDA
+using Stream = cudaStream_t;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
+}
+inline void wait_for(Stream stream) { check(cudaStreamSynchronize(stream)); }
+#else
+using Stream = void*;
+
+inline void wait_for(Stream) {}
+#endif
+
+// Strides count bytes.
+struct Block {
+  char* data;
+  bool on_gpu;
+  int64_t itemsize;
+  int dims;
+  Index extents, strides;
+
+  static Block bytes_at(const void* data, int64_t bytes, bool on_gpu) {
+    return {static_cast<char*>(const_cast<void*>(data)), on_gpu, 1, 1, {bytes}, {1}};
+  }
+
+  int64_t bytes() const {
+    int64_t total = itemsize;
+    for (int d = 0; d < dims; ++d) total *= extents[d];
+    return total;
+  }
+
+  // A block of the same shape, in C order with no gaps.
+  Block packed_at(char* where, bool gpu) const {
+    Block result{where, gpu, itemsize, dims, extents, {}};
+    int64_t stride = itemsize;
+    for (int d = dims; d-- > 0; stride *= extents[d]) result.strides[d] = stride;
+    return result;
+  }
+
+  bool packed() const {
+    const Block dense = packed_at(data, on_gpu);
+    for (int d = 0; d < dims; ++d)
+      if (extents[d] != 1 && strides[d] != dense.strides[d]) return false;
+    return true;
+  }
+};
+
+// Copies `rows` runs of `width` bytes.
+inline void copy_rows(char* to, int64_t to_pitch, const char* from, int64_t from_pitch, int64_t width, int64_t rows,
+                      [[maybe_unused]] bool gpu, [[maybe_unused]] Stream stream) {
+#ifdef SHOAL_CUDA
+  if (gpu) {
+    if (rows > 1 && std::min(to_pitch, from_pitch) >= width && std::max(to_pitch, from_pitch) < INT32_MAX)
+      return check(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, rows, cudaMemcpyDefault, stream));
+    for (int64_t row = 0; row < rows; ++row)
+      check(cudaMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, cudaMemcpyDefault, stream));
+    return;
+  }
+#endif
+  for (int64_t row = 0; row < rows; ++row) std::memcpy(to + row * to_pitch, from + row * from_pitch, width);
+}
+
+// Copies between blocks of one shape. A copy to the host has finished on return; one to the GPU is in `stream`.
+inline void copy(const Block& to, const Block& from, Stream stream) {
+  if (to.bytes() == 0) return;
+  // Fold the dimensions into a contiguous run and as few loops around it as possible, innermost first.
+  struct Loop {
+    int64_t count, to, from;
+  } loops[kMaxDims + 1];
+  int depth = 0;
+  int64_t width = to.itemsize;
+  for (int d = to.dims; d-- > 0;) {
+    if (to.extents[d] == 1) continue;
+    Loop* inner = depth ? &loops[depth - 1] : nullptr;
+    if (!inner && to.strides[d] == width && from.strides[d] == width)
+      width *= to.extents[d];
+    else if (inner && to.strides[d] == inner->count * inner->to && from.strides[d] == inner->count * inner->from)
+      inner->count *= to.extents[d];
+    else
+      loops[depth++] = {to.extents[d], to.strides[d], from.strides[d]};
+  }
+  if (depth == 0) loops[depth++] = {1, width, width};
+
+  int64_t planes = 1;
+  for (int i = 1; i < depth; ++i) planes *= loops[i].count;
+  for (int64_t plane = 0; plane < planes; ++plane) {
+    int64_t rest = plane, to_offset = 0, from_offset = 0;
+    for (int i = 1; i < depth; rest /= loops[i++].count) {
+      to_offset += rest % loops[i].count * loops[i].to;
+      from_offset += rest % loops[i].count * loops[i].from;
+    }
+    copy_rows(to.data + to_offset, loops[0].to, from.data + from_offset, loops[0].from, width, loops[0].count,
+              to.on_gpu || from.on_gpu, stream);
+  }
+  if (from.on_gpu && !to.on_gpu) wait_for(stream);
+}
+
+// Owned memory that only grows. Growing loses the contents.
+class Buffer {
+ public:
+  explicit Buffer(bool on_gpu) : on_gpu_(on_gpu) {}
+  Buffer(Buffer&& other) noexcept
+      : on_gpu_(other.on_gpu_), data_(std::exchange(other.data_, nullptr)), bytes_(std::exchange(other.bytes_, 0)) {}
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(on_gpu_, other.on_gpu_);
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Buffer() { release(); }
+
+  char* reserve(int64_t bytes) {
+    if (bytes <= bytes_) return data_;
+    release();
+#ifdef SHOAL_CUDA
+    if (on_gpu_) check(cudaMalloc(reinterpret_cast<void**>(&data_), bytes));
+#endif
+    if (!on_gpu_) data_ = static_cast<char*>(std::malloc(bytes));
+    if (!data_) throw std::runtime_error("out of memory for a message of " + std::to_string(bytes) + " bytes");
+    bytes_ = bytes;
+    return data_;
+  }
+
+  Block shaped_like(const Block& block) { return block.packed_at(reserve(block.bytes()), on_gpu_); }
+
+ private:
+  void release() {
+#ifdef SHOAL_CUDA
+    if (on_gpu_ && data_) cudaFree(data_);
+#endif
+    if (!on_gpu_) std::free(data_);
+    data_ = nullptr;
+    bytes_ = 0;
+  }
+
+  bool on_gpu_;
+  char* data_ = nullptr;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace shoal::ranks

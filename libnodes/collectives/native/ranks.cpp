@@ -1,0 +1,162 @@
+// The library behind shoal_ranks.h, and the C interface through which the launcher sets it up.
+#include <climits>
+#include <map>
+#include <memory>
+
+#include "spread_array.h"
+
+namespace shoal::ranks {
+namespace {
+
+struct Context {
+  Context(int index, int size, const void* unique_id, Stream stream, Status* status)
+      : rank(index, size, unique_id, stream, status) {}
+  Rank rank;
+  std::map<int, SpreadArray> arrays;
+  // A program keeps its persistent arrays apart for each set of sizes, so their directories must be too.
+  std::map<std::pair<int64_t, int>, SpreadArray> persistent;
+  int64_t sizes = 0;
+};
+
+thread_local Context* running = nullptr;
+thread_local std::string last_error;
+
+// A program for one device runs without a launcher, as the only rank.
+Context& context() {
+  if (running) return *running;
+  thread_local Status status{};
+  thread_local Context alone(0, 1, nullptr, nullptr, &status);
+  return alone;
+}
+
+struct Collector : Boxes {
+  explicit Collector(const Box& whole) : whole(whole) {}
+
+  void add(Indices first, Indices last) override {
+    Box box{whole.dims};
+    std::copy(first.begin(), first.end(), box.begin.begin());
+    std::transform(last.begin(), last.end(), box.end.begin(), [](int64_t index) { return index + 1; });
+    if (box.meets(whole)) boxes.push_back({rank, box & whole});
+  }
+
+  const Box& whole;
+  int rank = 0;
+  RankBoxes boxes;
+};
+
+// Gives null, or the message of the exception that `body` threw.
+template <class Body>
+const char* guarded(Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (last_error = error.what()).c_str();
+  }
+}
+
+}  // namespace
+
+void synchronize(Action action, const Window& window, void (*list)(void*, int64_t, Boxes&), void* closure) {
+  Context& here = context();
+  SpreadArray& array = window.persistent ? here.persistent[{here.sizes, window.id}] : here.arrays[window.id];
+  array.attach(here.rank, window);
+  Collector found(array.whole());
+  for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
+  switch (action) {
+    case Action::fetch: return array.fetch(found.boxes);
+    case Action::prepare: return array.prepare(found.boxes);
+    case Action::publish: return array.publish(found.boxes);
+    case Action::replicate: return array.replicate(found.boxes);
+    case Action::store: return array.store();
+  }
+}
+
+int64_t enter(const char* name, int64_t elements, int64_t itemsize) {
+  Rank& rank = context().rank;
+  if (!Transport::kOnGpu && rank.size > 1 && elements > INT_MAX)
+    throw std::runtime_error(std::string(name) + " has " + std::to_string(elements) +
+                             " elements, more than MPI can count. Call it on parts of the array.");
+  rank.enter(name);
+  rank.transport.flush();
+  rank.status.bytes_sent += elements * itemsize;
+  return rank.transport.handle();
+}
+
+void leave() { context().rank.leave(); }
+
+int this_rank() { return context().rank.index; }
+
+int size() { return context().rank.size; }
+
+int checked_rank(const char* name, int64_t rank) {
+  const int size = context().rank.size;
+  if (rank < 0 || rank >= size)
+    throw std::runtime_error(std::string(name) + " names rank " + std::to_string(rank) + ", but the ranks are 0 to " +
+                             std::to_string(size - 1));
+  return int(rank);
+}
+
+void check_parts(const char* name, int64_t parts, int64_t extent) {
+  const int size = context().rank.size;
+  if (parts != size)
+    throw std::runtime_error(std::string(name) + " was written for " + std::to_string(parts) + " ranks, but runs on " +
+                             std::to_string(size) + ". Change its argument `ranks`, or the number of devices.");
+  if (extent % size != 0)
+    throw std::runtime_error(std::string(name) + " cannot cut an axis of " + std::to_string(extent) + " into " +
+                             std::to_string(size) + " equal parts. Pad it to a multiple of the number of ranks.");
+}
+
+void check_stream(const void* stream) {
+  if (stream != context().rank.stream) throw std::runtime_error("a program for several ranks must use one GPU stream");
+}
+
+void barrier() { context().rank.barrier(); }
+
+void send(const void* data, int64_t bytes, bool on_gpu, int64_t dest) {
+  context().rank.send(Block::bytes_at(data, bytes, on_gpu), checked_rank("send", dest));
+}
+
+void recv(void* data, int64_t bytes, bool on_gpu, int64_t source) {
+  context().rank.recv(Block::bytes_at(data, bytes, on_gpu), checked_rank("recv", source));
+}
+
+// Each function that gives text gives null on success, and otherwise says what failed.
+extern "C" {
+
+#ifdef SHOAL_NCCL
+const char* shoal_ranks_unique_id(ncclUniqueId* id) {
+  return guarded([&] { check(ncclGetUniqueId(id)); });
+}
+#endif
+
+const char* shoal_ranks_create(int rank, int size, const void* unique_id, Stream stream, Status* status,
+                               int connect_all, void** result) {
+  return guarded([&] {
+    if (size > kMaxRanks) throw std::runtime_error("at most " + std::to_string(kMaxRanks) + " ranks are supported");
+    auto created = std::make_unique<Context>(rank, size, unique_id, stream, status);
+    if (connect_all) created->rank.transport.connect_all();
+    *result = created.release();
+  });
+}
+
+void shoal_ranks_destroy(void* context) { delete static_cast<Context*>(context); }
+
+void shoal_ranks_set_argument(void* context, int id, void* data, int on_gpu, int shared) {
+  static_cast<Context*>(context)->arrays[id].set_argument(data, on_gpu, shared);
+}
+
+void shoal_ranks_begin(void* context, int64_t sizes) {
+  running = static_cast<Context*>(context);
+  running->sizes = sizes;
+  running->rank.status.bytes_sent = 0;
+  for (auto& [id, array] : running->arrays) array.begin_call();
+}
+
+const char* shoal_ranks_end() {
+  return guarded([] { std::exchange(running, nullptr)->rank.drain(); });
+}
+
+}  // extern "C"
+
+}  // namespace shoal::ranks

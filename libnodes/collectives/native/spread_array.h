@@ -1,0 +1,183 @@
+// Keeps the ranks' windows of one array coherent, moving only the parts that a rank lacks.
+#pragma once
+
+#include "rank.h"
+#include "shoal_ranks.h"
+
+namespace shoal::ranks {
+
+struct RankBox {
+  int rank;
+  Box box;
+};
+using RankBoxes = std::vector<RankBox>;
+
+class SpreadArray {
+ public:
+  // The caller's array, if this is an argument. With `shared`, all ranks see the same memory there.
+  void set_argument(void* data, bool on_gpu, bool shared) {
+    argument_ = static_cast<char*>(data);
+    argument_on_gpu_ = on_gpu;
+    argument_shared_ = shared;
+    is_argument_ = true;
+  }
+
+  void begin_call() { known_ = false; }
+
+  // `rank` and `window` must outlive the actions that follow.
+  void attach(Rank& rank, const Window& window) {
+    if (window.global_shape.size() > kMaxDims)
+      throw std::runtime_error(std::string(window.name) + " has more than 16 dimensions");
+    rank_ = &rank;
+    window_ = &window;
+    Box whole{int(window.global_shape.size())};
+    std::copy(window.global_shape.begin(), window.global_shape.end(), whole.end.begin());
+    if (known_ && whole == whole_) return;
+    whole_ = whole;
+    known_ = true;
+    loaded_ = false;
+    // A transient starts undefined, which is as good on one rank as on another.
+    is_argument_ ? directory_.reset(whole, kCaller, {}) : directory_.reset(whole, 0, RankSet().set());
+  }
+
+  const Box& whole() const { return whole_; }
+
+  void fetch(const RankBoxes& wanted) {
+    Messages sends, recvs;
+    for (const auto& [reader, box] : wanted) {
+      directory_.fetch(reader, box, [&, reader = reader](const Box& part, int source) {
+        loaded_ |= source == kCaller;
+        if (source == rank_->index) sends.push_back({reader, local(part)});
+        if (reader != rank_->index) return;
+        if (source != kCaller) return recvs.push_back({source, local(part)});
+        copy(local(part), in_argument(part), rank_->stream);
+      });
+    }
+    rank_->exchange(window_->name, std::move(sends), recvs);
+  }
+
+  // Before writes that may leave elements of their boxes untouched. Where the boxes of two ranks overlap, both
+  // remember the same old values, so that `publish` can tell who changed what.
+  void prepare(const RankBoxes& written) {
+    fetch(written);
+    overlaps_.clear();
+    for_overlaps(written, [&](int low, int high, const Box& box) {
+      if (low == rank_->index || high == rank_->index) overlaps_.push_back({low == rank_->index ? high : low, box});
+    });
+    // Copies can differ while they are undefined. The lowest rank's wins, so it is applied last.
+    std::stable_sort(overlaps_.begin(), overlaps_.end(), [](auto& a, auto& b) { return a.peer > b.peer; });
+    trade();
+    for (Overlap& o : overlaps_)
+      if (o.peer < rank_->index) copy(local(o.box), o.theirs.shaped_like(local(o.box)), rank_->stream);
+    for (Overlap& o : overlaps_) copy(o.before.shaped_like(local(o.box)), local(o.box), rank_->stream);
+    prepared_ = true;
+  }
+
+  void publish(const RankBoxes& written) {
+    if (std::exchange(prepared_, false))
+      merge();
+    else
+      for_overlaps(written, [&](int low, int high, const Box&) { conflict(low, high); });
+    for (const auto& [writer, box] : written) directory_.overwrite(box, writer, RankSet().set(writer));
+  }
+
+  // After code that every rank ran alike.
+  void replicate(const RankBoxes& written) {
+    for (const auto& [writer, box] : written)
+      if (writer == 0) directory_.overwrite(box, 0, RankSet().set());
+  }
+
+  // Writes what changed into the caller's array.
+  void store() {
+    // A slower rank may still be loading the old values.
+    if (argument_shared_ && loaded_) rank_->barrier();
+    Messages sends, recvs;
+    for (const Region& region : directory_.regions()) {
+      if (region.source == kCaller) continue;
+      const bool mine = region.source == rank_->index;
+      if (mine) copy(in_argument(region.box), local(region.box), rank_->stream);
+      if (argument_shared_) continue;
+      if (!mine) recvs.push_back({region.source, in_argument(region.box)});
+      for (int peer = 0; mine && peer < rank_->size; ++peer)
+        if (peer != rank_->index) sends.push_back({peer, local(region.box)});
+    }
+    rank_->exchange(window_->name, std::move(sends), recvs);
+  }
+
+ private:
+  struct Overlap {
+    Overlap(int peer, const Box& box) : peer(peer), box(box) {}
+    int peer;
+    Box box;
+    Buffer before{false}, theirs{false};
+  };
+
+  template <class Visit>
+  static void for_overlaps(const RankBoxes& boxes, Visit visit) {
+    for (const RankBox& a : boxes)
+      for (const RankBox& b : boxes)
+        if (a.rank < b.rank && a.box.meets(b.box)) visit(a.rank, b.rank, a.box & b.box);
+  }
+
+  [[noreturn]] void conflict(int a, int b) const {
+    throw std::runtime_error("ranks " + std::to_string(a) + " and " + std::to_string(b) + " write the same element of " +
+                             window_->name + ". Give the write a conflict resolution, as in +=, or let one rank write.");
+  }
+
+  // Gets each peer's current copy of the overlaps.
+  void trade() {
+    Messages sends, recvs;
+    for (Overlap& o : overlaps_) {
+      sends.push_back({o.peer, local(o.box)});
+      recvs.push_back({o.peer, o.theirs.shaped_like(local(o.box))});
+    }
+    rank_->exchange(window_->name, std::move(sends), recvs);
+  }
+
+  void merge() {
+    trade();
+    Buffer buffer(false);
+    const int64_t size = window_->itemsize;
+    for (Overlap& o : overlaps_) {
+      const Block window = local(o.box), mine = buffer.shaped_like(window);
+      const char *before = o.before.shaped_like(window).data, *theirs = o.theirs.shaped_like(window).data;
+      copy(mine, window, rank_->stream);
+      for (int64_t at = 0, end = mine.bytes(); at < end; at += size) {
+        if (!std::memcmp(theirs + at, before + at, size) || !std::memcmp(theirs + at, mine.data + at, size)) continue;
+        if (std::memcmp(mine.data + at, before + at, size)) conflict(rank_->index, o.peer);
+        std::memcpy(mine.data + at, theirs + at, size);
+      }
+      copy(window, mine, rank_->stream);
+    }
+    overlaps_.clear();
+  }
+
+  Block block(const void* data, bool on_gpu, const int64_t* origin, const int64_t* strides, const Box& box) const {
+    Block result{static_cast<char*>(const_cast<void*>(data)), on_gpu, window_->itemsize, box.dims, {}, {}};
+    for (int d = 0; d < box.dims; ++d) {
+      result.extents[d] = box.end[d] - box.begin[d];
+      result.strides[d] = strides[d] * window_->itemsize;
+      result.data += (box.begin[d] - origin[d]) * result.strides[d];
+    }
+    return result;
+  }
+
+  Block local(const Box& box) const {
+    return block(window_->data, window_->on_gpu, window_->origin.begin(), window_->strides.begin(), box);
+  }
+
+  Block in_argument(const Box& box) const {
+    return block(argument_, argument_on_gpu_, whole_.begin.data(), window_->global_strides.begin(), box);
+  }
+
+  Rank* rank_ = nullptr;
+  const Window* window_ = nullptr;
+  char* argument_ = nullptr;
+  bool is_argument_ = false, argument_on_gpu_ = false, argument_shared_ = false;
+  bool known_ = false, loaded_ = false, prepared_ = false;
+  Box whole_;
+  Directory directory_;
+  std::vector<Overlap> overlaps_;
+};
+
+}  // namespace shoal::ranks

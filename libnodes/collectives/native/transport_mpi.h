@@ -1,0 +1,87 @@
+// The MPI transport (see transport.h). It moves host memory only, so it needs no GPU-aware MPI.
+#pragma once
+
+#define OMPI_SKIP_MPICXX
+#define MPICH_SKIP_MPICXX
+#include <mpi.h>
+
+namespace shoal::ranks {
+
+class Transport {
+ public:
+  static constexpr bool kOnGpu = false;
+
+  Transport(int rank, int size, const void*, Stream) {
+    int started, provided, actual_rank, actual_size;
+    MPI_Initialized(&started);
+    if (!started) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    // A communicator of our own keeps the user's messages apart. Its errors stay fatal, because the code of
+    // DaCe's collectives reads no return value.
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm_);
+    MPI_Comm_set_errhandler(comm_, MPI_ERRORS_ARE_FATAL);
+    MPI_Comm_rank(comm_, &actual_rank);
+    MPI_Comm_size(comm_, &actual_size);
+    if (actual_rank != rank || actual_size != size)
+      throw std::runtime_error("MPI sees " + std::to_string(actual_size) + " ranks where " + std::to_string(size) +
+                               " were started. Put the mpicc and mpiexec of one MPI first on PATH.");
+    MPI_Barrier(comm_);
+  }
+
+  ~Transport() {
+    int finished;
+    MPI_Finalized(&finished);
+    if (!finished) MPI_Comm_free(&comm_);
+  }
+
+  void exchange(const Messages& sends, const Messages& recvs) {
+    for (const Message& message : recvs) start(MPI_Irecv, message, kExchange, requests_);
+    for (const Message& message : sends) start(MPI_Isend, message, kExchange, requests_);
+    finish(requests_);
+  }
+
+  void post(const Message& message) { start(MPI_Isend, message, kPosted, posted_); }
+
+  void receive(const Message& message) {
+    const int64_t bytes = message.block.bytes();
+    for (int64_t done = 0; done < bytes; done += kChunk) {
+      const int expected = std::min(kChunk, bytes - done);
+      int sent;
+      MPI_Status status;
+      MPI_Probe(message.peer, kPosted, comm_, &status);
+      MPI_Get_count(&status, MPI_BYTE, &sent);
+      if (sent != expected)
+        throw std::runtime_error("recv expects " + std::to_string(bytes) + " bytes, but rank " +
+                                 std::to_string(message.peer) + " sent " + std::to_string(done + sent) +
+                                 ". Give send and recv arrays of one shape and type.");
+      MPI_Recv(message.block.data + done, expected, MPI_BYTE, message.peer, kPosted, comm_, MPI_STATUS_IGNORE);
+    }
+  }
+
+  void connect_all() {}
+  void flush() {}
+  void drain() { finish(posted_); }
+  void barrier() { MPI_Barrier(comm_); }
+  int64_t handle() const { return (int64_t)comm_; }
+
+ private:
+  enum Tag { kExchange, kPosted };
+  static constexpr int64_t kChunk = int64_t(1) << 30;  // MPI counts in int
+
+  template <class Call>
+  void start(Call call, const Message& message, Tag tag, std::vector<MPI_Request>& requests) {
+    const int64_t bytes = message.block.bytes();
+    for (int64_t done = 0; done < bytes; done += kChunk)
+      call(message.block.data + done, int(std::min(kChunk, bytes - done)), MPI_BYTE, message.peer, tag, comm_,
+           &requests.emplace_back());
+  }
+
+  static void finish(std::vector<MPI_Request>& requests) {
+    for (MPI_Request& request : requests) MPI_Wait(&request, MPI_STATUS_IGNORE);
+    requests.clear();
+  }
+
+  MPI_Comm comm_;
+  std::vector<MPI_Request> requests_, posted_;
+};
+
+}  // namespace shoal::ranks

@@ -1,0 +1,160 @@
+"""Adds the nodes that move data between ranks, and shrinks each array to the window that its rank touches.
+
+Code outside multi-device maps runs on every rank, on current copies of what it reads.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import dace
+from dace import Memlet, data
+from dace.sdfg.state import ReturnBlock
+
+from libnodes import sizes
+from libnodes.collectives import Barrier, Synchronize
+from libnodes.collectives.synchronize import PEER, Box
+from transforms.multidevice import intervals, steps
+from transforms.multidevice.accesses import Access, assigned_symbols, read_by_control_flow
+from transforms.multidevice.schedule import RANK, map_of
+from transforms.multidevice.windows import Abbreviations, Window, box_around, shift
+
+#: Boxes whose sides are at most this far apart, as those of a stencil are, travel as one.
+_NEAR = 8
+
+Accesses = dict[dace.SDFGState, list[Access]]
+
+
+class Coherence:
+    """Keeps the arrays of ``sdfg`` that are named in ``ids`` coherent. ``accesses`` has those of every state."""
+
+    def __init__(self, sdfg: dace.SDFG, accesses: Accesses, ids: dict[str, int]) -> None:
+        self.sdfg, self.accesses, self.ids = sdfg, accesses, ids
+        # Every rank must take the same branches, so these are always whole, with the values of one rank.
+        self.steering = read_by_control_flow(sdfg) & ids.keys()
+
+    def add_nodes(self, results: Collection[str]) -> None:
+        """``results`` names the arrays that go back to the caller."""
+        self._add(self.sdfg.start_block, [self._fetch_whole(name) for name in sorted(self.steering)], after=False)
+        for state, accesses in self.accesses.items():
+            before: list[Synchronize] = []
+            after: list[Synchronize] = []
+            for name in sorted({access.array for access in accesses} & self.ids.keys()):
+                self._plan(name, [a for a in accesses if a.array == name], map_of(state) is not None, before, after)
+            self._add(state, before, after=False)
+            self._add(state, after, after=True)
+        for block, after_block in self._exits():
+            self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
+
+    def _plan(self, name: str, accesses: list[Access], is_spread: bool, before: list, after: list) -> None:
+        reads = [access for access in accesses if not access.writes]
+        writes = [access for access in accesses if access.writes]
+        with_gaps = [access for access in writes if not access.exact]
+        if needed := reads if is_spread else reads + with_gaps:
+            before.append(self._node("fetch", name, _joined(needed)))
+        if is_spread and with_gaps:
+            before.append(self._node("prepare", name, writes))
+        if not writes:
+            return
+        if is_spread:
+            after.append(self._node("publish", name, writes))
+        elif name in self.steering:
+            after.append(
+                self._node("publish", name, [replace(a, conditions=(*a.conditions, 1 - PEER)) for a in writes])
+            )
+        else:
+            after.append(self._node("replicate", name, writes))
+        if name in self.steering:
+            after.append(self._fetch_whole(name))
+
+    def _fetch_whole(self, name: str) -> Synchronize:
+        return self._node("fetch", name, [Access(name, False, (None,) * len(self.sdfg.arrays[name].shape))])
+
+    def _node(self, action: str, name: str, accesses: Sequence[Access]) -> Synchronize:
+        desc = self.sdfg.arrays[name]
+        offset = desc.offset if isinstance(desc, data.Array) else [0]
+        boxes: list[Box] = []
+        for access in accesses:
+            dims = zip(access.box, desc.shape, offset, strict=True)
+            first, last = zip(*((dim[0] + by, dim[1] + by) if dim else (0, n - 1) for dim, n, by in dims), strict=True)
+            boxes.append((first, last, access.conditions))
+        return Synchronize(action, name, self.ids[name], desc, list(dict.fromkeys(boxes)))
+
+    def _add(self, block: dace.SDFGState, nodes: Sequence[Synchronize], after: bool) -> None:
+        """Chains ``nodes`` in a new state. All ranks must run them in one order, also with different builds."""
+        if not nodes:
+            return
+        state, previous = steps.state_after(block) if after else steps.state_before(block), None
+        for node in nodes:
+            desc = self.sdfg.arrays[node.array]
+            if "_in" in node.in_connectors:
+                state.add_edge(state.add_read(node.array), None, node, "_in", Memlet.from_array(node.array, desc))
+            if previous is not None:
+                state.add_nedge(previous, node, Memlet())
+            previous = state.add_write(node.array)
+            state.add_edge(node, "_out", previous, None, Memlet.from_array(node.array, desc)).data.dynamic = True
+
+    def _exits(self) -> list[tuple[dace.SDFGState, bool]]:
+        """The blocks at which the program ends, and whether it ends after or before each."""
+        sdfg = self.sdfg
+        for block in sdfg.nodes():
+            if len(edges := sdfg.out_edges(block)) == 1 and not edges[0].data.is_unconditional():
+                otherwise = dace.InterstateEdge(f"not ({edges[0].data.condition.as_string})")
+                sdfg.add_edge(block, sdfg.add_state(), otherwise)
+        returns = [(block, False) for block in sdfg.all_control_flow_blocks() if isinstance(block, ReturnBlock)]
+        return returns + [(block, True) for block in sdfg.sink_nodes() if not isinstance(block, ReturnBlock)]
+
+    def shrink(self, names: Abbreviations) -> None:
+        """Cuts each array down to a window. The multi-device maps must already be gone."""
+        changing = assigned_symbols(self.sdfg).keys()
+        synchronizers = [(n, s) for s in self.sdfg.states() for n in s.nodes() if isinstance(n, Synchronize)]
+        for name in sorted(self.ids.keys() - self.steering):
+            desc = self.sdfg.arrays[name]
+            accesses = [access for found in self.accesses.values() for access in found if access.array == name]
+            if not accesses or sizes.names(*desc.shape) & changing:
+                continue
+            box = [dim if dim and _is_own(sizes.names(*dim), changing) else None for dim in box_around(desc, accesses)]
+            if not any(box):
+                continue
+            ends = [dim and tuple(sizes.substitute(end, {PEER.name: RANK}) for end in dim) for dim in box]
+            window = Window.of(desc, ends).shortened(desc, names)
+            self.sdfg.arrays[name] = window.descriptor(desc)
+            if desc.storage == dace.StorageType.Register:
+                self.sdfg.arrays[name].storage = dace.StorageType.Default
+            shift(self.sdfg, name, window.origin)
+            for node, state in synchronizers:
+                if node.array == name:
+                    node.origin = window.origin
+                    for edge in state.all_edges(node):
+                        if not edge.data.is_empty():
+                            edge.data.subset = dace.subsets.Range.from_array(self.sdfg.arrays[name])
+
+
+def _is_own(symbols: set[str], changing: Collection[str]) -> bool:
+    """Whether an interval differs from rank to rank, but not during a call."""
+    return PEER.name in symbols and not symbols.intersection(changing)
+
+
+def _joined(accesses: Sequence[Access]) -> list[Access]:
+    joined: list[Access] = []
+    for access in accesses:
+        for at, other in enumerate(joined):
+            if access.conditions == other.conditions and all(map(_are_near, access.box, other.box)):
+                joined[at] = replace(other, box=tuple(map(intervals.hull, zip(access.box, other.box, strict=True))))
+                break
+        else:
+            joined.append(access)
+    return joined
+
+
+def _are_near(a: intervals.Interval | None, b: intervals.Interval | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return all(gap is not None and abs(gap) <= _NEAR for gap in map(intervals.static_difference, a, b))
+
+
+def add_barriers(accesses: Accesses, arrays: Collection[str]) -> None:
+    """Orders the ranks' accesses to ``arrays``, which lie in memory that all of them reach."""
+    written = {access.array for found in accesses.values() for access in found if access.writes}.intersection(arrays)
+    for state, found in accesses.items():
+        if any(access.array in written for access in found):
+            steps.state_before(state).add_node(Barrier())

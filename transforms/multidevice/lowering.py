@@ -1,0 +1,180 @@
+"""Turns a program with multi-device maps into the program that each rank runs."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import dace
+from dace import data, properties
+
+from libnodes import sizes
+from libnodes.collectives import RANKS, Collective, Send
+from libnodes.collectives.messages import Message
+from libnodes.errors import InputError
+from libnodes.operator import is_constant
+from libnodes.sizes import Size
+from transforms.base import Pass
+from transforms.multidevice import dissolve, local_copies, partials, steps
+from transforms.multidevice.accesses import Footprints, assigned_symbols, read_by_control_flow
+from transforms.multidevice.coherence import Accesses, Coherence, add_barriers
+from transforms.multidevice.schedule import RANK, map_of, multidevice_maps
+from transforms.multidevice.validation import validate_multidevice
+from transforms.multidevice.windows import Abbreviations
+
+_TABLES_OF_SIZES = ("scratch", "derived")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The iterations of a multi-device map, which the ranks must be able to run."""
+
+    label: str
+    first: Size
+    last: Size
+    step: int
+    #: Whether the map has a collective, so that every rank must run it.
+    has_collective: bool
+    #: Whether its iterations talk to each other, so that they cannot run one after another.
+    communicates: bool
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What a launcher must know of a lowered program."""
+
+    #: The arguments that the ranks load and store themselves, and the number that stands for each.
+    windowed: dict[str, int] = field(default_factory=dict)
+    #: The arrays that all ranks must reach in one place.
+    shared: tuple[str, ...] = ()
+    #: The bytes of those of them that were transients, and have become arguments.
+    scratch: dict[str, Size] = field(default_factory=dict)
+    #: Symbols that the program takes, in terms of ``__rank``, the others that it takes, and those before them here.
+    derived: dict[str, Size] = field(default_factory=dict)
+    maps: tuple[Spread, ...] = ()
+    sends_messages: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        maps = [vars(m) | {"first": sizes.to_json(m.first), "last": sizes.to_json(m.last)} for m in self.maps]
+        tables = {key: {n: sizes.to_json(size) for n, size in vars(self)[key].items()} for key in _TABLES_OF_SIZES}
+        return vars(self) | tables | {"maps": maps}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Lowered":
+        maps = (Spread(**m | {end: sizes.from_json(m[end]) for end in ("first", "last")}) for m in stored["maps"])
+        tables = {key: {n: sizes.from_json(size) for n, size in stored[key].items()} for key in _TABLES_OF_SIZES}
+        fields: dict[str, Any] = {**stored, **tables, "maps": tuple(maps), "shared": tuple(stored["shared"])}
+        return cls(**fields)
+
+
+@properties.make_properties
+class LowerMultidevice(Pass):
+    """Replaces each multi-device map by one rank's iteration, and adds the nodes that move data between ranks.
+
+    Afterwards the symbols ``__rank`` and ``num_ranks`` say which rank runs, and each array that the ranks share out
+    is a transient that holds only that rank's window. For a single rank the iterations run one after another, and
+    the arguments stay as they are.
+    """
+
+    ranks = properties.Property(dtype=int, default=1, desc="The number of ranks")
+    window_inputs = properties.Property(
+        dtype=bool, default=False, desc="Give inputs windows too, because the ranks cannot read them where they lie"
+    )
+
+    def __init__(self, ranks: int = 1, window_inputs: bool = False) -> None:
+        self.ranks, self.window_inputs = ranks, window_inputs
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        return len(self.lower(sdfg).maps)
+
+    def lower(self, sdfg: dace.SDFG) -> Lowered:
+        """Raises InputError if the program is not valid, as :func:`validate_multidevice` does."""
+        validate_multidevice(sdfg)
+        if self.ranks == 1 and not multidevice_maps(sdfg):
+            return Lowered()
+        for nested in sdfg.all_sdfgs_recursive():
+            local_copies.remove_local_copies(nested)
+        steps.inline_holders(sdfg)
+        steps.make_zeroing_explicit(sdfg)
+        steps.isolate(sdfg)
+        spread = {state: entry for state in sdfg.states() if (entry := map_of(state))}
+        maps = tuple(_spread(state, entry) for state, entry in spread.items())
+        sends = any(isinstance(node, Send) for node, _ in sdfg.all_nodes_recursive())
+
+        lowered = Lowered()
+        if self.ranks == 1:
+            for state, entry in spread.items():
+                dissolve.keep_all_iterations(state, entry)
+            if RANKS.name in sdfg.symbols:
+                for state in sdfg.states():
+                    dissolve.substitute(state, RANKS.name, 1)
+                sdfg.replace_dict({RANKS.name: "1"}, replace_keys=False)
+                sdfg.remove_symbol(RANKS.name)
+        else:
+            lowered = self._lower(sdfg, spread)
+        sdfg.reset_cfg_list()
+        dace.sdfg.utils.set_nested_sdfg_parent_references(sdfg)
+        return replace(lowered, maps=maps, sends_messages=sends)
+
+    def _lower(self, sdfg: dace.SDFG, spread: dict) -> Lowered:
+        for symbol in (RANK, RANKS):
+            sdfg.symbols.setdefault(symbol.name, symbol.dtype)
+        # An array that is used only inside multi-device maps belongs to each rank alone.
+        outer = {node.data for state in sdfg.states() for node in state.data_nodes() if not state.entry_node(node)}
+        outer |= {name for name, desc in sdfg.arrays.items() if not desc.transient}
+        names = Abbreviations(sdfg, assigned_symbols(sdfg))
+        for state in spread:
+            partials.add_partials(state, outer, names)
+
+        footprints = Footprints(sdfg)
+        accesses = {state: [a for a in footprints.of_state(state) if a.array in outer] for state in sdfg.states()}
+        written = {access.array for found in accesses.values() for access in found if access.writes}
+        split = {access.array for state in spread for access in accesses[state] if access.writes}
+        shared = _shared(sdfg, accesses, spread)
+        arguments = {name for name, desc in sdfg.arrays.items() if isinstance(desc, data.Array) and not desc.transient}
+        inputs = {name for name in arguments if self.window_inputs and not is_constant(sdfg.arrays[name])}
+        tracked = (split | inputs | (written & (arguments | read_by_control_flow(sdfg)))) - set(shared)
+        ids = {name: number for number, name in enumerate(sorted(tracked))}
+
+        coherence = Coherence(sdfg, accesses, ids)
+        coherence.add_nodes(results=tracked & arguments & written)
+        add_barriers(accesses, shared)
+        for name in tracked & arguments:
+            sdfg.arrays[name].transient, sdfg.arrays[name].lifetime = True, dace.AllocationLifetime.Scope
+        scratch = {n: sdfg.arrays[n].total_size * sdfg.arrays[n].dtype.bytes for n in shared if n not in arguments}
+        for name in shared:
+            sdfg.arrays[name].transient = False
+        for state, entry in spread.items():
+            dissolve.keep_own_iteration(state, entry, self.ranks)
+        coherence.shrink(names)
+        for name in tracked:
+            if name.startswith("__return"):  # DaCe allows no transient of that name
+                sdfg.replace(name, dace.utils.find_new_name(f"window{name}", sdfg.arrays))
+        sdfg.arg_names = [name for name in sdfg.arg_names if name not in tracked]
+        return Lowered(
+            {name: number for name, number in ids.items() if name in arguments}, shared, scratch, names.values
+        )
+
+
+def _spread(state: dace.SDFGState, entry: dace.nodes.MapEntry) -> Spread:
+    first, last, step = map(sizes.plain, entry.map.range[0])
+    if changing := sizes.names(first, last) & assigned_symbols(state.sdfg).keys():
+        raise InputError(
+            f"The range of the multi-device map {entry.label} depends on {min(changing)}, which changes during a call. "
+            "Let it run over all ranks, and put a condition inside."
+        )
+    inside = [node for node, _ in state.all_nodes_recursive()]
+    has_collective = any(isinstance(node, Collective) for node in inside)
+    return Spread(
+        entry.label, first, last, step, has_collective, has_collective or any(isinstance(n, Message) for n in inside)
+    )
+
+
+def _shared(sdfg: dace.SDFG, accesses: Accesses, spread: dict) -> tuple[str, ...]:
+    """The arrays that are marked for peer access, but for those that every rank writes alike or branches on."""
+    replicated = {a.array for state, found in accesses.items() for a in found if a.writes and state not in spread}
+    excluded, changing = replicated | read_by_control_flow(sdfg), assigned_symbols(sdfg).keys()
+    return tuple(
+        name
+        for name, desc in sdfg.arrays.items()
+        if local_copies.PEER_ACCESS in desc.location and name not in excluded and not is_constant(desc)
+        if not isinstance(desc, data.View) and not sizes.names(*desc.shape) & changing
+    )

@@ -1,0 +1,147 @@
+"""Turns conflicting writes of different ranks into a partial result per rank, a collective and a fold.
+
+The fold goes into the array's old values once, so those count once, whatever the number of ranks.
+"""
+
+import copy
+import math
+from typing import Any
+
+import dace
+from dace import Memlet, data, subsets
+from dace.sdfg import nodes
+from dace.sdfg.state import LoopRegion
+
+from libnodes import sizes
+from libnodes.collectives import RANKS, Collective
+from libnodes.collectives.synchronize import PEER
+from libnodes.errors import InputError
+from libnodes.sizes import Size
+from transforms.multidevice import conflicts, steps
+from transforms.multidevice.accesses import Footprints, branch
+from transforms.multidevice.conflicts import Resolution
+from transforms.multidevice.intervals import Interval
+from transforms.multidevice.validation import are_apart
+from transforms.multidevice.windows import Abbreviations, Window, box_around, redirect
+
+
+def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) -> None:
+    """Treats the arrays named in ``shared``, in a state that holds one multi-device map and nothing else."""
+    sdfg, accesses = state.sdfg, Footprints(state.sdfg).of_state(state)
+    for name in sorted({access.array for access in accesses if access.wcr} & shared):
+        writes = [access for access in accesses if access.array == name and access.writes]
+        if are_apart(writes):
+            continue
+        desc, wcr = sdfg.arrays[name], writes[0].wcr
+        resolution = conflicts.resolve(wcr, desc.dtype) if wcr else None
+        if resolution is None or any(access.wcr != wcr for access in writes):
+            raise InputError(f"Ranks write to {name} in ways that cannot be combined. Split a dimension of {name}.")
+        box = [_for_all_ranks(dim, extent) for dim, extent in zip(box_around(desc, writes), desc.shape, strict=True)]
+        window = Window.of(desc, box).shortened(desc, names)
+        partial = _add_buffer(sdfg, f"{name}_partial", window, resolution.dtype)
+        for edge in dict.fromkeys(access.edge for access in writes):
+            _write_to_partial(state, edge, partial, window, resolution)
+        steps.fill(steps.state_before(state), partial, _literal(resolution))
+        _combine(state, name, partial, window, resolution)
+
+
+def _for_all_ranks(interval: Interval | None, extent: Size) -> Interval | None:
+    if interval is None or PEER.name in sizes.names(*interval):
+        return None
+    if interval[0] == 0 and sizes.same(interval[1], extent - 1):
+        return None
+    return sizes.maximum(interval[0], 0), sizes.minimum(interval[1], extent - 1)
+
+
+def _add_buffer(sdfg: dace.SDFG, name: str, window: Window, dtype: dace.typeclass) -> str:
+    desc = data.Array(dtype, window.shape, True, strides=window.strides, total_size=window.total_size)
+    return sdfg.add_datadesc(name.lstrip("_"), desc, find_new_name=True)
+
+
+def _literal(resolution: Resolution) -> str:
+    start = resolution.start
+    if isinstance(start, float) and math.isinf(start):
+        return "math.inf" if start > 0 else "-math.inf"
+    if start == -(2**63):  # C++ has no such literal
+        return f"({start + 1} - 1)"
+    return f"dace.uint64(-{2**64 - start})" if start >= 2**63 else repr(start)
+
+
+def _write_to_partial(state: dace.SDFGState, edge: Any, partial: str, window: Window, resolution: Resolution) -> None:
+    node = edge.dst
+    if state.entry_node(node) is not None:
+        raise InputError(f"{node.data} is written with a conflict resolution inside a multi-device map, not out of it.")
+    _retype(state, edge, resolution)
+    redirect(state, edge, True, node.data, partial, window.origin)
+    node.data = partial
+
+
+def _retype(state: dace.SDFGState, edge: Any, resolution: Resolution) -> None:
+    """Gives everything that writes through ``edge`` the type and the resolution of the partial result."""
+    for current in branch(state, edge, writes=True):
+        writer, sdfg = current.src, state.sdfg
+        if current.data.wcr:
+            current.data.wcr = resolution.accumulate
+        behind: list[tuple[dace.SDFGState, nodes.AccessNode]] = []
+        if isinstance(writer, nodes.NestedSDFG):
+            behind = [(s, n) for s in writer.sdfg.states() for n in s.data_nodes() if n.data == current.src_conn]
+            if any(not read.data.is_empty() for s, n in behind for read in s.out_edges(n)):
+                raise InputError(
+                    f"{edge.dst.data} is read in the same map in which ranks add to it. Split it into two maps."
+                )
+            _drop_input(state, writer, current.src_conn)
+        elif isinstance(writer, nodes.AccessNode) and isinstance(writer.desc(sdfg), data.View):
+            writer.desc(sdfg).dtype = resolution.dtype
+            behind = [(state, writer)]
+        elif isinstance(writer, nodes.Tasklet) and resolution.op is None:
+            writer.out_connectors[current.src_conn] = dace.typeclass(None)
+        for inner_state, node in behind:
+            for inner in inner_state.in_edges(node):
+                _retype(inner_state, inner, resolution)
+
+
+def _drop_input(state: dace.SDFGState, node: nodes.NestedSDFG, connector: str) -> None:
+    """DaCe's frontend may connect an array that is only added to as an input too."""
+    for edge in list(state.in_edges_by_connector(node, connector)):
+        scope = state.entry_node(node)
+        state.remove_memlet_path(edge)
+        if scope is not None and state.in_degree(node) == 0:
+            state.add_nedge(scope, node, Memlet())
+
+
+def _combine(state: dace.SDFGState, name: str, partial: str, window: Window, resolution: Resolution) -> None:
+    sdfg, shape = state.sdfg, window.shape
+    sdfg.symbols.setdefault(RANKS.name, RANKS.dtype)
+    if resolution.op:
+        collective = Collective("allreduce", shape, op=resolution.op)
+    else:
+        collective = Collective("allgather", shape, concat_axis=0)
+    total, total_desc = sdfg.add_transient(
+        f"{partial}_all", collective.result_shape, resolution.dtype, find_new_name=True
+    )
+    talk = steps.state_after(state)
+    talk.add_edge(talk.add_read(partial), None, collective, "_in", Memlet.from_array(partial, sdfg.arrays[partial]))
+    talk.add_edge(collective, "_out", talk.add_write(total), None, Memlet.from_array(total, total_desc))
+
+    ranges, at = steps.every_index(shape)
+    source, fold = list(at), steps.state_after(talk)
+    if not resolution.op:
+        peer = sdfg.add_symbol("_from", dace.int64, find_new_name=True)
+        loop = LoopRegion(f"fold_{total}", f"{peer} < {RANKS}", peer, f"{peer} = 0", f"{peer} = {peer} + 1")
+        graph = talk.parent_graph
+        graph.add_node(loop, ensure_unique_name=True)
+        graph.remove_edge(graph.out_edges(talk)[0])
+        graph.add_edge(talk, loop, dace.InterstateEdge())
+        graph.add_edge(loop, fold, dace.InterstateEdge())
+        source[0] += sizes.symbol(peer) * shape[0]
+        fold = loop.add_state(is_start_block=True)
+    target = subsets.Range.from_indices([index + first for index, first in zip(at, window.origin, strict=True)])
+    folded = conflicts.applied(resolution.combine, sdfg.arrays[name].dtype, "_old", "_x")
+    fold.add_mapped_tasklet(
+        "fold",
+        ranges,
+        {"_x": Memlet(data=total, subset=subsets.Range.from_indices(source)), "_old": Memlet(data=name, subset=target)},
+        f"_y = _old\nif _x != {_literal(resolution)}:\n    _y = {folded}",
+        {"_y": Memlet(data=name, subset=copy.deepcopy(target))},
+        external_edges=True,
+    )

@@ -1,0 +1,94 @@
+"""The transformation that spreads a map or an operator over the ranks."""
+
+from typing import Any
+
+import dace
+from dace import properties
+from dace.sdfg import nodes
+from dace.sdfg import utils as sdfg_utils
+from dace.transformation import transformation
+
+from libnodes import sizes
+from libnodes.collectives import RANKS
+from libnodes.errors import InputError
+from libnodes.operator import Operator
+from transforms.multidevice import tile_map, tile_operator
+from transforms.multidevice.schedule import enclosing_scopes
+from transforms.multidevice.tiles import Tiling
+
+
+@properties.make_properties
+@transformation.explicit_cf_compatible
+class GPUMultiTransformMap(transformation.SingleStateTransformation):
+    """Splits one dimension of a map, or one axis of an operator, over the ranks of a ``GPU_Multidevice`` map.
+
+    Each rank's slice and halo follow from the memlets. The result runs on CPU ranks as well as on GPUs.
+    """
+
+    map_entry = transformation.PatternNode(nodes.MapEntry)
+    operator = transformation.PatternNode(Operator)
+
+    number_of_gpus = properties.Property(
+        dtype=int, default=None, allow_none=True, desc="The number of ranks. None leaves it to the list of devices"
+    )
+    dim_idx = properties.Property(
+        dtype=int,
+        default=None,
+        allow_none=True,
+        desc="The dimension to split; negative counts from the end. None takes the first that is longer than one",
+    )
+    skip_scalar = properties.Property(dtype=bool, default=True, desc="Make no local copies of single values")
+    new_dim_prefix = properties.Property(dtype=str, default="gpu", desc="Prefix of the new map's parameter")
+    new_transient_prefix = properties.Property(dtype=str, default="gpu_multi", desc="Prefix of the local copies")
+    use_p2p = properties.Property(dtype=bool, default=False, desc="Reach arrays where they lie, with no local copy")
+
+    @classmethod
+    def expressions(cls) -> list:
+        return [sdfg_utils.node_path_graph(cls.map_entry), sdfg_utils.node_path_graph(cls.operator)]
+
+    @staticmethod
+    def annotates_memlets() -> bool:
+        return True
+
+    @classmethod
+    def explain(cls, sdfg: dace.SDFG, **options: Any) -> dict[nodes.Node, str | None]:
+        """For each map and library node of ``sdfg``, why this cannot apply with ``options``, or None if it can."""
+        match = cls()
+        for name, value in options.items():
+            if name not in cls.__properties__:
+                raise InputError(f"{cls.__name__} has no option {name!r}.")
+            setattr(match, name, value)
+        found = sdfg.all_nodes_recursive()
+        return {n: match._obstacle(state, n) for n, state in found if isinstance(n, nodes.MapEntry | nodes.LibraryNode)}
+
+    def can_be_applied(self, graph: dace.SDFGState, expr_index: int, sdfg: dace.SDFG, permissive: bool = False) -> bool:
+        try:
+            return self._obstacle(graph, self.operator if expr_index else self.map_entry) is None
+        except InputError:  # DaCe would only print a bad option here, so `apply` raises it
+            return True
+
+    def apply(self, graph: dace.SDFGState, sdfg: dace.SDFG) -> nodes.MapEntry:
+        """Gives the entry of the new multi-device map."""
+        if self.expr_index:
+            return tile_operator.tile(graph, self.operator, self._tiling())
+        return tile_map.tile(graph, self.map_entry, self._tiling())
+
+    def _tiling(self) -> Tiling:
+        if self.number_of_gpus is not None and self.number_of_gpus < 1:
+            raise InputError(f"number_of_gpus must be at least 1, not {self.number_of_gpus}.")
+        for prefix in (self.new_dim_prefix, self.new_transient_prefix):
+            if not dace.dtypes.validate_name(prefix):
+                raise InputError(f"The prefix {prefix!r} is not an identifier.")
+        ranks = RANKS if self.number_of_gpus is None else sizes.plain(self.number_of_gpus)
+        return Tiling(
+            ranks, self.dim_idx, self.new_dim_prefix, self.new_transient_prefix, self.skip_scalar, self.use_p2p
+        )
+
+    def _obstacle(self, state: dace.SDFGState, node: nodes.Node) -> str | None:
+        if outer := next(enclosing_scopes(state, node), None):
+            return f"it is inside the map {outer.label}"
+        if isinstance(node, nodes.MapEntry):
+            return tile_map.obstacle(state, node, self._tiling())
+        if isinstance(node, Operator):
+            return tile_operator.obstacle(state, node, self._tiling())
+        return "it states no iteration space. Expand it into maps first, with sdfg.expand_library_nodes()"
