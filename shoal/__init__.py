@@ -7,5 +7,6 @@ _shadowing.check()
 from libnodes.errors import Error  # noqa: E402
 from shoal._compile import compile  # noqa: E402
 from shoal._program import Program  # noqa: E402
+from shoal._sdfg_program import SdfgProgram  # noqa: E402
 
-__all__ = ["Error", "Program", "compile"]
+__all__ = ["Error", "Program", "SdfgProgram", "compile"]

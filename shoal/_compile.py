@@ -1,9 +1,12 @@
 """``shoal.compile``."""
 
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import dace
 import numpy as np
+from dace.frontend.python.parser import DaceProgram
 from dace.transformation.pass_pipeline import Pass
 
 from libnodes.errors import InputError
@@ -13,6 +16,9 @@ from shoal._compiled_model import CompiledModel
 from shoal._model_builder import ModelBuilder
 from shoal._program import Program
 from shoal._progress import reporting
+from shoal._sdfg_program import SdfgProgram
+from shoal._spread_builder import SpreadBuilder
+from shoal._spread_model import SpreadModel
 
 
 def compile(
@@ -22,35 +28,48 @@ def compile(
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+    timeout: float = 300.0,
     progress: bool | None = None,
-) -> Program:
-    """Compiles a model to native code, or takes it from the cache.
+) -> Any:
+    """Compiles a model or a DaCe program to native code, or takes it from the cache.
 
-    :param source: The path of an ONNX file, its bytes, an ``onnx.ModelProto``, or what ``import_onnx`` returned.
-        It is not changed.
-    :param devices: ``"cpu"``, ``"cuda"``, ``"cuda:1"``, a GPU's number, or a CuPy or torch device. The default is the
-        first GPU if there is one, else the CPU.
+    :param source: The path of an ONNX file, its bytes, an ``onnx.ModelProto``, what ``import_onnx`` returned, a
+        ``dace.SDFG`` or a ``@dace.program``. It is not changed.
+    :param devices: ``"cpu"``, ``"cuda"``, ``"cuda:1"``, a GPU's number, a CuPy or torch device, or a list with one
+        of those for each rank. Entries may repeat. The default is the first GPU if there is one, else the CPU.
     :param precision: ``"tf32"``, ``"fp16"`` or ``"bf16"`` for convolutions and matrix products. The default keeps the
         model's own types, as inputs and outputs always do.
     :param shapes: Fixes open dimensions, as ``{input name: shape}``. None in a shape leaves that dimension open.
     :param passes: A function that takes the list of default passes and gives the ones to run.
+    :param timeout: The seconds that a rank may wait for another before the call fails.
     :param progress: Whether to show the steps on standard error. The default shows them on a terminal only.
+    :return: A :class:`Program` for a model, and an :class:`SdfgProgram` for a DaCe program.
     :raises shoal.Error: If the model or an argument cannot be used, or the machine lacks a tool or a device.
     """
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
+    if isinstance(source, dace.SDFG | DaceProgram):
+        for name, value in {"precision": precision, "shapes": shapes, "passes": passes}.items():
+            if value is not None:
+                raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
+        with reporting(progress) as report:
+            return SdfgProgram(source, _devices.parse(devices), timeout, report)
     if not isinstance(source, Model) and not loading.is_source(source):
-        raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, or the path of one.")
+        raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, its path, or an SDFG.")
     if shapes is not None and (isinstance(source, Model) or not isinstance(shapes, Mapping)):
         raise InputError("`shapes` must be a dict by input name. For an imported model, give it to import_onnx.")
     if passes is not None and not callable(passes):
         raise InputError("`passes` must be a function that takes the list of default passes and gives the ones to run.")
-    device, *others = _devices.parse(devices)
-    if others:
-        raise InputError("A model runs on one device. Name just one.")
+    ranks = _devices.parse(devices)
+    device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
     source = source if isinstance(source, Model) else loading.frozen(source)
     builder = ModelBuilder(source, device.architecture(), precision, shapes and dict(shapes), passes)
+    spread = SpreadBuilder(builder, ranks)
 
     def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
         with reporting(progress) as report:
+            if len(ranks) > 1:
+                return SpreadModel(spread.folder(values, overridden, report), ranks, timeout)
             return CompiledModel(builder.folder(values, overridden, report), device)
 
     return Program(build)

@@ -1,14 +1,19 @@
 """``shoal demo``: compiles the sample network, and compares it with the same network written in NumPy."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from libnodes import toolchain
+from libnodes.collectives import mpi
+from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
+from shoal import _devices
 from shoal._compile import compile
+from transforms import GPUMultiTransformMap
 
 TOLERANCE = 1e-4
 
@@ -37,12 +42,22 @@ def reference(weights: Mapping[str, np.ndarray], images: np.ndarray) -> np.ndarr
 
 
 def run(devices: Any) -> bool:
-    """Prints how the comparison went at two batch sizes, and says whether both agree."""
+    """Prints how the comparison went on the first device, and split over several ranks. Says whether all agree."""
     model, weights = residual_network()
-    agrees, start = True, time.perf_counter()
-    with compile(model, devices=devices) as program:
-        seconds = time.perf_counter() - start
-        print(f"Compiled a residual network of {len(model.graph.node)} nodes for {devices} in {seconds:.1f} s.")
+    first, *others = ranks = _devices.parse(devices)
+    agrees = _compare(model, weights, [first], f"a residual network of {len(model.graph.node)} nodes")
+    if not others and not (toolchain.NCCL.find() if first.is_gpu else mpi.find()):
+        print(f"Two ranks were not tried. {toolchain.NCCL.remedy if first.is_gpu else mpi.REMEDY}.")
+        return agrees
+    split = import_onnx(model)
+    count = split.sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    return _compare(split, weights, ranks if others else [first] * 2, f"it with {count} operators split") and agrees
+
+
+def _compare(model: Any, weights: Mapping[str, np.ndarray], devices: Sequence[_devices.Device], what: str) -> bool:
+    agrees, start, names = True, time.perf_counter(), ",".join(map(str, devices))
+    with compile(model, devices=names) as program:
+        print(f"Compiled {what} for {names} in {time.perf_counter() - start:.1f} s.")
         for batch in (1, 5):
             images = np.random.default_rng(batch).standard_normal((batch, 3, 32, 32), np.float32)
             expected = reference(weights, images)

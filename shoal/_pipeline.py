@@ -22,6 +22,7 @@ def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, preci
         transforms.LayOutMatrices(),
         transforms.FoldConstants(weights),
         transforms.FuseElementwise(),
+        transforms.LowerMultidevice(),
         transforms.MakeViews(),
         *([transforms.Offload()] if on_gpu else []),
         transforms.ExpandStages(),

@@ -1,0 +1,215 @@
+"""Starts the processes of local ranks, talks to them, and sees to it that none outlives its launcher."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from libnodes.collectives.mpi import Mpi
+from libnodes.errors import InputError, MachineError
+from shoal._ranks import channel, watch
+
+#: Seconds that ranks may take to start. Loading CUDA from a slow file system can take minutes.
+_START_TIMEOUT = 600.0
+#: Seconds that an mpiexec gets to end its ranks, and that killed ranks get to give back their GPUs.
+_GRACE, _TEARDOWN = 4.0, 30.0
+
+_live: "weakref.WeakSet[Processes]" = weakref.WeakSet()
+
+
+class Processes:
+    """One process for each of ``names``. With ``mpi``, they form an MPI job. Any failure ends them all.
+
+    Their parent is Open MPI's mpiexec, or else :func:`shoal._ranks.worker.supervise`. Neither runs the user's script.
+    """
+
+    def __init__(self, names: Sequence[str], mpi: Mpi | None, environment: Mapping[str, str]) -> None:
+        self.names, self.pids = names, list[int]()
+        self._channels: list[socket.socket] = []
+        self._control: socket.socket | None = None
+        self._sockets: list[socket.socket] = []
+        self._children: list[subprocess.Popen] = []
+        self._gone: list[int] = []
+        self._finalizer = weakref.finalize(self, _end, self._sockets, self._children, bool(mpi and mpi.is_open_mpi))
+        _live.add(self)
+        try:
+            if mpi and mpi.is_open_mpi:
+                self._start_through(mpi.mpiexec, environment)
+            else:
+                self._start_directly(environment, with_pmi=mpi is not None)
+        except BaseException:
+            self.close()
+            raise
+        self._rank_of = {connection.fileno(): rank for rank, connection in enumerate(self._channels)}
+        self._poll = select.poll()
+        for connection in self._channels:
+            self._poll.register(connection, select.POLLIN)
+        if self._control is None:
+            threading.Thread(target=_note_first_gone, args=(self._rank_of, self._gone), daemon=True).start()
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _spawn(self, launcher: list[str], call: str, environment: Mapping[str, str], files: Sequence[int] = ()) -> None:
+        path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+        code = f"import sys; sys.path[:] = {path!r}; from shoal._ranks import worker; worker.{call}"
+        command = [*launcher, sys.executable, "-c", code]
+        # In a session of its own, a rank does not see the terminal's Ctrl-C. The launcher ends it.
+        options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "pass_fds": files, "start_new_session": True}
+        try:
+            self._children.append(
+                subprocess.Popen(command, env={**environment, "OPENBLAS_NUM_THREADS": "1"}, **options)
+            )
+        except OSError as error:
+            raise MachineError(f"Cannot start the ranks with {command[0]}: {error}.") from error
+
+    def _start_directly(self, environment: Mapping[str, str], with_pmi: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            files = []
+            for _ in range(len(self.names) + 1):
+                ours, theirs = channel.pair()
+                self._sockets.append(ours)
+                files.append(stack.enter_context(theirs).fileno())
+            self._spawn([], f"supervise({files[0]}, {files[1:]}, {with_pmi})", environment, files)
+        self._control, *self._channels = self._sockets
+        if not _is_readable(self._control, _START_TIMEOUT) or not (started := channel.receive(self._control)[0]):
+            raise MachineError(f"{sys.executable} did not start the ranks. Its own message, if any, is above.")
+        self.pids = started["pids"]
+
+    def _start_through(self, mpiexec: str, environment: Mapping[str, str]) -> None:
+        count, arrived = len(self.names), dict[int, tuple[socket.socket, int]]()
+        listener, name = channel.listen(count)
+        options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root", "--quiet", "--host", "localhost"]
+        with listener:
+            listener.settimeout(watch.INTERVAL)
+            self._spawn([mpiexec, *options, "-n", str(count)], f"join({name!r})", environment)
+            deadline = time.monotonic() + _START_TIMEOUT
+            while len(arrived) < count:
+                if self._children[0].poll() is not None or time.monotonic() > deadline:
+                    raise MachineError(f"{mpiexec} did not start {count} ranks. Its own message, if any, is above.")
+                with contextlib.suppress(TimeoutError):
+                    connection, _ = listener.accept()
+                    if (pid := channel.peer_process(connection)) is None:
+                        connection.close()
+                        continue
+                    self._sockets.append(connection)
+                    if (hello := channel.receive(connection)[0]) is not None:
+                        arrived[hello["rank"]] = (connection, pid)
+        self._channels = [arrived[rank][0] for rank in range(count)]
+        self.pids = [arrived[rank][1] for rank in range(count)]
+
+    def ask(self, messages: Sequence[dict[str, Any]], files: Sequence[int] = ()) -> list[Any]:
+        """Sends each rank its message, and gives the replies in the same order."""
+        deadline = time.monotonic() + _START_TIMEOUT
+
+        def overdue() -> str | None:
+            return f"The ranks were not ready after {_START_TIMEOUT:g} s." if time.monotonic() > deadline else None
+
+        replies = self._exchange(lambda rank, connection: channel.send(connection, messages[rank], files), overdue)
+        return [replies[rank] for rank in range(len(messages))]
+
+    def run(self, scalars: bytes, stuck: Callable[[], str | None]) -> None:
+        """Lets every rank run its program. ``stuck`` is asked now and then for a reason to give up."""
+        for reply in self._exchange(lambda _, connection: channel.send_bytes(connection, scalars), stuck).values():
+            if reply:
+                raise InputError(reply["error"])
+
+    def _exchange(self, send: Callable[[int, socket.socket], None], stuck: Callable[[], str | None]) -> dict[int, Any]:
+        replies: dict[int, Any] = {}
+        try:
+            for rank, connection in enumerate(self._channels):
+                try:
+                    send(rank, connection)
+                except OSError:
+                    raise self._failure(rank, None) from None
+            while len(replies) < len(self._channels):
+                ready = self._poll.poll(watch.INTERVAL * 1000)
+                if not ready and (reason := stuck()):
+                    raise MachineError(reason)
+                for file, _ in ready:
+                    rank = self._rank_of[file]
+                    replies[rank] = reply = channel.receive(self._channels[rank])[0]
+                    if reply is None or (reply and not reply.get("finished", True)):
+                        raise self._failure(rank, reply)
+        except BaseException:  # also Ctrl-C: ranks in the middle of a collective cannot be used again
+            self.close()
+            raise
+        return replies
+
+    def _failure(self, rank: int, reply: dict[str, Any] | None) -> MachineError:
+        """The error for the rank that failed first. Its peers may fail because of it, and be heard from sooner."""
+        time.sleep(watch.INTERVAL)
+        ends = dict.fromkeys(self._gone[:1], "has ended")
+        if self._control is not None:
+            codes = {}
+            while _is_readable(self._control, 0) and (end := channel.receive(self._control)[0]):
+                codes[end["rank"]] = end["code"]
+            # A rank that MPI ends because of a dead peer exits with a status; the peer itself got a signal.
+            ends = {at: _describe(code) for at, code in sorted(codes.items(), key=lambda item: item[1] >= 0)}
+        if reply is not None and not ends:  # a process with a GPU closes its channel long before it has ended
+            ends = {self._rank_of[file]: "has ended" for file, event in self._poll.poll(0) if event & select.POLLHUP}
+        if reply is not None and not ends:
+            return MachineError(f"Rank {rank} ({self.names[rank]}) failed. {reply['error']}")
+        rank, how = next(iter(ends.items()), (rank, "has ended"))
+        return MachineError(
+            f"Rank {rank} ({self.names[rank]}, process {self.pids[rank]}) {how}. All ranks were stopped."
+        )
+
+
+def _is_readable(connection: socket.socket, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def _describe(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def _note_first_gone(rank_of: dict[int, int], gone: list[int]) -> None:
+    """An mpiexec ends all ranks soon after the first, so which that was must be seen when it happens."""
+    poll = select.poll()
+    for file in rank_of:
+        poll.register(file, select.POLLRDHUP)
+    gone += [rank_of[file] for file, _ in poll.poll()]
+
+
+def _end(sockets: list[socket.socket], children: list[subprocess.Popen], is_mpiexec: bool) -> None:
+    for connection in sockets:
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+        connection.close()
+    for child in children:
+        # It ends by itself once its ranks have, and an mpiexec then removes its files.
+        for patience, stronger in ((_GRACE if is_mpiexec else _TEARDOWN, child.terminate), (_GRACE, child.kill)):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(patience)
+            stronger()
+        child.wait()
+
+
+def _disown_after_fork() -> None:
+    """A forked child must neither end its parent's ranks, nor keep them alive by holding their channels."""
+    for processes in list(_live):
+        processes._finalizer.detach()
+        for connection in processes._sockets:
+            connection.close()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,117 @@
+"""One rank: its program, and its end of the communication (libnodes/collectives/native/ranks.cpp)."""
+
+import contextlib
+import ctypes
+from collections.abc import Mapping
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from libnodes import sizes
+from libnodes.collectives import RANKS
+from libnodes.errors import InputError, MachineError
+from shoal._devices import Device
+from shoal._ranks.job import Job
+from shoal._ranks.watch import Status
+from shoal._runner import Runner
+from transforms.multidevice.schedule import RANK
+
+_NCCL_ID_BYTES = 128
+_FUNCTIONS: dict[str, tuple[Any, list]] = {
+    "unique_id": (c_char_p, [c_void_p]),
+    "create": (c_char_p, [c_int, c_int, c_char_p, c_void_p, c_void_p, c_int, c_void_p]),
+    "destroy": (None, [c_void_p]),
+    "set_argument": (None, [c_void_p, c_int, c_void_p, c_int, c_int]),
+    "begin": (None, [c_void_p, c_int64]),
+    "end": (c_char_p, []),
+}
+
+
+class Rank:
+    """Rank ``index`` of ``job``. It reports what it waits for in ``status``. Call :meth:`connect` first."""
+
+    def __init__(self, job: Job, index: int, device: Device, status: Status | None = None) -> None:
+        self.job, self.index, self.device, self.build = job, index, device, job.builds[index]
+        self.status = Status() if status is None else status
+        self._native: Any = self.build.library and _load(self.build.library)
+        self._context = c_void_p()
+        self._symbols: dict[str, int] = {}
+        self._addresses: dict[str, int] = {}
+        self._stream: Any = contextlib.nullcontext()
+        self._runner = runner = Runner(Path(self.build.folder), device)
+        self.memory = runner.device
+        with self.memory.current():
+            if self._native and device.is_gpu:
+                import cupy
+
+                self._stream = cupy.cuda.Stream()
+                runner.library.capturable = False  # the host decides in each call what must move
+            if job.weights_file:
+                self._weights = self.memory.load(Path(job.weights_file))
+                base = self.memory.address(self._weights)
+                runner.fixed.update({name: base + offset for name, offset in job.weights.items()})
+
+    def unique_id(self) -> bytes:
+        """What all ranks of an NCCL job must give to :meth:`connect`."""
+        buffer = ctypes.create_string_buffer(_NCCL_ID_BYTES)
+        with self.memory.current():
+            _check(self._native.shoal_ranks_unique_id(buffer))
+        return buffer.raw
+
+    def connect(self, unique_id: bytes | None = None) -> None:
+        """Returns once all ranks have called it."""
+        if self._native:
+            arguments: tuple = (self.index, len(self.job.builds), unique_id, getattr(self._stream, "ptr", None))
+            arguments += (ctypes.addressof(self.status), self.job.lowered.sends_messages)
+            with self.memory.current():
+                _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
+
+    def bind(self, symbols: Mapping[str, int], places: Mapping[str, tuple[int, bool]], shared: bool) -> None:
+        """Sets the sizes, and for each array its address and whether that is on a GPU.
+
+        ``shared`` says that all ranks see the same memory there.
+        """
+        self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.job.builds)}
+        self._sizes = hash(tuple(symbols.values()))
+        for name, size in self.job.lowered.derived.items():
+            self._symbols[name] = int(sizes.evaluate(size, self._symbols))
+        self._addresses = {name: address for name, (address, _) in places.items()}
+        for name, number in self.job.lowered.windowed.items():
+            self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
+
+    def run(self, values: Mapping[str, Any]) -> None:
+        """Raises InputError only if the program ran to its end, so that the other ranks are not left waiting."""
+        with self.memory.current(), self._stream:
+            if not self._native:
+                return self._runner.run(self._symbols, self._addresses, values)
+            self._native.shoal_ranks_begin(self._context, self._sizes)
+            try:
+                self._runner.run(self._symbols, self._addresses, values)
+            except InputError:
+                _check(self._native.shoal_ranks_end())
+                raise
+            _check(self._native.shoal_ranks_end())
+
+    def close(self) -> None:
+        self._runner.close()
+        self._weights = None
+        if self._context:
+            with self.memory.current():
+                self._native.shoal_ranks_destroy(self._context)
+            self._context = c_void_p()
+
+
+def _load(path: str) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        raise MachineError(f"Cannot load the library for communication: {error}. Check the MPI or NCCL.") from error
+    for name, (result, arguments) in _FUNCTIONS.items():
+        if function := getattr(library, f"shoal_ranks_{name}", None):
+            function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _check(message: bytes | None) -> None:
+    if message is not None:
+        raise MachineError(f"Communication between the ranks failed: {message.decode(errors='replace')}")

@@ -1,0 +1,135 @@
+"""The processes of local ranks: each serves its launcher's requests, and ends when the launcher has gone."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from libnodes import dtypes
+from libnodes.errors import Error, InputError
+from shoal._devices import Device
+from shoal._ranks import channel, pmi
+from shoal._ranks.job import Job
+from shoal._ranks.rank import Rank
+from shoal._ranks.segments import GpuMapping, map_file
+from shoal._ranks.watch import Status
+
+
+class _Worker:
+    """Each public method answers the request of its name."""
+
+    def load(self, files: list[int], job: dict, index: int, gpu: int | None, name_group: bool, **process: Any) -> dict:
+        os.environ.update(process["variables"])  # OpenMP reads them when the program is loaded
+        os.sched_setaffinity(0, process["cores"])
+        status = Status.from_buffer(map_file(files[0]).data, index * ctypes.sizeof(Status))
+        self._rank = Rank(Job.from_json(job), index, Device(gpu), status)
+        self._gpu: GpuMapping | None = None
+        return {"unique_id": self._rank.unique_id().hex() if name_group else None}
+
+    def connect(self, files: list[int], unique_id: str | None) -> dict:
+        self._rank.connect(bytes.fromhex(unique_id) if unique_id else None)
+        pmi.unlink_own_memory()
+        return {}
+
+    def arrange(self, files: list[int], symbols: dict, places: dict, scalars: dict, handle: str | None) -> dict:
+        if files:
+            self._host = map_file(files[0])
+        if handle:
+            with self._rank.memory.current():
+                if self._gpu:
+                    self._gpu.close()
+                self._gpu = GpuMapping(handle)
+        bases = (self._host.ctypes.data, self._gpu.address if self._gpu else 0)
+        self._rank.bind(symbols, {name: (bases[side] + at, side) for name, (at, side) in places.items()}, shared=True)
+        self._scalars = np.dtype([(name, dtypes.to_numpy(dtype)) for name, dtype in scalars.items()])
+        return {}
+
+    def run(self, scalars: bytes) -> None:
+        values = np.frombuffer(scalars, self._scalars)[0] if scalars else ()
+        self._rank.run(dict(zip(self._scalars.names or (), values, strict=True)))
+
+
+def _serve(connection: socket.socket) -> NoReturn:
+    threading.Thread(target=_end_with_launcher, args=(connection,), daemon=True).start()
+    worker = _Worker()
+    with contextlib.suppress(ConnectionError):
+        while (request := channel.receive(connection))[0] is not None:
+            message, files = request
+            try:
+                if isinstance(message, bytes):
+                    worker.run(message)
+                    channel.send_bytes(connection)
+                else:
+                    channel.send(connection, getattr(worker, message.pop("do"))(files, **message))
+            except Exception as error:
+                text = str(error) if isinstance(error, Error) else traceback.format_exc()
+                finished = isinstance(message, bytes) and isinstance(error, InputError)
+                channel.send(connection, {"error": text, "finished": finished})
+            for file in files:
+                os.close(file)
+    os._exit(0)
+
+
+def _end_with_launcher(connection: socket.socket) -> None:
+    """The main thread may be deep in a collective."""
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    poll.poll()
+    os._exit(0)
+
+
+def join(name: str) -> NoReturn:
+    """Is one rank that Open MPI's mpiexec started."""
+    connection = channel.connect(name)
+    channel.send(connection, {"rank": int(os.environ["OMPI_COMM_WORLD_RANK"])})
+    _serve(connection)
+
+
+def supervise(control: int, files: Sequence[int], with_pmi: bool) -> NoReturn:
+    """Forks a rank for each channel in ``files``, so that Python starts only once. Tells ``control`` how each ends."""
+    launcher, pids = socket.socket(fileno=control), []
+    pairs = [socket.socketpair() for _ in files]
+    for rank, file in enumerate(files):
+        if not (pid := os.fork()):
+            for other in (control, *(other for other in files if other != file)):
+                os.close(other)
+            own = pairs[rank][1].detach()
+            for end in (end for pair in pairs for end in pair):
+                end.close()
+            if with_pmi:
+                os.environ.update(PMI_FD=str(own), PMI_RANK=str(rank), PMI_SIZE=str(len(files)))
+            launcher.detach()
+            _serve(socket.socket(fileno=file))
+        pids.append(pid)
+    for file, (_, theirs) in zip(files, pairs, strict=True):
+        os.close(file)
+        theirs.close()
+    job = pmi.serve([ours for ours, _ in pairs])
+
+    alive = dict(zip(pids, range(len(pids)), strict=True))
+    threading.Thread(target=_kill_with_launcher, args=(launcher, alive), daemon=True).start()
+    with contextlib.suppress(ConnectionError):
+        channel.send(launcher, {"pids": pids})
+    while alive:
+        pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid  # type: ignore[union-attr]
+        rank = alive.pop(pid)  # before its number can be used again
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with contextlib.suppress(ConnectionError):
+            channel.send(launcher, {"rank": rank, "code": code})
+    pmi.unlink_memory_of(job)
+    os._exit(0)
+
+
+def _kill_with_launcher(launcher: socket.socket, alive: dict[int, int]) -> None:
+    channel.receive(launcher)
+    for pid in list(alive):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
