@@ -85,7 +85,7 @@ class SupportLibrary:
     def _compile(self, tools: Tools, library: Path) -> None:
         cxx, folder, vendors = tools.cxx, library.parent, self._installations()
         includes = [SOURCES, *(found.include for found in vendors), Path(dace.__file__).parent / "runtime" / "include"]
-        host: list = [cxx, "-fPIC", "-fopenmp", *(["-O1"] if self.on_gpu else _VECTORIZING)]
+        host: list = [cxx, "-fPIC", "-fopenmp", "-Wno-attributes", *(["-O1"] if self.on_gpu else _VECTORIZING)]
         device: list = []
         if self.on_gpu:
             nvcc = tools.nvcc or toolchain.nvcc()
