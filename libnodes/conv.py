@@ -6,7 +6,7 @@ import dace.library
 
 from libnodes import dtypes, expression, sizes
 from libnodes.contraction import Contraction
-from libnodes.environments import CuDNN, OneDNN, Tuned
+from libnodes.environments import CuDNN, OneDNN, Tiled, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
@@ -28,6 +28,23 @@ class _VendorConv(VendorExpansion):
         if len(node.strides) > 3:
             return "it has more than three spatial dimensions"
         return "it has negative padding" if any(sizes.is_static(pad) and pad < 0 for pad in node.pads) else None
+
+
+@dace.library.expansion
+class ExpandConvTiled(_VendorConv):
+    environments = [Tiled]
+    types = ("float32",)
+
+    @classmethod
+    def limit(cls, node: "Conv", operands: Operands) -> str | None:
+        x, w = operands["_x"], operands["_w"]
+        if len(node.strides) != 2 or node.dilations[1] != 1 or not sizes.same(x.shape[1], w.shape[1]):
+            return "it is grouped, dilated along lines, or not two-dimensional"
+        if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % 16 == 0):
+            return "its filters are not constants, or their number is no multiple of 16"
+        if node.activation not in ("none", "relu", "clip"):
+            return f"it ends in {node.activation}"
+        return super().limit(node, operands)
 
 
 @dace.library.expansion
@@ -59,6 +76,7 @@ class Conv(Contraction, Windowed):
     implementations = {
         "tuned": ExpandConvTuned,
         "cuDNN": ExpandConvCuDNN,
+        "tiled": ExpandConvTiled,
         "oneDNN": ExpandConvOneDNN,
         "pure": ExpandConvPure,
     }

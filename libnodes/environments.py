@@ -61,6 +61,11 @@ class OneDNN(VendorEnvironment):
 
 
 @dace.library.environment
+class Tiled(VendorEnvironment):
+    library = SupportLibrary("tiled", None, ("tiled_cpu.cpp", *_ON_CPU))
+
+
+@dace.library.environment
 class Rows(VendorEnvironment):
     library = SupportLibrary("rows", toolchain.ONEDNN, ("rows_cpu.cpp", *_ON_CPU))
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import dace.library
 from dace import properties, subsets
 from dace.sdfg import nodes
+from dace.sdfg.utils import get_last_view_node
 from dace.transformation.transformation import ExpandTransformation
 
 from libnodes import dtypes, expression, sizes
@@ -27,6 +28,17 @@ def is_constant(desc: dace.data.Data) -> bool:
 def set_constant(desc: dace.data.Data, constant: bool = True) -> None:
     others = {key: value for key, value in desc.location.items() if key != "constant"}
     desc.location = others | ({"constant": "true"} if constant else {})
+
+
+def _stays(state: dace.SDFGState, edge: Any) -> bool:
+    """Whether the operand is a constant with an address of its own. In an arena, others take turns at that address."""
+    desc = state.sdfg.arrays[edge.data.data]
+    if not is_constant(desc):
+        return False
+    source = state.memlet_path(edge)[0].src
+    if isinstance(desc, dace.data.View) and isinstance(source, nodes.AccessNode):
+        desc = get_last_view_node(state, source).desc(state.sdfg)
+    return not desc.transient or desc.lifetime == dace.AllocationLifetime.Persistent
 
 
 def identifier(name: str) -> str:
@@ -73,7 +85,7 @@ class Operator(nodes.LibraryNode):
             desc, subset = state.sdfg.arrays[edge.data.data], edge.data.subset
             strides = tuple(sizes.plain(s * sizes.plain(r[2])) for s, r in zip(desc.strides, subset, strict=True))
             dtype = dtypes.from_dace(desc.dtype)
-            found[connector] = Operand(connector, dtype, extents_of(subset), strides, is_constant(desc))
+            found[connector] = Operand(connector, dtype, extents_of(subset), strides, _stays(state, edge))
         return found
 
     def formula(self, state: dace.SDFGState) -> Expr:

@@ -38,6 +38,22 @@ def test_drawn_convolutions_match_numpy(device, expansion, lays_out):
     cases.check(Conv, device, expansion, lays_out)
 
 
+def test_tiled_convolutions_match_numpy():
+    cases = Cases(seed=4)
+    for n in range(40):
+        space, kernel, attributes = cases.window(2)
+        attributes |= {"group": 1, "dilations": [attributes["dilations"][0], 1]}
+        if n % 2:  # large enough for Winograd's form
+            space, kernel = cases.integers(11, 19, 2), [3, 3]
+            attributes |= {"strides": [1, 1], "dilations": [1, 1]}
+        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(16, 48, 64, 144)
+        x = cases.random([cases.pick(1, 3), channels, *space])
+        w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
+        y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)
+        cases.expect(cases.epilogue(y, activations=4), f"{x[1].shape} {w[1].shape} {attributes}")
+    cases.check(Conv, "cpu", "tiled")
+
+
 @pytest.mark.gpu
 def test_every_candidate_of_the_tuned_convolution_matches_numpy():
     cases = Cases(seed=2)

@@ -123,6 +123,18 @@ def test_packed_patches_give_the_same_convolution():
     assert [node.operands(state)["_x"].shape[1] for node, state in operators(sdfg, Conv)] == [16, 16]
 
 
+def test_weights_that_are_left_unfolded_may_share_an_address():
+    graph = """(float[2, 64] x) => (float[2, 64] y) {
+        first = Exp(a)
+        h = MatMul(x, first)
+        g = Softmax(h)
+        second = Exp(b)
+        y = MatMul(g, second)
+    }"""
+    model = parse(graph, **randoms(0, a=(64, 64), b=(64, 64)))
+    run_and_compare(model, randoms(1, x=(2, 64)), passes=lambda _: [transforms.Sequence(), transforms.PlanMemory()])
+
+
 def test_a_chain_of_layers_needs_room_for_two_results():
     layers = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(40))
     sdfg = transformed(

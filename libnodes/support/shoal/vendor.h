@@ -81,6 +81,15 @@ void attention(Plans&, const Scoring&, const Tensor& q, const Tensor& k, const T
 void layer_norm(Plans&, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias, const Tensor& y);
 }  // namespace rows
 
+namespace tiled {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+// For float32, one group, a multiple of 16 constant filters, no dilation along lines, and activations that clamp.
+void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+}  // namespace tiled
+
 namespace onednn {
 struct Plans;
 Plans* create();
