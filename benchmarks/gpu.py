@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import cupy
 import networks
 import torch
 import torch._inductor.config
@@ -29,14 +30,16 @@ PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-c
 
 @torch.no_grad()
 def replayed(function, x):
-    """A call that replays ``function(x)`` as a CUDA graph."""
+    """A call that replays ``function(x)`` as a CUDA graph, and the most memory that a run allocates."""
     torch.backends.cudnn.benchmark = torch._inductor.config.freezing = True
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
     with torch.cuda.stream(stream):
         for _ in range(3):
             function(x)
     torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()  # timing cuDNN's kernels took more than a run does
     with torch.cuda.graph(graph, stream=stream):
         y = function(x)
 
@@ -45,65 +48,120 @@ def replayed(function, x):
         torch.cuda.current_stream().synchronize()
         return y
 
-    return call
+    return call, torch.cuda.max_memory_allocated() - before
 
 
 def kernel_times(call, calls=5):
     """The microseconds and the launches of each kernel in one call."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(calls):
             call()
     events = (event for event in profile.key_averages() if event.device_time_total)
     return {event.key: (event.device_time_total / calls, event.count // calls) for event in events}
 
 
-@torch.no_grad()
-def run_case(name, batch, peers, profiles, barrier, turn):
-    try:
-        torch.set_num_threads(2)
-        torch.backends.cudnn.allow_tf32 = False
-        torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 2
-        network, x = networks.module(name), networks.example(name, batch).cuda()
-        with tempfile.TemporaryDirectory() as folder:
-            program = shoal.compile(networks.export(network, name, folder), devices="cuda", precision="fp16")
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
+def used_memory():
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+class Case:
+    """One network at one batch size. ``seconds`` holds how long each contender took to get its first result."""
+
+    def __init__(self, name, batch, options, folder):
+        self.name, self.batch, self.options = name, batch, options
+        network, self.x = networks.module(name), networks.example(name, batch).cuda()
+        self.path = networks.export(network, name, folder)
         with FlopCounterMode(display=False) as counter:
-            expected = network.cuda()(x)
+            self.expected = network.cuda()(self.x)
+        self.flops = counter.get_total_flops()
         half = network.half().to(memory_format=torch.channels_last)
-        x_half = x.half().contiguous(memory_format=torch.channels_last) if x.is_floating_point() else x
-        functions = {p: torch.compile(copy.deepcopy(half), mode=PEERS[p]) if PEERS[p] else half for p in peers}
-        for peer in filter(PEERS.get, peers):
-            functions[peer](x_half)
-        barrier.wait()
-        start = time.perf_counter()
-        program.run({"x": x})  # times the candidates for each kernel
-        first_call = time.perf_counter() - start
-        barrier.wait()
+        self.weight_bytes = sum(tensor.nbytes for tensor in half.parameters())
+        self.x_half = self.x.half().contiguous(memory_format=torch.channels_last) if name != "bert" else self.x
+        self.peers = {p: torch.compile(copy.deepcopy(half), mode=PEERS[p]) if PEERS[p] else half for p in options.peers}
+        self.programs, self.seconds = {}, {}
+
+    def compile(self, **options):
+        return shoal.compile(self.path, devices="cuda", precision="fp16", **options)
+
+    def build(self):
+        # Cases of one network share the build with open shapes, so only the fixed one shows a whole compile.
+        self.programs["shoal fixed"], self.seconds["shoal fixed"] = timed(
+            self.compile, shapes={"x": list(self.x.shape)}
+        )
+        self.programs["shoal"], self.seconds["shoal"] = timed(self.compile)
+        for peer in filter(PEERS.get, self.peers):
+            self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
+
+    def tune(self):
+        tuning = sum(timed(program.run, {"x": self.x})[1] for program in self.programs.values())
+        self.seconds |= {name: self.seconds[name] + tuning for name in self.programs}
+
+    def measure(self):
+        calls, memory = {}, {}
+        # PyTorch keeps its choices of cuDNN kernels by thread. In a new one it times them afresh, alone on the GPU.
+        with ThreadPoolExecutor(1) as thread:
+            for peer, function in self.peers.items():
+                calls[peer], working = thread.submit(replayed, function, self.x_half).result()
+                memory[peer] = self.weight_bytes + working
+        cupy.get_default_memory_pool().free_all_blocks()
+        before = used_memory()
+        with self.compile() as fresh:
+            for _ in range(3):
+                fresh.run({"x": self.x})
+            memory["shoal"] = used_memory() - before
+        for name, program in self.programs.items():
+            calls[name] = lambda program=program, inputs={"x": self.x}: program.run(inputs)["y"]  # noqa: B006
+
+        timings = race(calls, seconds=0.4, turns=8)
+        ratio = min(timings[peer].median for peer in self.peers) / timings["shoal"].median
+        rate = self.flops / timings["shoal"].median / 1e9
+        lines = [f"{self.name}, batch {self.batch}: {ratio:.2f}x the fastest peer, {rate:.0f} TFLOP/s"]
+        for key, call in calls.items():
+            error = (torch.as_tensor(call()) - self.expected).norm() / self.expected.norm()
+            lines.append(f"  {key:13}{timings[key]} ms, error {error:.1e}")
+            lines[-1] += f", {memory[key] / 2**20:.0f} MiB" if key in memory else ""
+            lines[-1] += f", first result in {self.seconds[key]:.0f} s" if key in self.seconds else ""
+            if not error < 0.05:
+                raise RuntimeError(f"{key} is wrong on {self.name}: its relative error is {error}")
+            lines += self.profile(key, call)
+        return ratio, "\n".join(lines)
+
+    def profile(self, key, call):
+        kernels = kernel_times(call)
+        is_fused = any(re.search("flash|fmha|sdpa|attention", kernel, re.IGNORECASE) for kernel in kernels)
+        if self.name in ("bert", "vit") and not is_fused:
+            raise RuntimeError(f"{key} ran {self.name} without fused attention, so the comparison is not fair")
+        for kernel, (total, count) in Counter(kernels).most_common(self.options.profile):
+            yield f"    {total:7.1f} us {count:3}x " + re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
+
+
+@torch.no_grad()
+def run_case(name, batch, options, barrier, turn):
+    torch.set_num_threads(2)
+    torch.backends.cudnn.allow_tf32 = False
+    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 2
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            case = Case(name, batch, options, folder)
+            case.build()
+            barrier.wait()
+            case.tune()
+            barrier.wait()
+            with turn:
+                outcome = case.measure()
+                print(outcome[1], flush=True)
+            barrier.wait()  # freeing memory now would disturb the next case's figures
+            return outcome[0]
     except BaseException:
         barrier.abort()
         raise
-
-    # PyTorch keeps its choices of cuDNN kernels by thread. In a new one it times them afresh, alone on the GPU.
-    with turn, ThreadPoolExecutor(1) as thread:
-        calls = {peer: thread.submit(replayed, function, x_half).result() for peer, function in functions.items()}
-        calls["shoal"] = lambda: program.run({"x": x})["y"]
-        timings = race(calls, seconds=0.5)
-        errors = {k: float((torch.as_tensor(f()) - expected).norm() / expected.norm()) for k, f in calls.items()}
-        kernels = {key: kernel_times(call) for key, call in calls.items()}
-    for peer in peers if name in ("bert", "vit") else ():
-        if not any(re.search("flash|fmha|sdpa", kernel, re.IGNORECASE) for kernel in kernels[peer]):
-            raise RuntimeError(f"{peer} ran {name} without fused attention, so it is no fair peer")
-
-    ratio = min(timings[peer].median for peer in peers) / timings["shoal"].median
-    rate = counter.get_total_flops() / timings["shoal"].median / 1e9
-    lines = [f"{name}, batch {batch}: {ratio:.2f}x the fastest peer, {rate:.0f} TFLOP/s, first call {first_call:.1f} s"]
-    for key, timing in timings.items():
-        lines.append(f"  {key:13}{timing} ms, error {errors[key]:.1e}")
-        for kernel, (total, count) in Counter(kernels[key]).most_common(
-            profiles * (key == "shoal" or key == peers[-1])
-        ):
-            short = re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
-            lines.append(f"    {total:7.1f} us {count:3}x {short}")
-    return ratio, "\n".join(lines)
 
 
 def main():
@@ -115,12 +173,12 @@ def main():
     options = parser.parse_args()
     cases, context = list(itertools.product(options.networks, options.batches)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = (options.peers, options.profile, manager.Barrier(len(cases)), manager.Lock())
+        shared = (options, manager.Barrier(len(cases)), manager.Lock())
         futures = [pool.submit(run_case, *case, *shared) for case in cases]
         if failures := [future.exception() for future in futures if future.exception()]:
             raise ExceptionGroup("some cases failed", failures)
-    ratios, reports = zip(*(future.result() for future in futures), strict=True)
-    print(torch.cuda.get_device_name(), *reports, sep="\n")
+    ratios = [future.result() for future in futures]
+    print(torch.cuda.get_device_name())
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 
 

@@ -2,21 +2,23 @@
 
 from dace import properties
 
-from libnodes import dtypes
+from libnodes import Compute, Operator, dtypes, sizes
 from libnodes.contraction import Contraction
 from libnodes.errors import InputError
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
 
 _STORED_AS = {"tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+#: Smaller tables save too little memory to be worth rounding.
+_SMALLEST_TABLE = 1 << 20
 
 
 @properties.make_properties
 class LowerPrecision(GraphPass):
     """Stores the float32 operands of contractions as halves, or lets tensor cores round them to TF32.
 
-    Sums and all other arithmetic stay in float32. So do the arrays that no contraction touches, such as the squares
-    inside a spelled-out normalization, which could overflow. Arguments keep their types.
+    Large embedding tables become halves too. Sums and all other arithmetic stay in float32. So do the other arrays,
+    such as the squares inside a spelled-out normalization, which could overflow. Arguments keep their types.
     """
 
     precision = properties.Property(dtype=str, default="fp16", choices=list(_STORED_AS))
@@ -56,6 +58,11 @@ class LowerPrecision(GraphPass):
                 if graph.dtype(access) != half:
                     graph.convert(node, connector, half, graph.order(access))
 
+        for node in graph.operators() if found else ():
+            for connector, table in graph.inputs(node).items():
+                if _is_large_table(graph, node, connector, table):
+                    graph.convert(node, connector, half, graph.order(table))
+
         # Pools, transposes and reshapes next to those arrays follow them, so that they need not convert.
         movers = [node for node in graph.operators() if node.keeps_range]
         for node in movers:
@@ -67,3 +74,15 @@ class LowerPrecision(GraphPass):
                 if all(r in graph and r.keeps_range and graph.dtype(graph.result(r)) == half for r in readers):
                     narrow(access)
         return len(found)
+
+
+def _is_large_table(graph: Graph, node: Operator, connector: str, table: Access) -> bool:
+    """Whether ``node`` looks up rows of the float32 weight ``table``, at places that depend on data."""
+    return (
+        isinstance(node, Compute)
+        and graph.is_constant(table)
+        and graph.dtype(table) == "float32"
+        and len(graph.shape(table)) == 2
+        and sizes.product(graph.shape(table)) >= _SMALLEST_TABLE
+        and node.space(graph.state).indices[connector][0] is None
+    )
