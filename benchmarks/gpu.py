@@ -117,7 +117,7 @@ class Case:
                 fresh.run({"x": self.x})
             memory["shoal"] = used_memory() - before
         for name, program in self.programs.items():
-            calls[name] = lambda program=program, inputs={"x": self.x}: program.run(inputs)["y"]  # noqa: B006
+            calls[name] = lambda program=program, inputs={"x": self.x}: program.run(inputs)["y"]
 
         timings = race(calls, seconds=0.4, turns=8)
         ratio = min(timings[peer].median for peer in self.peers) / timings["shoal"].median
