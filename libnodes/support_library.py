@@ -14,7 +14,7 @@ from libnodes import cache, toolchain
 from libnodes.errors import MachineError
 
 SOURCES = Path(__file__).parent / "support"
-_VECTORIZING = ("-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math")
+_VECTORIZING = ("-O3", "-fno-math-errno", "-fno-trapping-math")
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,15 @@ class Tools:
     cxx: Path
     nvcc: Path | None
     targets: tuple[str, ...]
+    #: Those of DaCe's flags that choose the processor's instructions.
+    instructions: tuple[str, ...]
 
     @classmethod
     def current(cls) -> "Tools":
         chosen = Config.get("compiler", "cuda", "cuda_arch").replace(",", " ").split()
         targets = tuple(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in chosen)
-        return cls(toolchain.cxx(), toolchain.find_nvcc(), targets or ("-arch=all-major",))
+        instructions = tuple(flag for flag in Config.get("compiler", "cpu", "args").split() if flag.startswith("-m"))
+        return cls(toolchain.cxx(), toolchain.find_nvcc(), targets or ("-arch=all-major",), instructions)
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,19 @@ class SupportLibrary:
                 texts[path] = path.read_text()
                 pending += [path.parent / name for name in re.findall(r'#include "(.*)"', texts[path])]
         others = [other._identity(tools) for other in self.uses]
-        machine = tools.targets if self.on_gpu else host_isa_id()
+        machine = tools.targets if self.on_gpu else [host_isa_id(), tools.instructions]
         return cache.key(list(texts.values()), list(map(toolchain.file_identity, files)), machine, others)
 
     def _compile(self, tools: Tools, library: Path) -> None:
         cxx, folder, vendors = tools.cxx, library.parent, self._installations()
         includes = [SOURCES, *(found.include for found in vendors), Path(dace.__file__).parent / "runtime" / "include"]
-        host: list = [cxx, "-fPIC", "-fopenmp", "-Wno-attributes", *(["-O1"] if self.on_gpu else _VECTORIZING)]
+        host: list = [
+            cxx,
+            "-fPIC",
+            "-fopenmp",
+            "-Wno-attributes",
+            *(["-O1"] if self.on_gpu else [*_VECTORIZING, *tools.instructions]),
+        ]
         device: list = []
         if self.on_gpu:
             nvcc = tools.nvcc or toolchain.nvcc()

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -79,6 +80,19 @@ class Vendor:
     library_pattern: str
     variables: tuple[str, ...]
     remedy: str
+    #: The header that states the version, and the prefix of its MAJOR, MINOR and PATCH macros.
+    version_header: str
+    version_prefix: str
+
+    def version(self) -> list[int]:
+        """That of the installation that is found, or nothing."""
+        found = self.find()
+        if found is None or not (path := found.include / self.version_header).is_file():
+            return []
+        text = path.read_text()
+        if single := re.search(rf"#define {self.version_prefix} +(\d+)", text):  # CUDA's, as in 13000
+            return [int(single[1]) // 1000, int(single[1]) % 1000 // 10]
+        return list(map(int, re.findall(rf"#define {self.version_prefix}_(?:MAJOR|MINOR|PATCH\w*) +(\d+)", text)))
 
     def find(self) -> Installation | None:
         named = tuple(os.environ[variable] for variable in self.variables if os.environ.get(variable))
@@ -115,7 +129,37 @@ ONEDNN = Vendor(
     "libdnnl.so.3",
     ("DNNLROOT",),
     "Install onednn-cpu-gomp and onednn-devel-cpu-gomp with pip, or set DNNLROOT to a oneDNN 3 built with OpenMP",
+    "oneapi/dnnl/dnnl_version.h",
+    "DNNL_VERSION",
 )
-CUDNN = Vendor("cuDNN", "cudnn.h", "libcudnn.so.9", ("CUDNN_HOME", "CUDNN_ROOT"), f"{GPU_EXTRA}, or set CUDNN_HOME")
-CUBLASLT = Vendor("cuBLASLt", "cublasLt.h", "libcublasLt.so.*", ("CUBLAS_HOME",), f"{GPU_EXTRA}, or set CUBLAS_HOME")
-NCCL = Vendor("NCCL", "nccl.h", "libnccl.so.2", ("NCCL_HOME", "NCCL_ROOT"), f"{GPU_EXTRA}, or set NCCL_HOME")
+CUDNN = Vendor(
+    "cuDNN",
+    "cudnn.h",
+    "libcudnn.so.9",
+    ("CUDNN_HOME", "CUDNN_ROOT"),
+    f"{GPU_EXTRA}, or set CUDNN_HOME",
+    "cudnn_version.h",
+    "CUDNN",
+)
+CUBLASLT = Vendor(
+    "cuBLASLt",
+    "cublasLt.h",
+    "libcublasLt.so.*",
+    ("CUBLAS_HOME",),
+    f"{GPU_EXTRA}, or set CUBLAS_HOME",
+    "cublas_api.h",
+    "CUBLAS_VER",
+)
+NCCL = Vendor(
+    "NCCL", "nccl.h", "libnccl.so.2", ("NCCL_HOME", "NCCL_ROOT"), f"{GPU_EXTRA}, or set NCCL_HOME", "nccl.h", "NCCL"
+)
+CUDART = Vendor(
+    "the CUDA runtime",
+    "cuda_runtime_api.h",
+    "libcudart.so.*",
+    ("CUDA_HOME",),
+    NVCC_REMEDY.rstrip("."),
+    "cuda_runtime_api.h",
+    "CUDART_VERSION",
+)
+VENDORS = (ONEDNN, CUDNN, CUBLASLT, NCCL, CUDART)

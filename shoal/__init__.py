@@ -6,7 +6,8 @@ _shadowing.check()
 
 from libnodes.errors import Error  # noqa: E402
 from shoal._compile import compile  # noqa: E402
+from shoal._load import load  # noqa: E402
 from shoal._program import Program  # noqa: E402
 from shoal._sdfg_program import SdfgProgram  # noqa: E402
 
-__all__ = ["Error", "Program", "SdfgProgram", "compile"]
+__all__ = ["Error", "Program", "SdfgProgram", "compile", "load"]

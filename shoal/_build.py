@@ -27,7 +27,7 @@ from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.settings import dace_settings
 from libnodes.support_library import SOURCES, SupportLibrary, Tools
-from shoal import _identity
+from shoal import _identity, _machine
 from shoal._entry import entry_code, is_by_value
 from shoal._native import DESCRIPTION, LIBRARY
 from shoal._progress import Report, silent
@@ -157,7 +157,8 @@ def _compile(
     built.rename(folder / LIBRARY)
     (work / "src").rename(folder / "src")
     shutil.rmtree(work)
-    (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support}))
+    features = _machine.features_used(list(Tools.current().instructions))
+    (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support, "features": features}))
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:

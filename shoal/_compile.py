@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import dace
@@ -13,6 +14,7 @@ from libnodes.errors import InputError
 from sdfg_frontend import Model, loading
 from shoal import _devices
 from shoal._compiled_model import CompiledModel
+from shoal._devices import Device
 from shoal._model_builder import ModelBuilder
 from shoal._program import Program
 from shoal._progress import reporting
@@ -54,22 +56,37 @@ def compile(
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
             return SdfgProgram(source, _devices.parse(devices), timeout, report)
+    ranks = _devices.parse(devices)
+    builder = builder_for(source, ranks, precision=precision, shapes=shapes, passes=passes)
+
+    def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
+        with reporting(progress) as report:
+            return started(builder.folder(values, overridden, report), ranks, timeout)
+
+    return Program(build, ranks)
+
+
+def builder_for(
+    source: Any,
+    ranks: Sequence[Device],
+    *,
+    precision: str | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+) -> ModelBuilder | SpreadBuilder:
+    """What builds a model for ``ranks``. It never uses the devices, so they need not exist."""
     if not isinstance(source, Model) and not loading.is_source(source):
         raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, its path, or an SDFG.")
     if shapes is not None and (isinstance(source, Model) or not isinstance(shapes, Mapping)):
         raise InputError("`shapes` must be a dict by input name. For an imported model, give it to import_onnx.")
     if passes is not None and not callable(passes):
         raise InputError("`passes` must be a function that takes the list of default passes and gives the ones to run.")
-    ranks = _devices.parse(devices)
     device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
     source = source if isinstance(source, Model) else loading.frozen(source)
     builder = ModelBuilder(source, device.architecture(), precision, shapes and dict(shapes), passes)
-    spread = SpreadBuilder(builder, ranks)
+    return SpreadBuilder(builder, ranks) if len(ranks) > 1 else builder
 
-    def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
-        with reporting(progress) as report:
-            if len(ranks) > 1:
-                return SpreadModel(spread.folder(values, overridden, report), ranks, timeout)
-            return CompiledModel(builder.folder(values, overridden, report), device)
 
-    return Program(build)
+def started(folder: Path, ranks: Sequence[Device], timeout: float) -> CompiledModel:
+    """The build in ``folder``, ready to run."""
+    return SpreadModel(folder, ranks, timeout) if len(ranks) > 1 else CompiledModel(folder, ranks[0])

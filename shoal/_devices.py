@@ -15,6 +15,8 @@ class Device:
     """The CPU, or the GPU with the number ``gpu``."""
 
     gpu: int | None = None
+    #: The compute capability to build for, if the GPU need not be here.
+    assumed: str | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -25,8 +27,8 @@ class Device:
 
     def architecture(self) -> str | None:
         """The GPU's compute capability, such as ``"90"``."""
-        if not self.is_gpu:
-            return None
+        if not self.is_gpu or self.assumed:
+            return self.assumed
         import cupy
 
         return str(cupy.cuda.Device(self.gpu).compute_capability)
@@ -48,8 +50,11 @@ def gpu_count() -> int:
         ) from error
 
 
-def parse(devices: Any) -> list[Device]:
-    """One device for each rank. Raises an error if one of them does not exist."""
+def parse(devices: Any, architecture: str | None = None) -> list[Device]:
+    """One device for each rank. Raises an error if one does not exist, unless the GPUs' ``architecture`` is given."""
+    if architecture is not None and not re.fullmatch(r"(sm_)?\d{2,3}", architecture):
+        raise InputError(f"There is no GPU architecture {architecture!r}. Name one as in sm_90.")
+    devices = "cuda" if devices is None and architecture else devices
     if devices is None:
         try:
             return [Device(0 if gpu_count() else None)]
@@ -61,6 +66,8 @@ def parse(devices: Any) -> list[Device]:
     found = list(map(_device, entries))
     if not found:
         raise InputError("`devices` is empty. Name at least one, such as 'cpu' or 'cuda:0'.")
+    if architecture:
+        return [Device(d.gpu, architecture.removeprefix("sm_")) if d.is_gpu else d for d in found]
     for device in set(found):
         if device.gpu is not None and device.gpu >= (count := gpu_count()):
             raise InputError(

@@ -13,12 +13,11 @@ from libnodes import cache, toolchain
 from libnodes.errors import MachineError
 from shoal import _devices
 
-#: The header that states each library's version, and the prefix of its MAJOR, MINOR and PATCH macros.
-_VERSIONS = {
-    toolchain.ONEDNN: ("oneapi/dnnl/dnnl_version.h", "DNNL_VERSION", "fast CPU kernels"),
-    toolchain.CUDNN: ("cudnn_version.h", "CUDNN", "fast GPU convolutions"),
-    toolchain.CUBLASLT: ("cublas_api.h", "CUBLAS_VER", "fast GPU products"),
-    toolchain.NCCL: ("nccl.h", "NCCL", "several GPUs"),
+_PURPOSES = {
+    toolchain.ONEDNN: "fast CPU kernels",
+    toolchain.CUDNN: "fast GPU convolutions",
+    toolchain.CUBLASLT: "fast GPU products",
+    toolchain.NCCL: "several GPUs",
 }
 
 
@@ -37,13 +36,9 @@ def findings() -> Iterator[Finding]:
     yield _program("C++ compiler", "compiling", toolchain.find_cxx(), toolchain.CXX_REMEDY)
     yield _gpu()
     yield _program("CUDA toolkit", "compiling for GPUs", toolchain.find_nvcc(), toolchain.NVCC_REMEDY)
-    for vendor, (header, prefix, needed_for) in _VERSIONS.items():
+    for vendor, needed_for in _PURPOSES.items():
         if found := vendor.find():
-            path = found.include / header
-            numbers = re.findall(
-                rf"#define {prefix}_(?:MAJOR|MINOR|PATCH\w*) +(\d+)", path.read_text() if path.is_file() else ""
-            )
-            yield Finding(vendor.name, needed_for, True, f"{'.'.join(numbers)} at {found.library}")
+            yield Finding(vendor.name, needed_for, True, f"{'.'.join(map(str, vendor.version()))} at {found.library}")
         else:
             yield Finding(vendor.name, needed_for, False, vendor.remedy)
     yield _mpi()

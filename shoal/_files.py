@@ -1,9 +1,11 @@
 """Reads and writes the arrays of ``shoal run``."""
 
+import contextlib
 import os
+import threading
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,19 +37,33 @@ def read_inputs(sources: Sequence[str], names: Collection[str]) -> dict[str, np.
     return arrays
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of ``path`` only once it is whole and on the disk."""
+    partial = path.absolute().with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
+    try:
+        try:
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write '{path}': {error.strerror}. Free some space, or choose another path."
+        ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes an .npz file, whole or not at all. ``numpy.savez`` would reject some names, such as ``file``."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    # The format cannot name bfloat16, whose values float32 holds exactly.
-                    np.lib.format.write_array(
-                        member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-                    )
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write '{path}': {error.strerror}. Choose another --output.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                # The format cannot name bfloat16, whose values float32 holds exactly.
+                np.lib.format.write_array(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)

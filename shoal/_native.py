@@ -2,16 +2,34 @@
 
 import ctypes
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from libnodes import cache, dtypes, sizes
+from libnodes import cache, dtypes, sizes, toolchain
 from libnodes.errors import MachineError
 
 LIBRARY, DESCRIPTION = "program.so", "program.json"
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """Loads ``path``. If it was built elsewhere, the libraries that it needs are first looked for here."""
+    tried = set()
+    while True:
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            name = str(error).partition(": cannot open")[0]
+            found = [installed.library for vendor in toolchain.VENDORS if (installed := vendor.find())]
+            places = [*(library.parent for library in found), Path(sys.prefix) / "lib"]
+            needed = [place / name for place in places if (place / name).is_file()]
+            if name in tried or name == str(path) or not needed:
+                raise
+            tried.add(name)
+            open_library(needed[0])
 
 
 class Library:
@@ -28,9 +46,9 @@ class Library:
         self.capturable: bool = description["capturable"]
         try:
             for name in description["support"]:
-                if keep_records := getattr(ctypes.CDLL(str(folder / name)), "shoal_keep_records_in", None):
+                if keep_records := getattr(open_library(folder / name), "shoal_keep_records_in", None):
                     keep_records(bytes(cache.tuning_folder()))
-            self.dll = ctypes.CDLL(str(folder / LIBRARY))
+            self.dll = open_library(folder / LIBRARY)
         except OSError as error:
             raise MachineError(
                 f"Cannot load the compiled program: {error}. Delete {folder} to build it again."

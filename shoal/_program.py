@@ -1,8 +1,10 @@
 """The object through which a compiled model is run."""
 
+import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import dace
@@ -10,9 +12,10 @@ import numpy as np
 
 from libnodes.errors import InputError
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
-from shoal import _shapes
+from shoal import _saved, _shapes
 from shoal._arrays import as_array, gpu_of
 from shoal._compiled_model import CompiledModel
+from shoal._devices import Device
 
 #: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
 Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
@@ -26,7 +29,8 @@ class Program:
     It is a context manager that calls :meth:`close`.
     """
 
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: Builder, devices: Sequence[Device]) -> None:
+        self._devices = list(devices)
         self._build: Builder | None = build
         self._lock = threading.RLock()
         self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
@@ -79,6 +83,16 @@ class Program:
                     return results
                 except ValuesNeededError as error:
                     self._forms[overridden] = (signature, self._forms[overridden][1] | error.names)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the code, the weights and the plan into one file, for :func:`shoal.load`.
+
+        :raises shoal.Error: If the file cannot be written, or the code depends on the values of inputs.
+        """
+        with self._lock:
+            if names := self._forms[frozenset()][1]:
+                raise ValuesNeededError(names)
+            _saved.write(Path(path), self._variant(frozenset(), {}).folder, self._devices)
 
     def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
         """Gives the names of the initializers that ``inputs`` overrides."""

@@ -88,7 +88,12 @@ def _store(folder: Path, model: Model, job: Job) -> None:
     names = {build.folder: Path(build.folder).name for build in job.builds}
     for code, name in names.items():
         shutil.copytree(code, folder / name, ignore=shutil.ignore_patterns("contents.json"), copy_function=link_or_copy)
-    builds = [dataclasses.replace(build, folder=names[build.folder]) for build in job.builds]
+    libraries = {build.library: Path(build.library).name for build in job.builds if build.library}
+    for library, name in libraries.items():
+        link_or_copy(library, folder / name)
+    builds = [
+        dataclasses.replace(b, folder=names[b.folder], library=libraries.get(b.library or "")) for b in job.builds
+    ]
     weights = _weights.write(folder / _WEIGHTS, model.sdfg, model.weights)
     job = dataclasses.replace(job, builds=builds, weights_file=_WEIGHTS, weights=weights)
     model.sdfg.save(str(folder / GRAPH), hash=False, compress=True)

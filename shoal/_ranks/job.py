@@ -53,7 +53,12 @@ class Job:
 
     def inside(self, folder: Path) -> "Job":
         """This job, whose paths are relative to ``folder``, with absolute ones."""
-        builds = [dataclasses.replace(build, folder=str(folder / build.folder)) for build in self.builds]
+        builds = [
+            dataclasses.replace(
+                build, folder=str(folder / build.folder), library=build.library and str(folder / build.library)
+            )
+            for build in self.builds
+        ]
         return dataclasses.replace(
             self, builds=builds, weights_file=self.weights_file and str(folder / self.weights_file)
         )

@@ -11,6 +11,7 @@ from libnodes import sizes
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError, MachineError
 from shoal._devices import Device
+from shoal._native import open_library
 from shoal._ranks.job import Job
 from shoal._ranks.watch import Status
 from shoal._runner import Runner
@@ -103,7 +104,7 @@ class Rank:
 
 def _load(path: str) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(path)
+        library = open_library(Path(path))
     except OSError as error:
         raise MachineError(f"Cannot load the library for communication: {error}. Check the MPI or NCCL.") from error
     for name, (result, arguments) in _FUNCTIONS.items():

@@ -1,0 +1,63 @@
+"""What a build needs of the machine that runs it, and whether this one has it."""
+
+import json
+import platform
+import re
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from libnodes import toolchain
+from libnodes.errors import MachineError
+from shoal._native import DESCRIPTION
+
+
+def _plain(feature: str) -> str:
+    return feature.lower().replace("_", "")
+
+
+def _features() -> dict[str, str]:
+    """This processor's features, by the names that compilers' macros also reduce to."""
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {_plain(name): name for name in (listed[1].split() if listed else ())}
+
+
+def features_used(flags: list[str]) -> list[str]:
+    """The features of this processor that the C++ compiler may use when it is given ``flags``."""
+    command = [str(toolchain.cxx()), *flags, "-dM", "-E", "-x", "c++", "/dev/null"]
+    macros = re.findall(r"#define __(\w+)__ 1", subprocess.run(command, capture_output=True, text=True).stdout)
+    known = _features()
+    return sorted(known[name] for name in set(map(_plain, macros)) if name in known)
+
+
+def needs(folder: Path) -> dict[str, Any]:
+    """For the builds in ``folder``, which were made on this machine."""
+    descriptions = [json.loads(path.read_text()) for path in folder.rglob(DESCRIPTION)]
+    code = b"".join(path.read_bytes() for path in folder.rglob("*.so"))
+    linked = [vendor for vendor in toolchain.VENDORS if vendor.library_pattern.rstrip("*").encode() in code]
+    return {
+        "machine": platform.machine(),
+        "features": sorted({name for description in descriptions for name in description["features"]}),
+        "libraries": {vendor.name: version for vendor in linked if (version := vendor.version())},
+    }
+
+
+def check(needs: Mapping[str, Any], what: str) -> None:
+    """Raises MachineError, which speaks of ``what``, unless this machine meets ``needs``."""
+    if needs["machine"] != platform.machine():
+        raise MachineError(f"{what} was built for {needs['machine']}, not {platform.machine()}. Compile it here.")
+    if missing := sorted(set(needs["features"]) - set(_features().values())):
+        raise MachineError(
+            f"{what} uses instructions that this processor lacks: {', '.join(missing)}. "
+            "Compile it here, or for older processors with `shoal compile --cpu x86-64-v3`."
+        )
+    for vendor in toolchain.VENDORS:
+        if wanted := needs["libraries"].get(vendor.name):
+            found = vendor.version()
+            if not found or found[0] != wanted[0] or found[1] < wanted[1]:
+                here = f"this machine has {'.'.join(map(str, found))}" if found else "it was not found"
+                raise MachineError(
+                    f"{what} needs {vendor.name} {wanted[0]}.{wanted[1]} or a later {wanted[0]}.x, and {here}. "
+                    f"{vendor.remedy}."
+                )
