@@ -1,5 +1,7 @@
 """Connects operators to whole arrays."""
 
+import copy
+import itertools
 from collections.abc import Mapping, Sequence
 
 import dace
@@ -60,3 +62,17 @@ def add_operator(
     if desc.transient and sizes.is_static(*desc.shape) and all(is_constant(a.desc(sdfg)) for a in inputs.values()):
         set_constant(desc, not node.own_symbols())
     return result
+
+
+def add_path(
+    state: dace.SDFGState, path: Sequence[nodes.Node], first: str | None, last: str | None, memlet: dace.Memlet
+) -> None:
+    """Takes ``memlet`` as it is from the connector ``first`` to ``last``, through the scopes inside ``path``."""
+    ends: list[str | None] = [first]
+    for scope in path[1:-1]:
+        name = None if memlet.is_empty() else scope.next_connector()
+        if name is not None:
+            scope.add_scope_connectors(name)
+        ends += [name and f"IN_{name}", name and f"OUT_{name}"]
+    for (source, target), start, end in zip(itertools.pairwise(path), ends[::2], [*ends[1::2], last], strict=True):
+        state.add_edge(source, start, target, end, copy.deepcopy(memlet))

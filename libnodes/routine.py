@@ -9,7 +9,7 @@ from dace import Memlet, properties
 from dace.sdfg import nodes
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes import dtypes, sizes
+from libnodes import dataflow, dtypes, sizes
 from libnodes.bounds import last_index
 from libnodes.compute import Compute
 from libnodes.environments import Environment, headers
@@ -36,42 +36,41 @@ class ExpandRoutinePure(ExpandTransformation):
         edges = node.edges(state)
         result, start = edges.pop(RESULT), edges.pop(START, None)
         desc = sdfg.arrays[result.data.data]
-        on_gpu = desc.storage == dace.StorageType.GPU_Global
-        schedule = dace.ScheduleType.GPU_Device if on_gpu else node.schedule
-        entry, exit = state.add_map(node.label, {"_row": (0, last_index(node.extents[0]), 1)}, schedule)
-        if on_gpu:
-            entry.map.gpu_block_size = [_GPU_BLOCK, 1, 1]
-
-        arguments = ["_row", *map(sizes.to_cpp, node.extents[1:]), *sorted(edges), RESULT]
+        rows, *extents = node.extents
+        arguments = ["_row", *map(sizes.to_cpp, extents), *sorted(edges), RESULT]
         code = f"shoal::routine::{node.function}<shoal::routine::Fold::{node.fold}>({', '.join(arguments)});"
+        if desc.storage == dace.StorageType.GPU_Global:
+            blocks, threads = (0, last_index(sizes.ceil_div(rows, _GPU_BLOCK)), 1), (0, _GPU_BLOCK - 1, 1)
+            scopes = [
+                state.add_map(node.label, {"_block": blocks}, dace.ScheduleType.GPU_Device),
+                state.add_map(f"{node.label}_block", {"_thread": threads}, dace.ScheduleType.GPU_ThreadBlock),
+            ]
+            row = f"const int64_t _row = int64_t(_block) * {_GPU_BLOCK} + _thread;"
+            code = f"{row}\nif (_row < {sizes.to_cpp(rows)}) {code}"
+        else:
+            scopes = [state.add_map(node.label, {"_row": (0, last_index(rows), 1)}, node.schedule)]
+        entries, exits = [entry for entry, _ in scopes], [exit for _, exit in reversed(scopes)]
         types = {name: dace.pointer(sdfg.arrays[edge.data.data].dtype) for name, edge in edges.items()}
         tasklet = state.add_tasklet(node.label, types, {RESULT: dace.pointer(desc.dtype)}, code, dace.Language.CPP)
         tasklet.environments = {Routines.full_class_path()}
 
-        def whole(edge: Any) -> Memlet:
-            memlet = copy.deepcopy(edge.data)
-            memlet.dynamic = True
-            return memlet
-
         for name, edge in edges.items():
-            path = {"src_conn": edge.src_conn, "dst_conn": name, "memlet": whole(edge), "propagate": False}
-            state.add_memlet_path(edge.src, entry, tasklet, **path)
+            dataflow.add_path(state, [edge.src, *entries, tasklet], edge.src_conn, name, edge.data)
         if not edges:
-            state.add_nedge(entry, tasklet, Memlet())
-        path = {"src_conn": RESULT, "dst_conn": result.dst_conn, "memlet": whole(result), "propagate": False}
-        state.add_memlet_path(tasklet, exit, result.dst, **path)
+            dataflow.add_path(state, [*entries, tasklet], None, None, Memlet())
+        dataflow.add_path(state, [tasklet, *exits, result.dst], RESULT, result.dst_conn, result.data)
 
-        first = entry
+        first = entries[0]
         if start is not None:
             first = Compute.copy_of(len(desc.shape), dtypes.from_dace(sdfg.arrays[start.data.data].dtype), node.label)
             first.add_in_connector("_x")
             started = state.add_access(result.data.data)
             state.add_edge(start.src, start.src_conn, first, "_x", copy.deepcopy(start.data))
             state.add_edge(first, RESULT, started, None, copy.deepcopy(result.data))
-            state.add_nedge(started, entry, Memlet())
+            state.add_nedge(started, entries[0], Memlet())
         for edge in state.all_edges(node):
             if edge.data.is_empty():
-                state.add_nedge(*((edge.src, first) if edge.dst is node else (exit, edge.dst)), Memlet())
+                state.add_nedge(*((edge.src, first) if edge.dst is node else (exits[-1], edge.dst)), Memlet())
         state.remove_node(node)
 
 

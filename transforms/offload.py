@@ -6,6 +6,7 @@ import dace
 from dace import properties
 from dace.sdfg import nodes
 
+from libnodes import dataflow
 from libnodes.errors import InputError
 from libnodes.threads import GPU_BLOCK
 from transforms.base import Pass, read_by_control_flow
@@ -78,8 +79,7 @@ def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
     for edges, scope in ((inputs, entry), (outputs, exit)):
         for edge in edges:
             state.remove_edge(edge)
-            ports = {"src_conn": edge.src_conn, "dst_conn": edge.dst_conn}
-            state.add_memlet_path(edge.src, scope, edge.dst, memlet=copy.deepcopy(edge.data), propagate=False, **ports)
+            dataflow.add_path(state, [edge.src, scope, edge.dst], edge.src_conn, edge.dst_conn, edge.data)
         if not edges:
             state.add_nedge(*((entry, tasklet) if scope is entry else (tasklet, exit)), dace.Memlet())
 
