@@ -1,0 +1,113 @@
+"""Public transformers against ONNX Runtime, to 1e-4 of the largest output. Each is built once for all its sizes."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import shoal
+from libnodes import Attention, LayerNorm
+from libnodes.contraction import Contraction
+from sdfg_frontend import import_onnx
+from shoal._pipeline import default_passes
+from tests.models import assert_close, onnx_runtime, randoms
+from transforms import ExpandStages
+
+pytestmark = pytest.mark.models
+
+EXPORTERS = pytest.mark.parametrize("exporter", ["script", "dynamo"])
+SIZES = [(1, 1), (2, 9), (3, 40)]
+
+
+@pytest.fixture(scope="module")
+def exports():
+    """Imported late, so that the other tests need no torch."""
+    from tests.networks import exports
+
+    return exports
+
+
+def download(repository, name):
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(repository, name)
+
+
+def text(batch, length):
+    """Token ids, and a mask that pads each row a little more."""
+    ids = np.random.default_rng(length).integers(5, 20_000, (batch, length))
+    return {"input_ids": ids, "attention_mask": (np.arange(length) < length - 3 * np.arange(batch)[:, None]).astype(int)}
+
+
+def compare(path, feeds, device):
+    import_onnx(path)  # which fails if the model needs a build for each value or size
+    with shoal.compile(path, devices=device) as program:
+        for feed in feeds:
+            found = program.run(feed)
+            for name, expected in onnx_runtime(path, feed).items():
+                assert_close(found[name], expected, 1e-4, name)
+
+
+def fused(path):
+    """How many attentions and norms the default passes find, and the activations that they put into products."""
+    model = import_onnx(path)
+    for step in default_passes(model.weights, False, None):
+        if isinstance(step, ExpandStages):
+            break
+        step.apply_pass(model.sdfg, {})
+    nodes = [node for node, _ in model.sdfg.all_nodes_recursive()]
+    activations = Counter(n.activation for n in nodes if isinstance(n, Contraction) and n.activation != "none")
+    return *(sum(isinstance(node, kind) for node in nodes) for kind in (Attention, LayerNorm)), activations
+
+
+def test_minilm(device):
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    assert fused(path) == (6, 13, {"gelu": 6})
+    compare(path, [text(*size) | {"token_type_ids": np.ones(size, int)} for size in SIZES], device)
+
+
+@EXPORTERS
+def test_bert(exports, exporter, device):
+    path = exports.encoder("google-bert/bert-base-uncased", exporter)
+    assert fused(path) == (12, 25, {"gelu": 12})
+    compare(path, [text(*size) for size in SIZES], device)
+
+
+@EXPORTERS
+def test_vit(exports, exporter, device):
+    path = exports.vision("google/vit-base-patch16-224", exporter)
+    assert fused(path) == (12, 25, {"gelu": 12})
+    compare(path, [randoms(batch, pixel_values=(batch, 3, 224, 224)) for batch in (1, 3)], device)
+
+
+@EXPORTERS
+def test_distilgpt2(exports, exporter, device):
+    path = exports.decoder("distilbert/distilgpt2", exporter)
+    assert fused(path) == (6, 13, {"gelu_tanh": 6})
+    compare(path, [text(*size) for size in SIZES], device)
+
+
+def generate(path, device, count):
+    """Each side feeds its own cache back, so errors may add up."""
+    import onnxruntime
+
+    import_onnx(path)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    with shoal.compile(path, devices=device) as program:
+        names = [name for name in program.inputs if name.startswith("past")]
+        _, heads, _, depth = program.inputs[names[0]].shape
+        ours = theirs = [np.zeros((2, heads, 0, depth), np.float32)] * len(names)
+        ids = text(2, 5)["input_ids"]
+        for step in range(count):
+            feed = {"input_ids": ids, "attention_mask": np.ones((2, 5 + step), int)}
+            logits, *ours = program.run(feed | dict(zip(names, ours, strict=True))).values()
+            expected, *theirs = session.run(None, feed | dict(zip(names, theirs, strict=True)))
+            for found, right in zip([logits, *ours], [expected, *theirs], strict=True):
+                assert_close(found, right, 1e-4, f"step {step}")
+            ids = logits[:, -1:].argmax(-1)
+            assert ids.tolist() == expected[:, -1:].argmax(-1).tolist()
+
+
+@EXPORTERS
+def test_distilgpt2_generates_with_a_cache(exports, exporter, device):
+    generate(exports.cached_decoder("distilbert/distilgpt2", exporter), device, 20)
