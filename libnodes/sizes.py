@@ -44,7 +44,13 @@ def floor_div(a: Size, b: Size) -> Size:
     quotient = sympy.sympify(a) / b
     if not quotient.is_integer and not is_static(b) and quotient.has(sympy.Add):
         quotient = sympy.factor_terms(a) / sympy.factor_terms(b)
-    return plain(quotient if quotient.is_integer else symbolic.int_floor(a, b))
+    if quotient.is_integer:
+        return plain(quotient)
+    # (n // 2 - 1) // 2 is (n - 2) // 4, so that a size stays short through any number of strided layers.
+    shift, inner = sympy.sympify(a).as_coeff_Add()
+    if isinstance(inner, symbolic.int_floor) and is_static(b, inner.args[1]) and min(b, inner.args[1]) > 0:
+        return floor_div(inner.args[0] + shift * inner.args[1], plain(inner.args[1] * b))
+    return plain(symbolic.int_floor(a, b))
 
 
 def ceil_div(a: Size, b: Size) -> Size:

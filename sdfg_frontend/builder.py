@@ -34,8 +34,6 @@ class Builder(Writer):
         self.seed: Tensor | None = None
         #: The iteration numbers of the loops around the current point.
         self.steps: list[Size] = []
-        #: Sizes that are not negative, though SymPy may be unable to tell.
-        self.naturals: set[Size] = set()
         #: The node's name, the same with its type for messages, its opset, and which of its outputs are used.
         self.name, self.where, self.opset = "", "", 0
         self.wanted: Sequence[bool] = ()
@@ -53,6 +51,7 @@ class Builder(Writer):
     def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Tensor], shape: Sequence[Size], dtype: str) -> Tensor:
         """The result of ``node``, which reads ``inputs`` by connector. The node is left out if that is known."""
         result = self.new_tensor(self.name, shape, dtype)
+        self.note_natural(*result.shape)
         if result.size == 0:
             result.needs = frozenset()
             return result
@@ -90,14 +89,18 @@ class Builder(Writer):
             self.computed[x] = self.copy(x, self.new_tensor(self.name, x.shape, x.dtype))
         return self.computed[x]
 
+    def note_natural(self, *extents: Size) -> None:
+        """Remembers that these are not negative, though SymPy may be unable to tell."""
+        self.computed.update({("natural", extent): True for extent in extents if not sizes.is_static(extent)})
+
     def is_natural(self, size: Size) -> bool:
-        return size in self.naturals or bool(sympy.sympify(size).is_nonnegative)
+        return ("natural", size) in self.computed or bool(sympy.sympify(size).is_nonnegative)
 
     def size(self, value: Expr) -> Size:
         """An int64 ``value`` as a size. It is worked out at import, else before the run, else read in it."""
         if value.op == "index":
             self.require(self.is_natural(value.value) or value >= 0, f"the size {value} is negative")
-            self.naturals.add(value.value)
+            self.note_natural(value.value)
             return value.value
         if value not in self.computed:
             if expression.loads(value) or expression.symbols(value) & self.running:

@@ -119,7 +119,7 @@ def _exact(g: Builder, value: Expr, bounds: list[Expr]) -> Expr | None:
         if not (g.is_natural(found[0]) and sizes.is_static(found[1]) and found[1] > 0):
             return None
         quotient = (sizes.ceil_div if op == "ceil_div" else sizes.floor_div)(*found)
-        g.naturals.add(quotient)
+        g.note_natural(quotient)
         result = index(quotient if op.endswith("div") else found[0] - found[1] * quotient)
     else:
         result = call(op, *found) if op in _EXACT_OPERATIONS else index(found[0])

@@ -47,13 +47,12 @@ def shape_of(g: Builder, x: Tensor, *, start: int = 0, end: int | None = None) -
     extents = x.shape[start:end]
     if sizes.is_static(*extents):
         return g.constant(extents, "int64")
-    g.naturals.update(extents)
     return g.compute([len(extents)], partial(pick, tuple(map(index, extents))))
 
 
 @lowering("Size")
 def size_of(g: Builder, x: Tensor) -> Tensor:
-    g.naturals.add(x.size)
+    g.note_natural(x.size)
     return g.compute([], lambda: index(x.size))
 
 

@@ -44,7 +44,7 @@ def _slice(
     for dim, start, end, step in zip(dims, starts, ends, steps, strict=True):
         extent, back = x.shape[dim], int(step < 0)
         # Backward, positions run from -1. They are kept one higher here, so that they are sizes.
-        first = _clamped(g, start, extent, back, sizes.minimum(back, extent))
+        first = _clamped(g, start, extent, back, sizes.minimum(1, extent) if back else 0)
         stop = _clamped(g, end, extent, back, 0)
         span = first - stop if back else stop - first
         span = span if g.is_natural(span) else sizes.maximum(span, 0)
@@ -62,9 +62,11 @@ def _clamped(g: Builder, position: Expr, extent: Size, shift: int, lowest: Size)
     if position.is_constant:
         position = index(max(min(position.value, 2**62), -(2**62)))
     if position.op == "index" and g.is_natural(position.value):
-        return sizes.minimum(position.value + shift, extent)
+        wanted = position.value + shift
+        return wanted if g.is_natural(extent - wanted) else sizes.minimum(wanted, extent)
     if (position < 0) is expression.TRUE:
-        return sizes.maximum(position.value + extent + shift, lowest)
+        wanted = position.value + extent + shift
+        return wanted if g.is_natural(wanted - lowest) else sizes.maximum(wanted, lowest)
     position = call("min", position, extent)
     return g.size(call("min", call("max", select(position < 0, position + extent, position) + shift, lowest), extent))
 
