@@ -36,7 +36,10 @@ def download(repository, name):
 def text(batch, length):
     """Token ids, and a mask that pads each row a little more."""
     ids = np.random.default_rng(length).integers(5, 20_000, (batch, length))
-    return {"input_ids": ids, "attention_mask": (np.arange(length) < length - 3 * np.arange(batch)[:, None]).astype(int)}
+    return {
+        "input_ids": ids,
+        "attention_mask": (np.arange(length) < length - 3 * np.arange(batch)[:, None]).astype(int),
+    }
 
 
 def compare(path, feeds, device):
