@@ -2,16 +2,17 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import dace
 import networkx as nx
 from dace import properties
 from dace.sdfg import nodes
-from dace.sdfg.state import AbstractControlFlowRegion, ControlFlowBlock
+from dace.sdfg.state import AbstractControlFlowRegion, ConditionalBlock, ControlFlowBlock, ControlFlowRegion, LoopRegion
 from dace.sdfg.utils import get_last_view_node
 
-from libnodes import sizes
+from libnodes import Operator, sizes
 from transforms.base import Pass, read_by_control_flow
 from transforms.graph import in_dependency_order
 
@@ -54,7 +55,7 @@ class PlanMemory(Pass):
 def live_ranges(sdfg: dace.SDFG) -> dict[str, tuple[int, int]]:
     """The first and the last step in which each ``External`` transient is in use."""
     ranges: dict[str, tuple[int, int]] = {}
-    steps = list(_steps(sdfg))
+    steps = list(_steps(sdfg, _fresh(sdfg)))
     for step, names in enumerate(steps):
         ranges.update({name: (ranges.get(name, (step,))[0], step) for name in names})
     ranges.update(dict.fromkeys(read_by_control_flow(sdfg), (0, len(steps))))
@@ -65,14 +66,44 @@ def live_ranges(sdfg: dace.SDFG) -> dict[str, tuple[int, int]]:
     }
 
 
-def _steps(sdfg: dace.SDFG) -> Iterator[set[str]]:
-    """The arrays that each step touches. Whatever has no fixed order inside it, or repeats, is a single step."""
-    is_line = all(sdfg.out_degree(block) <= 1 for block in sdfg.nodes()) and nx.is_directed_acyclic_graph(sdfg.nx)
-    for block in nx.topological_sort(sdfg.nx) if is_line else [sdfg]:
+def _steps(region: ControlFlowRegion, fresh: set[str]) -> Iterator[set[str]]:
+    """The arrays that each step touches. Whatever has no fixed order inside it is a single step."""
+    if not _is_line(region):
+        yield _arrays_in(region)
+        return
+    # What is not fresh may pass from one iteration of a loop to the next.
+    carried = _arrays_in(region) - fresh if isinstance(region, LoopRegion) else set()
+    yield carried
+    for block in nx.topological_sort(region.nx):
         if isinstance(block, dace.SDFGState) and (chain := _chain(block)) is not None:
             yield from chain
+        elif isinstance(block, ConditionalBlock):
+            yield from (step for _, branch in block.branches for step in _steps(branch, fresh))
         else:
-            yield _arrays_in(block)
+            yield from _steps(block, fresh) if isinstance(block, ControlFlowRegion) else [_arrays_in(block)]
+    yield carried
+
+
+def _is_line(region: ControlFlowRegion) -> bool:
+    return all(region.out_degree(block) <= 1 for block in region.nodes()) and nx.is_directed_acyclic_graph(region.nx)
+
+
+def _fresh(sdfg: dace.SDFG) -> set[str]:
+    """The arrays that only the states of one line use, and that an operator overwrites there before any other use."""
+    homes: dict[str, ControlFlowRegion | None] = {}
+    for region in (found for found in sdfg.all_control_flow_regions() if isinstance(found, ControlFlowRegion)):
+        blocks = nx.topological_sort(region.nx) if (is_line := _is_line(region)) else region.nodes()
+        for state in (block for block in blocks if isinstance(block, dace.SDFGState)):
+            names = Counter(node.data for node in state.data_nodes())
+            for node in state.data_nodes():
+                whole = dace.subsets.Range.from_array(node.desc(sdfg))
+                starts = any(isinstance(e.src, Operator) and e.data.subset == whole for e in state.in_edges(node))
+                if (
+                    homes.setdefault(node.data, region if is_line and starts and names[node.data] == 1 else None)
+                    != region
+                ):
+                    homes[node.data] = None
+    return {name for name, home in homes.items() if home is not None}
 
 
 def _arrays_in(block: ControlFlowBlock) -> set[str]:
