@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 import dace.library
+import sympy
 
 from libnodes import sizes
 from libnodes.expression import Expr, index
-from libnodes.operator import Operator
+from libnodes.operator import Cuts, Operator
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, Operand, Operands, output_axes
+from libnodes.space import RESULT, Axis, Operand, Operands, output_axes
 
 ExpandReshapePure = pure_expansion("ExpandReshapePure")
 
@@ -32,6 +33,17 @@ class Reshape(Operator):
             for dim in reversed(old):
                 at[dim], rest = (rest, rest) if dim == old[0] else (rest % x.shape[dim], rest // x.shape[dim])
         return x[tuple(at)]
+
+    def cut(self, operands: Operands, axis: Axis, start: Size, stop: Size) -> Cuts | None:
+        """The first of some merged or divided dimensions can be cut, where the cut falls between rows of ``_x`` too."""
+        x, shape = operands["_x"], operands[RESULT].shape
+        for old, new in _groups(x.shape, shape):
+            if old and new and output_axes(len(shape))[new[0]] == axis.symbol:
+                row, old_row = (sizes.product(s[dim] for dim in dims[1:]) for s, dims in ((shape, new), (x.shape, old)))
+                low, high = (sympy.factor_terms(end * row) / old_row for end in (start, stop))
+                if old_row != 0 and all(sympy.sympify(end).is_integer for end in (low, high)):
+                    return {RESULT: {new[0]: (start, stop)}, "_x": {old[0]: (sizes.plain(low), sizes.plain(high))}}
+        return None
 
     def view_strides(self, x: Operand, shape: Shape) -> Shape | None:
         """The strides with which ``x`` can be read in ``shape`` without a copy, if there are any."""
