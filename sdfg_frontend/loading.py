@@ -47,7 +47,7 @@ def _read(source: str | os.PathLike | bytes) -> bytes:
         ) from error
 
 
-def _parse(source: Source) -> onnx.ModelProto:
+def parse(source: Source) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         proto, start = source, b""
     else:
@@ -70,7 +70,7 @@ def _parse(source: Source) -> onnx.ModelProto:
 
 def load(source: Source) -> ir.Model:
     """The model, with its nodes in order. External data is checked, but not read."""
-    proto = _parse(source)
+    proto = parse(source)
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()

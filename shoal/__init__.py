@@ -5,9 +5,10 @@ from shoal import _shadowing
 _shadowing.check()
 
 from libnodes.errors import Error  # noqa: E402
-from shoal._compile import compile  # noqa: E402
+from shoal._compile import compile, plan  # noqa: E402
 from shoal._load import load  # noqa: E402
 from shoal._program import Program  # noqa: E402
 from shoal._sdfg_program import SdfgProgram  # noqa: E402
+from transforms.sharding import Hardware, Plan  # noqa: E402
 
-__all__ = ["Error", "Program", "SdfgProgram", "compile", "load"]
+__all__ = ["Error", "Hardware", "Plan", "Program", "SdfgProgram", "compile", "load", "plan"]

@@ -16,20 +16,25 @@ from shoal import _devices
 from shoal._compiled_model import CompiledModel
 from shoal._devices import Device
 from shoal._model_builder import ModelBuilder
+from shoal._parallel import Parallel, hardware_of
 from shoal._program import Program
-from shoal._progress import reporting
+from shoal._progress import reporting, silent
 from shoal._sdfg_program import SdfgProgram
 from shoal._spread_builder import SpreadBuilder
 from shoal._spread_model import SpreadModel
+from transforms.sharding import Hardware, Plan
 
 
 def compile(
     source: Any,
     *,
     devices: Any = None,
+    parallel: str | Plan = "auto",
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+    memory_limit: int | None = None,
+    annotations: Mapping[str, Mapping[str, int]] | None = None,
     timeout: float = 300.0,
     progress: bool | None = None,
 ) -> Any:
@@ -39,10 +44,15 @@ def compile(
         ``dace.SDFG`` or a ``@dace.program``. It is not changed.
     :param devices: ``"cpu"``, ``"cuda"``, ``"cuda:1"``, a GPU's number, a CuPy or torch device, or a list with one
         of those for each rank. Entries may repeat. The default is the first GPU if there is one, else the CPU.
+    :param parallel: How a model is spread over several devices: ``"auto"``, ``"data"``, ``"tensor"``, ``"spatial"``,
+        ``"pipeline"``, ``"annotated"``, or a :class:`Plan`.
     :param precision: ``"tf32"``, ``"fp16"`` or ``"bf16"`` for convolutions and matrix products. The default keeps the
         model's own types, as inputs and outputs always do.
     :param shapes: Fixes open dimensions, as ``{input name: shape}``. None in a shape leaves that dimension open.
     :param passes: A function that takes the list of default passes and gives the ones to run.
+    :param memory_limit: The bytes of weights and tensors that each device may hold, at the sizes that the plan assumes.
+    :param annotations: For ``"annotated"``: ``{"rank": n}`` or ``{"axis": n}`` by the name of a node or tensor. The
+        default is the model's own multi-device annotations.
     :param timeout: The seconds that a rank may wait for another before the call fails.
     :param progress: Whether to show the steps on standard error. The default shows them on a terminal only.
     :return: A :class:`Program` for a model, and an :class:`SdfgProgram` for a DaCe program.
@@ -50,20 +60,52 @@ def compile(
     """
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
+    options = Parallel(parallel, memory_limit, annotations)
     if isinstance(source, dace.SDFG | DaceProgram):
-        for name, value in {"precision": precision, "shapes": shapes, "passes": passes}.items():
+        given = vars(options) | {"parallel": None if parallel == "auto" else parallel}
+        for name, value in (given | {"precision": precision, "shapes": shapes, "passes": passes}).items():
             if value is not None:
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
             return SdfgProgram(source, _devices.parse(devices), timeout, report)
     ranks = _devices.parse(devices)
-    builder = builder_for(source, ranks, precision=precision, shapes=shapes, passes=passes)
+    builder = builder_for(source, ranks, precision=precision, shapes=shapes, passes=passes, options=options)
 
     def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
         with reporting(progress) as report:
+            if isinstance(builder, ModelBuilder) and (memory_limit is not None or isinstance(parallel, Plan)):
+                options.planned(builder, hardware_of(ranks), report, values, overridden)  # raises if it does not fit
             return started(builder.folder(values, overridden, report), ranks, timeout)
 
     return Program(build, ranks)
+
+
+def plan(
+    source: Any,
+    *,
+    devices: Any = None,
+    parallel: str = "auto",
+    precision: str | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+    memory_limit: int | None = None,
+    annotations: Mapping[str, Mapping[str, int]] | None = None,
+) -> Plan:
+    """The plan that :func:`compile` would follow with the same arguments. Nothing is compiled or started.
+
+    ``devices`` may also be a :class:`Hardware` that is not here, such as ``Hardware.h100(64, nodes=8)``.
+
+    :raises shoal.Error: If the model cannot be used, the strategy does not apply to it, or nothing fits.
+    """
+    if isinstance(devices, Hardware):
+        machine, architecture = devices, "90" if devices.on_gpu else None
+    else:
+        ranks = _devices.parse(devices)
+        machine, architecture = hardware_of(ranks), min(ranks, key=lambda device: device.is_gpu).architecture()
+    builder = _builder(source, architecture, precision, shapes, passes)
+    if (found := Parallel(parallel, memory_limit, annotations).planned(builder, machine, silent)[1]) is None:
+        raise InputError("The model has multi-device maps already, so there is nothing to plan. Compile it as it is.")
+    return found
 
 
 def builder_for(
@@ -73,18 +115,23 @@ def builder_for(
     precision: str | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+    options: Parallel | None = None,
 ) -> ModelBuilder | SpreadBuilder:
     """What builds a model for ``ranks``. It never uses the devices, so they need not exist."""
+    device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
+    builder = _builder(source, device.architecture(), precision, shapes, passes)
+    return SpreadBuilder(builder, ranks, options or Parallel()) if len(ranks) > 1 else builder
+
+
+def _builder(source: Any, architecture: str | None, precision: str | None, shapes: Any, passes: Any) -> ModelBuilder:
     if not isinstance(source, Model) and not loading.is_source(source):
         raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, its path, or an SDFG.")
     if shapes is not None and (isinstance(source, Model) or not isinstance(shapes, Mapping)):
         raise InputError("`shapes` must be a dict by input name. For an imported model, give it to import_onnx.")
     if passes is not None and not callable(passes):
         raise InputError("`passes` must be a function that takes the list of default passes and gives the ones to run.")
-    device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
     source = source if isinstance(source, Model) else loading.frozen(source)
-    builder = ModelBuilder(source, device.architecture(), precision, shapes and dict(shapes), passes)
-    return SpreadBuilder(builder, ranks) if len(ranks) > 1 else builder
+    return ModelBuilder(source, architecture, precision, shapes and dict(shapes), passes)
 
 
 def started(folder: Path, ranks: Sequence[Device], timeout: float) -> CompiledModel:

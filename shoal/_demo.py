@@ -1,5 +1,6 @@
 """``shoal demo``: compiles the sample network, and compares it with the same network written in NumPy."""
 
+import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from libnodes import toolchain
 from libnodes.collectives import mpi
-from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
 from shoal import _devices
 from shoal._compile import compile
-from transforms import GPUMultiTransformMap
 
 TOLERANCE = 1e-4
 
@@ -49,15 +48,15 @@ def run(devices: Any) -> bool:
     if not others and not (toolchain.NCCL.find() if first.is_gpu else mpi.find()):
         print(f"Two ranks were not tried. {toolchain.NCCL.remedy if first.is_gpu else mpi.REMEDY}.")
         return agrees
-    split = import_onnx(model)
-    count = split.sdfg.apply_transformations_repeated(GPUMultiTransformMap)
-    return _compare(split, weights, ranks if others else [first] * 2, f"it with {count} operators split") and agrees
+    return _compare(model, weights, ranks if others else [first] * 2, "it") and agrees
 
 
 def _compare(model: Any, weights: Mapping[str, np.ndarray], devices: Sequence[_devices.Device], what: str) -> bool:
     agrees, start, names = True, time.perf_counter(), ",".join(map(str, devices))
     with compile(model, devices=names) as program:
         print(f"Compiled {what} for {names} in {time.perf_counter() - start:.1f} s.")
+        if program.plan:
+            print(textwrap.indent(str(program.plan), "  "))
         for batch in (1, 5):
             images = np.random.default_rng(batch).standard_normal((batch, 3, 32, 32), np.float32)
             expected = reference(weights, images)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,8 @@ from shoal import _saved, _shapes
 from shoal._arrays import as_array, gpu_of
 from shoal._compiled_model import CompiledModel
 from shoal._devices import Device
+from shoal._stream import stream
+from transforms.sharding import Plan
 
 #: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
 Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
@@ -48,10 +50,32 @@ class Program:
     def sdfg(self) -> dace.SDFG:
         """The graph after all passes, with its library nodes. Changing it does not change the program."""
         with self._lock:
-            self._builder()
-            if not self._builds:
-                raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
-            return next(reversed(self._builds.values())).sdfg
+            return self._latest().sdfg
+
+    @property
+    def plan(self) -> Plan | None:
+        """What each rank holds, computes and sends. None on one device, and for a graph that the user has split."""
+        with self._lock:
+            return getattr(self._latest(), "plan", None)
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        """The bytes that each rank gave to messages and collectives in the last call."""
+        with self._lock:
+            return getattr(self._latest(), "bytes_sent", [0])
+
+    def _latest(self) -> CompiledModel:
+        self._builder()
+        if not self._builds:
+            raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
+        return next(reversed(self._builds.values()))
+
+    def map(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Gives what :meth:`run` gives for each of ``batches``, in order. Batches may differ in size.
+
+        One thread reads a few batches ahead and another runs them, while the caller uses earlier results.
+        """
+        return stream(self.run, batches)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the model, and gives its outputs by their ONNX names once they are ready.

@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import dace
 import numpy as np
-from dace.transformation.pass_pipeline import Pass
 
-from libnodes import cache
+from libnodes import cache, sizes
 from libnodes.errors import InputError
 from libnodes.settings import dace_settings
 from sdfg_frontend import Model, registry
@@ -19,13 +19,13 @@ from shoal import _identity, _weights
 from shoal._build import link_or_copy
 from shoal._devices import Device
 from shoal._model_builder import ModelBuilder, _digest, _model_digest
-from shoal._pipeline import default_passes
+from shoal._parallel import Parallel, halves, hardware_of
 from shoal._progress import Report
-from shoal._ranks.job import Job, build_job, transport_of
-from transforms import LowerMultidevice
-from transforms.multidevice.schedule import multidevice_maps
+from shoal._ranks.job import Build, Job, build_job, transport_of
+from transforms import LowerMultidevice, Shard
+from transforms.sharding import Plan
 
-MANIFEST, GRAPH, _WEIGHTS = "ranks.json", "graph.sdfgz", "weights.bin"
+MANIFEST, GRAPH = "ranks.json", "graph.sdfgz"
 
 
 @dataclass
@@ -34,67 +34,84 @@ class SpreadBuilder:
 
     single: ModelBuilder
     devices: Sequence[Device]
-
-    def __post_init__(self) -> None:
-        self._front = dataclasses.replace(self.single, passes=lambda passes: self._halves(passes)[0])
+    options: Parallel
 
     def folder(self, values: Mapping[str, np.ndarray], overridden: frozenset[str], report: Report) -> Path:
         """As :meth:`ModelBuilder.folder`."""
         report("Reading the model")
-        single, front, expansions = self.single, self._front, _identity.expansions()
-        hardware = [self._identity_of(device) for device in self.devices]
+        single, expansions = self.single, _identity.expansions()
+        machine = [*map(self._identity_of, self.devices), hardware_of(self.devices)]
         if single.passes is None and expansions is not None and not registry.outside_lowerings():
-            options = (single.precision, single.shapes, _digest(values), sorted(overridden))
-            key = cache.key(hardware, front._source_digest(), expansions, *options)
-            prepare = lambda: self._built(front._transformed(values, overridden, report), report)  # noqa: E731
+            options = (single.precision, single.shapes, _digest(values), sorted(overridden), self.options.key)
+            key = cache.key(machine, single._source_digest(), expansions, *options)
+            prepare = lambda: self._built(values, overridden, report)  # noqa: E731
         else:  # the user's own code may have changed, so only its outcome can be the key
-            built = self._built(front._transformed(values, overridden, report), report)
-            key, prepare = cache.key(hardware, _model_digest(built[0]), built[1].to_json()), lambda: built
+            built = self._built(values, overridden, report)
+            key, prepare = cache.key(machine, _model_digest(built[0]), built[1].to_json(), built[2]), lambda: built
         return cache.entry("models", f"ranks-{key}", lambda folder: _store(folder, *prepare()))
 
     def _identity_of(self, device: Device) -> list:
         library = transport_of(device, self.devices).build()
         return [_identity.environment(device.architecture()), _identity.compilers(device.is_gpu), str(library)]
 
-    def _halves(self, default: list[Pass]) -> tuple[list[Pass], list[Pass]]:
-        passes = list(default if self.single.passes is None else self.single.passes(default))
-        for at, step in enumerate(passes):
-            if isinstance(step, LowerMultidevice):
-                return passes[:at], passes[at + 1 :]
-        raise InputError("Several devices need the pass LowerMultidevice. Let `passes` keep it.")
-
-    def _built(self, model: Model, report: Report) -> tuple[Model, Job]:
+    def _built(
+        self, values: Mapping[str, np.ndarray], overridden: frozenset[str], report: Report
+    ) -> tuple[Model, Job, Plan | None]:
+        model, plan = self.options.planned(self.single, hardware_of(self.devices), report, values, overridden)
         if model.signature.reports or model.signature.capacities:
             raise InputError("Some of this model's sizes depend on its data, which ranks cannot share. Use one device.")
-        if not multidevice_maps(model.sdfg):
-            raise InputError(
-                f"The model has no GPU_Multidevice map, so it cannot use {len(self.devices)} devices. "
-                "Apply transforms.GPUMultiTransformMap to what import_onnx gives."
-            )
 
         def place(sdfg: dace.SDFG, on_gpu: bool) -> None:
-            for step in self._halves(default_passes(dict(model.weights), on_gpu, self.single.precision))[1]:
+            for step in halves(self.single, dataclasses.replace(model, weights=dict(model.weights)), on_gpu)[1]:
                 report(f"Transforming: {type(step).__name__}")
                 step.apply_pass(sdfg, {})
 
         with dace_settings():
+            if plan is not None:
+                report("Transforming: Shard")
+                Shard(plan).apply_pass(model.sdfg, {})
             report("Transforming: LowerMultidevice")
-            lowered = LowerMultidevice(len(self.devices), any(d.is_gpu for d in self.devices)).lower(model.sdfg)
-            job, sdfg = build_job(model.sdfg, lowered, self.devices, place, report)
-        return dataclasses.replace(model, sdfg=sdfg), job
+            lowering = LowerMultidevice(len(self.devices), any(device.is_gpu for device in self.devices), True)
+            job, sdfg = build_job(model.sdfg, lowering.lower(model.sdfg), self.devices, place, report)
+        return dataclasses.replace(model, sdfg=sdfg), job, plan
 
 
-def _store(folder: Path, model: Model, job: Job) -> None:
+def _store(folder: Path, model: Model, job: Job, plan: Plan | None) -> None:
     names = {build.folder: Path(build.folder).name for build in job.builds}
     for code, name in names.items():
         shutil.copytree(code, folder / name, ignore=shutil.ignore_patterns("contents.json"), copy_function=link_or_copy)
     libraries = {build.library: Path(build.library).name for build in job.builds if build.library}
     for library, name in libraries.items():
         link_or_copy(library, folder / name)
-    builds = [
-        dataclasses.replace(b, folder=names[b.folder], library=libraries.get(b.library or "")) for b in job.builds
-    ]
-    weights = _weights.write(folder / _WEIGHTS, model.sdfg, model.weights)
-    job = dataclasses.replace(job, builds=builds, weights_file=_WEIGHTS, weights=weights)
+    builds, files = [], dict[str, dict[str, int]]()
+    for rank, build in enumerate(job.builds):
+        boxes = {name: piece.of(rank, len(job.builds)) for name, piece in job.lowered.pieces.items()}
+        if (file := f"weights-{cache.key(boxes)}.bin") not in files:  # ranks with the same weights share a file
+            files[file] = _write_weights(folder / file, model, boxes)
+        paths = (names[build.folder], libraries.get(build.library or ""))
+        builds.append(Build(*paths, build.on_gpu, file, files[file]))
     model.sdfg.save(str(folder / GRAPH), hash=False, compress=True)
-    (folder / MANIFEST).write_text(json.dumps({"signature": model.signature.to_json(), "job": job.to_json()}))
+    parts: dict[str, Any] = {"signature": model.signature, "job": dataclasses.replace(job, builds=builds), "plan": plan}
+    (folder / MANIFEST).write_text(json.dumps({name: part and part.to_json() for name, part in parts.items()}))
+
+
+def _write_weights(path: Path, model: Model, boxes: Mapping[str, tuple[slice, ...] | None]) -> dict[str, int]:
+    """Gives the offset of each weight. Those that the rank does not read take no room."""
+    layouts, pieces, names = dace.SDFG("weights"), {}, model.weights.keys() & model.sdfg.arrays.keys()
+    for name in names:
+        desc, weight = model.sdfg.arrays[name], model.weights[name]
+        if (box := boxes.get(name, tuple(slice(0, extent) for extent in weight.shape))) is not None:
+            pieces[name] = piece = _cut(weight, box)
+            strides = sizes.dense_strides(piece.shape, sizes.memory_order(desc.strides))
+            layouts.add_array(name, piece.shape, desc.dtype, strides=strides)
+    return dict.fromkeys(names, 0) | _weights.write(path, layouts, pieces)
+
+
+def _cut(weight: np.ndarray, box: tuple[slice, ...]) -> np.ndarray:
+    outside = [(max(-part.start, 0), max(part.stop - n, 0)) for part, n in zip(box, weight.shape, strict=True)]
+    if not np.any(outside):
+        return weight[box]
+    inside = tuple(
+        slice(part.start + before, part.stop + before) for part, (before, _) in zip(box, outside, strict=True)
+    )
+    return np.pad(weight, outside)[inside]

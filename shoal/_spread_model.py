@@ -19,6 +19,7 @@ from shoal._devices import Device
 from shoal._ranks.call import Call, Layout, new_arrays
 from shoal._ranks.job import Job
 from shoal._spread_builder import GRAPH, MANIFEST
+from transforms.sharding import Plan
 
 
 class SpreadModel(CompiledModel):
@@ -27,7 +28,8 @@ class SpreadModel(CompiledModel):
     def __init__(self, folder: Path, devices: Sequence[Device], timeout: float) -> None:
         manifest = json.loads((folder / MANIFEST).read_text())
         self.folder, self.signature = folder, Signature.from_json(manifest["signature"])
-        job = Job.from_json(manifest["job"]).inside(folder)
+        self.job = job = Job.from_json(manifest["job"], folder)
+        self.plan = manifest["plan"] and Plan.from_json(manifest["plan"])
         job.check_maps({RANKS.name: len(devices)})
         self._call = functools.lru_cache(256)(functools.partial(_call, self.signature, job))
         self.ranks = _ranks.launch(job, devices, timeout)
@@ -35,6 +37,10 @@ class SpreadModel(CompiledModel):
     @functools.cached_property
     def sdfg(self) -> dace.SDFG:
         return dace.SDFG.from_file(str(self.folder / GRAPH))
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        return self.ranks.bytes_sent
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         signature = self.signature

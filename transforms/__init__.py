@@ -19,6 +19,7 @@ from transforms.recognize_attention import RecognizeAttention
 from transforms.recognize_norms import RecognizeNorms
 from transforms.select_expansions import SelectExpansions
 from transforms.sequence import Sequence
+from transforms.sharding import Shard
 
 __all__ = [
     "ChannelsLast",
@@ -41,6 +42,7 @@ __all__ = [
     "RecognizeNorms",
     "SelectExpansions",
     "Sequence",
+    "Shard",
     "infer_multidevice",
     "validate_multidevice",
 ]

@@ -55,6 +55,7 @@ class Collective(Communication):
     ranks = properties.SymbolicProperty(default=1, desc="The number of pieces along each of the two axes")
     split_axis = properties.Property(dtype=int, default=None, allow_none=True)
     concat_axis = properties.Property(dtype=int, default=None, allow_none=True)
+    group = properties.Property(dtype=int, default=0, desc="If not 0, each run of this many ranks reduces by itself")
 
     def __init__(
         self,
@@ -66,6 +67,7 @@ class Collective(Communication):
         split_axis: int | None = None,
         concat_axis: int | None = None,
         ranks: Size = RANKS,
+        group: int = 0,
     ) -> None:
         """Raises InputError for an unknown ``op``, or an axis that ``shape`` lacks or that cannot be cut evenly."""
         super().__init__(kind, inputs={"_in": None}, outputs={"_out": None})
@@ -80,7 +82,9 @@ class Collective(Communication):
                 f"{kind} cannot cut an axis of {shape[split_axis]} into {ranks} equal parts. "
                 "Pad it to a multiple of the number of ranks."
             )
-        self.kind, self.shape, self.op, self.root = kind, tuple(shape), op, root
+        if group and (kind != "allreduce" or op == "mean"):
+            raise InputError("Only an allreduce, and not its mean, can be limited to a group.")
+        self.kind, self.shape, self.op, self.root, self.group = kind, tuple(shape), op, root, group
         self.ranks = ranks if axes else 1
         self.split_axis, self.concat_axis = (None if a is None else a % len(shape) for a in (split_axis, concat_axis))
 
@@ -110,14 +114,17 @@ class Collective(Communication):
     def lower(self, state: dace.SDFGState, environment: Any) -> dace.SDFG:
         kind, backend = _KINDS[self.kind], environment.transport.backend
         wiring, piece = Wiring(self, state, environment), self.piece_shape
-        wiring.operand("_in", self.shape)
-        dtype = self._wire_type(wiring.operand("_out", self.result_shape), backend)
+        given = wiring.operand("_in", self.shape)
+        dtype = self._wire_type(wanted := wiring.operand("_out", self.result_shape), backend)
+        is_direct = self.kind == "allreduce" and self.op != "mean" and given == wanted == dtype and wiring.flatten()
         sent_parts, received_parts = (1 if a is None else self.ranks for a in (self.split_axis, self.concat_axis))
         for name, scalar_type in (("_handle", dace.int64), ("_at", dace.int32), ("_size", dace.int32)):
             wiring.sdfg.add_scalar(name, scalar_type, dace.StorageType.Register, transient=True)
 
-        sent = received = wiring.pack(piece, dtype, self.split_axis, sent_parts)
-        if backend and self.kind != "broadcast":
+        sent = received = "_in" if is_direct else wiring.pack(piece, dtype, self.split_axis, sent_parts)
+        if is_direct:
+            received = "_out"
+        elif backend and self.kind != "broadcast":
             received = wiring.buffer([received_parts * sizes.product(piece)], dtype)
         wiring.call(self._entry_code(sent_parts * sizes.product(piece), dtype), outputs=["_handle", "_at"])
         if backend:
@@ -126,6 +133,8 @@ class Collective(Communication):
         divisor = "shoal::ranks::size()" if self.op == "mean" else "1"
         gets_result = f"shoal::ranks::this_rank() == {sym2cpp(self.root)}" if kind.to_root else "true"
         wiring.call(f"shoal::ranks::leave();\n_size_ = {gets_result} ? {divisor} : 0;", outputs=["_size"])
+        if is_direct:
+            return wiring.sdfg
 
         value = f"_a / {dtype.ctype}(_flag)" if self.op == "mean" else "_a"
         if kind.to_root:
@@ -139,7 +148,10 @@ class Collective(Communication):
             extent = 0 if self.split_axis is None else self.shape[self.split_axis]
             lines.append(f'shoal::ranks::check_parts("{self.kind}", {sym2cpp(self.ranks)}, {sym2cpp(extent)});')
         return "\n".join(
-            [*lines, f'_handle_ = shoal::ranks::enter("{self.kind}", {sym2cpp(elements)}, {dtype.bytes});']
+            [
+                *lines,
+                f'_handle_ = shoal::ranks::enter("{self.kind}", {sym2cpp(elements)}, {dtype.bytes}, {self.group});',
+            ]
         )
 
     def _add_dace_node(self, wiring: Wiring, sent: str, received: str, backend: str) -> None:

@@ -9,6 +9,7 @@ from dace.sdfg import nodes
 
 from libnodes import dtypes, sizes
 from libnodes.errors import InputError
+from libnodes.operator import extents_of
 from libnodes.sizes import Shape, Size
 
 GPU, HOST = dace.StorageType.GPU_Global, dace.StorageType.CPU_Heap
@@ -40,6 +41,30 @@ class Wiring:
         strides = [1 if extent == 1 else steps.pop(0) for extent in shape]
         self.sdfg.add_array(connector, shape, desc.dtype, desc.storage, strides=strides)
         return desc.dtype
+
+    def flatten(self) -> bool:
+        """Declares both operands as vectors, if the transport can use them where they lie, and says whether it did."""
+        edges = self.outer.all_edges(self.node)
+        memlets = [edge.data for edge in edges if not edge.data.is_empty()]
+        first, second = (self.outer.sdfg.arrays[memlet.data] for memlet in memlets)
+        dense = sizes.dense_strides(first.shape, sizes.memory_order(first.strides))
+        is_flat = (
+            self.environment.transport.backend is not None
+            and first is not second
+            and all(
+                type(desc) is dace.data.Array
+                and (desc.storage == GPU) == (self.storage == GPU)
+                and sizes.same_shape(desc.shape, first.shape)
+                and sizes.same_shape(extents_of(memlet.subset), desc.shape)
+                and sizes.has_strides(desc.shape, desc.strides, dense)
+                for memlet, desc in zip(memlets, (first, second), strict=True)
+            )
+        )
+        for name in ("_in", "_out") if is_flat else ():
+            self.sdfg.arrays[name] = dace.data.Array(
+                first.dtype, [sizes.product(first.shape)], storage=self.sdfg.arrays[name].storage
+            )
+        return is_flat
 
     def buffer(self, shape: Sequence[Size], dtype: dace.typeclass, storage: dace.StorageType | None = None) -> str:
         return self.sdfg.add_transient("_wire", shape, dtype, storage or self.storage, find_new_name=True)[0]

@@ -1,7 +1,6 @@
 """Builds a lowered program once for each kind of device, and describes the outcome for the ranks."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +28,9 @@ class Build:
     folder: str
     library: str | None
     on_gpu: list[str]
+    #: A file with the rank's weights, and the offset of each in it.
+    weights_file: str | None = None
+    weights: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,32 +38,18 @@ class Job:
     #: One for each rank.
     builds: list[Build]
     lowered: Lowered
-    #: A file of weights, and the offset of each in it.
-    weights_file: str | None = None
-    weights: dict[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(dataclasses.replace(self, lowered=Lowered())) | {"lowered": self.lowered.to_json()}
+        return {"builds": list(map(vars, self.builds)), "lowered": self.lowered.to_json()}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Job":
-        parts: dict[str, Any] = {
-            "builds": [Build(**part) for part in stored["builds"]],
-            "lowered": Lowered.from_json(stored["lowered"]),
-        }
-        return cls(**stored | parts)
-
-    def inside(self, folder: Path) -> "Job":
-        """This job, whose paths are relative to ``folder``, with absolute ones."""
+    def from_json(cls, stored: dict[str, Any], home: Path = Path()) -> "Job":
+        """Relative paths start in ``home``."""
+        paths = ("folder", "library", "weights_file")
         builds = [
-            dataclasses.replace(
-                build, folder=str(folder / build.folder), library=build.library and str(folder / build.library)
-            )
-            for build in self.builds
+            Build(**part | {key: part[key] and str(home / part[key]) for key in paths}) for part in stored["builds"]
         ]
-        return dataclasses.replace(
-            self, builds=builds, weights_file=self.weights_file and str(folder / self.weights_file)
-        )
+        return cls(builds, Lowered.from_json(stored["lowered"]))
 
     def scratch_layouts(self, symbols: Mapping[str, int]) -> dict[str, Layout]:
         counts = {name: max(int(sizes.evaluate(size, symbols)), 0) for name, size in self.lowered.scratch.items()}

@@ -7,6 +7,8 @@ from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from libnodes import sizes
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError, MachineError
@@ -36,6 +38,7 @@ class Rank:
         self.status = Status() if status is None else status
         self._native: Any = self.build.library and _load(self.build.library)
         self._context = c_void_p()
+        self._weights: Any = None
         self._symbols: dict[str, int] = {}
         self._addresses: dict[str, int] = {}
         self._stream: Any = contextlib.nullcontext()
@@ -47,10 +50,17 @@ class Rank:
 
                 self._stream = cupy.cuda.Stream()
                 runner.library.capturable = False  # the host decides in each call what must move
-            if job.weights_file:
-                self._weights = self.memory.load(Path(job.weights_file))
+            if self.build.weights_file:
+                self._weights = self.memory.load(Path(self.build.weights_file))
                 base = self.memory.address(self._weights)
-                runner.fixed.update({name: base + offset for name, offset in job.weights.items()})
+                runner.fixed.update({name: base + offset for name, offset in self.build.weights.items()})
+
+    def release_packed_weights(self) -> None:
+        """Lets vendors drop each weight from memory once they have their own copy. The rank must never be closed."""
+        if isinstance(weights := self._weights, np.memmap):
+            for path in Path(self.build.folder).glob("libshoal_*.so"):
+                if tell := getattr(ctypes.CDLL(str(path)), "shoal_weights_are_mapped", None):
+                    tell(c_void_p(weights.ctypes.data), c_void_p(weights.size))
 
     def unique_id(self) -> bytes:
         """What all ranks of an NCCL job must give to :meth:`connect`."""

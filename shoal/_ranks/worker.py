@@ -31,6 +31,7 @@ class _Worker:
         os.sched_setaffinity(0, process["cores"])
         status = Status.from_buffer(map_file(files[0]).data, index * ctypes.sizeof(Status))
         self._rank = Rank(Job.from_json(job), index, Device(gpu), status)
+        self._rank.release_packed_weights()
         self._gpu: GpuMapping | None = None
         return {"unique_id": self._rank.unique_id().hex() if name_group else None}
 

@@ -80,9 +80,10 @@ def temporary(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(params=on("cpu cpu cpu", "cuda cuda cuda"))
 def started(request, temporary):
-    """A program with a short timeout, and the processes that it started."""
+    """A program, and the processes that it started."""
+    timeout = 300 if "times_out" not in request.node.name else 4 if "cpu" in request.param else 12
     before = descendants(os.getpid())
-    with shoal.compile(talk, devices=request.param, timeout=4) as program:
+    with shoal.compile(talk, devices=request.param, timeout=timeout) as program:
         assert works(program, 3)
         yield program, descendants(os.getpid()) - before
 
@@ -121,7 +122,7 @@ def test_a_failing_rank_is_named(started, temporary):
 def test_a_stuck_collective_times_out(started, temporary):
     program, pids = started
     os.kill(pid_of(program, 1), signal.SIGSTOP)
-    message = r"timed out after 4 s in allreduce\. Rank 1 did not come"
+    message = r"timed out after \d+ s in allreduce\. Rank 1 did not come"
     with leaving_nothing(pids, temporary), pytest.raises(shoal.Error, match=message):
         works(program, 3)
 

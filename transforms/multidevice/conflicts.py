@@ -52,6 +52,8 @@ def resolve(wcr: str, dtype: dace.typeclass) -> Resolution | None:
         return None
     wide = {"c": dace.complex128, "u": dace.uint64}.get(dtype.as_numpy_dtype().kind)
     wide = wide or (dace.int64 if is_integer else dace.float64)
+    if is_integer and dtype.bytes < 8:  # a double holds these exactly, and DaCe has no custom GPU atomics on int64
+        wide = dace.float64
     start = _UNTOUCHED.get(wide.as_numpy_dtype().kind, _UNTOUCHED["f"])
     return Resolution(None, wide, start, _with_start(wcr, dtype, wide, start), wcr)
 
@@ -86,6 +88,8 @@ def applied(wcr: str, dtype: dace.typeclass, old: str, new: str) -> str:
 
 
 def cast(dtype: dace.typeclass, value: str) -> str:
+    if dtype.as_numpy_dtype().kind in "iu" and dtype.bytes < 8:
+        value = f"dace.int64({value})"  # so that a double wraps around as an integer would
     return f"dace.{'bool_' if dtype == dace.bool_ else dtype.to_string()}({value})"
 
 

@@ -67,7 +67,8 @@ def _remove_map(state: dace.SDFGState, entry: nodes.MapEntry, value: Size) -> No
                 state.add_edge(edge.src, edge.src_conn, onward.dst, onward.dst_conn, memlet)
         state.remove_node(scope)
     state.remove_nodes_from([node for node in state.data_nodes() if state.degree(node) == 0])
-    substitute(state, entry.map.params[0], value)
+    if entry.map.params[0] != str(value):
+        substitute(state, entry.map.params[0], value)
 
 
 def _put_in_place_of(state: dace.SDFGState, block: ControlFlowRegion) -> None:

@@ -1,5 +1,6 @@
 """Turns a program with multi-device maps into the program that each rank runs."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from transforms.base import Pass
 from transforms.multidevice import dissolve, local_copies, partials, steps
 from transforms.multidevice.accesses import Footprints, assigned_symbols, read_by_control_flow
 from transforms.multidevice.coherence import Accesses, Coherence, add_barriers
+from transforms.multidevice.constants import Piece, shrink_constants
 from transforms.multidevice.schedule import RANK, map_of, multidevice_maps
 from transforms.multidevice.validation import validate_multidevice
 from transforms.multidevice.windows import Abbreviations
@@ -33,7 +35,8 @@ class Spread:
     step: int
     #: Whether the map has a collective, so that every rank must run it.
     has_collective: bool
-    #: Whether its iterations talk to each other, so that they cannot run one after another.
+    #: Whether its iterations talk to each other or take up values from an earlier map, so
+    #: that they cannot run one after another.
     communicates: bool
 
 
@@ -49,13 +52,15 @@ class Lowered:
     scratch: dict[str, Size] = field(default_factory=dict)
     #: Symbols that the program takes, in terms of ``__rank``, the others that it takes, and those before them here.
     derived: dict[str, Size] = field(default_factory=dict)
+    #: The part of each weight that a rank takes. It is not stored.
+    pieces: dict[str, Piece] = field(default_factory=dict)
     maps: tuple[Spread, ...] = ()
     sends_messages: bool = False
 
     def to_json(self) -> dict[str, Any]:
         maps = [vars(m) | {"first": sizes.to_json(m.first), "last": sizes.to_json(m.last)} for m in self.maps]
         tables = {key: {n: sizes.to_json(size) for n, size in vars(self)[key].items()} for key in _TABLES_OF_SIZES}
-        return vars(self) | tables | {"maps": maps}
+        return vars(self) | tables | {"maps": maps, "pieces": {}}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Lowered":
@@ -78,9 +83,10 @@ class LowerMultidevice(Pass):
     window_inputs = properties.Property(
         dtype=bool, default=False, desc="Give inputs windows too, because the ranks cannot read them where they lie"
     )
+    cut_weights = properties.Property(dtype=bool, default=False, desc="Let each rank take only its piece of a weight")
 
-    def __init__(self, ranks: int = 1, window_inputs: bool = False) -> None:
-        self.ranks, self.window_inputs = ranks, window_inputs
+    def __init__(self, ranks: int = 1, window_inputs: bool = False, cut_weights: bool = False) -> None:
+        self.ranks, self.window_inputs, self.cut_weights = ranks, window_inputs, cut_weights
 
     def transform(self, sdfg: dace.SDFG) -> int:
         return len(self.lower(sdfg).maps)
@@ -96,11 +102,20 @@ class LowerMultidevice(Pass):
         steps.make_zeroing_explicit(sdfg)
         steps.isolate(sdfg)
         spread = {state: entry for state in sdfg.states() if (entry := map_of(state))}
-        maps = tuple(_spread(state, entry) for state, entry in spread.items())
+        inner = Counter(name for s in spread for name in {node.data for node in s.data_nodes() if s.entry_node(node)})
+        kept = {name for name, count in inner.items() if count > 1} - _outer_arrays(sdfg)
+        maps = tuple(_spread(state, entry, kept) for state, entry in spread.items())
         sends = any(isinstance(node, Send) for node, _ in sdfg.all_nodes_recursive())
 
         lowered = Lowered()
         if self.ranks == 1:
+            for found in maps:
+                last = sizes.substitute(found.last, {RANKS.name: 1})
+                if found.communicates and sizes.is_static(found.first, last) and (found.first, last) != (0, 0):
+                    raise InputError(
+                        f"The multi-device map {found.label} runs on ranks {found.first} to {last}, but `devices` has "
+                        "1 entry. List one device for each rank; an entry may repeat."
+                    )
             for state, entry in spread.items():
                 dissolve.keep_all_iterations(state, entry)
             if RANKS.name in sdfg.symbols:
@@ -117,9 +132,7 @@ class LowerMultidevice(Pass):
     def _lower(self, sdfg: dace.SDFG, spread: dict) -> Lowered:
         for symbol in (RANK, RANKS):
             sdfg.symbols.setdefault(symbol.name, symbol.dtype)
-        # An array that is used only inside multi-device maps belongs to each rank alone.
-        outer = {node.data for state in sdfg.states() for node in state.data_nodes() if not state.entry_node(node)}
-        outer |= {name for name, desc in sdfg.arrays.items() if not desc.transient}
+        outer = _outer_arrays(sdfg)
         names = Abbreviations(sdfg, assigned_symbols(sdfg))
         for state in spread:
             partials.add_partials(state, outer, names)
@@ -145,16 +158,22 @@ class LowerMultidevice(Pass):
         for state, entry in spread.items():
             dissolve.keep_own_iteration(state, entry, self.ranks)
         coherence.shrink(names)
+        pieces = shrink_constants(sdfg, accesses) if self.cut_weights else {}
         for name in tracked:
             if name.startswith("__return"):  # DaCe allows no transient of that name
                 sdfg.replace(name, dace.utils.find_new_name(f"window{name}", sdfg.arrays))
         sdfg.arg_names = [name for name in sdfg.arg_names if name not in tracked]
-        return Lowered(
-            {name: number for name, number in ids.items() if name in arguments}, shared, scratch, names.values
-        )
+        windowed = {name: number for name, number in ids.items() if name in arguments}
+        return Lowered(windowed, shared, scratch, names.values, pieces)
 
 
-def _spread(state: dace.SDFGState, entry: dace.nodes.MapEntry) -> Spread:
+def _outer_arrays(sdfg: dace.SDFG) -> set[str]:
+    """Any other array is used only inside maps. It belongs to each rank alone, which keeps it from map to map."""
+    outer = {node.data for state in sdfg.states() for node in state.data_nodes() if not state.entry_node(node)}
+    return outer | {name for name, desc in sdfg.arrays.items() if not desc.transient}
+
+
+def _spread(state: dace.SDFGState, entry: dace.nodes.MapEntry, kept: set[str]) -> Spread:
     first, last, step = map(sizes.plain, entry.map.range[0])
     if changing := sizes.names(first, last) & assigned_symbols(state.sdfg).keys():
         raise InputError(
@@ -163,9 +182,9 @@ def _spread(state: dace.SDFGState, entry: dace.nodes.MapEntry) -> Spread:
         )
     inside = [node for node, _ in state.all_nodes_recursive()]
     has_collective = any(isinstance(node, Collective) for node in inside)
-    return Spread(
-        entry.label, first, last, step, has_collective, has_collective or any(isinstance(n, Message) for n in inside)
-    )
+    takes_up = any(n.data in kept and all(e.data.is_empty() for e in state.in_edges(n)) for n in state.data_nodes())
+    communicates = has_collective or takes_up or any(isinstance(node, Message) for node in inside)
+    return Spread(entry.label, first, last, step, has_collective, communicates)
 
 
 def _shared(sdfg: dace.SDFG, accesses: Accesses, spread: dict) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Gives each multi-device map a state of its own in the outermost SDFG, so that data can move before and after it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import dace
@@ -10,6 +11,7 @@ from dace.sdfg import utils as sdfg_utils
 from dace.transformation.interstate import InlineMultistateSDFG, InlineSDFG
 
 from libnodes.errors import InputError
+from transforms.graph import in_dependency_order
 from transforms.multidevice.accesses import subset_on
 from transforms.multidevice.schedule import map_of, multidevice_maps
 
@@ -19,7 +21,7 @@ def inline_holders(sdfg: dace.SDFG) -> None:
     while holder := next((state.sdfg for _, state in multidevice_maps(sdfg) if state.sdfg is not sdfg), None):
         parent, node = holder.parent_sdfg, holder.parent_nsdfg_node
         node.no_inline = False
-        _split(holder.parent)
+        split(holder.parent)
         for inline in (InlineSDFG, InlineMultistateSDFG):
             if inline.can_be_applied_to(parent, nested_sdfg=node):
                 inline.apply_to(parent, nested_sdfg=node, verify=False, annotate=False, save=False)
@@ -35,7 +37,7 @@ def isolate(sdfg: dace.SDFG) -> None:
     """Splits each state that has a multi-device map into one state per map, node or copy."""
     for state in list(sdfg.states()):
         if map_of(state) is not None:
-            _split(state)
+            split(state)
     sdfg.reset_cfg_list()
 
 
@@ -78,10 +80,15 @@ def fill(state: dace.SDFGState, name: str, value: str) -> None:
     state.add_mapped_tasklet("fill", ranges, {}, f"_y = {value}", outputs, external_edges=True)
 
 
-def _split(state: dace.SDFGState) -> None:
-    """Moves each map, node and copy of ``state`` to a new state, with access nodes of its own."""
+def split(
+    state: dace.SDFGState, take: Callable[[nodes.Node, dace.SDFGState], dace.SDFGState | None] | None = None
+) -> None:
+    """Moves each map, node and copy of ``state`` to a new state, with access nodes of its own.
+
+    ``take`` gets each node and the last state so far. If it gives a state, it has dealt with the node itself.
+    """
     _store_direct_values(state)
-    order = [node for node in sdfg_utils.dfs_topological_sort(state) if state.entry_node(node) is None]
+    order = [node for node in in_dependency_order(state) if state.entry_node(node) is None]
     last = state
     for node in order:
         if isinstance(node, nodes.AccessNode):
@@ -90,6 +97,8 @@ def _split(state: dace.SDFGState) -> None:
                     last = state_after(last)
                     source, target = _clone(state, last, edge.src, False), _clone(state, last, node, True)
                     last.add_edge(source, edge.src_conn, target, edge.dst_conn, copy.deepcopy(edge.data))
+        elif take and (taken := take(node, last)):
+            last = taken
         else:
             last = state_after(last)
             _move(state, last, node)

@@ -47,13 +47,13 @@ def _can_split(state: dace.SDFGState, node: Operator, axis: Axis, tiling: Tiling
     share = tiling.share(axis.extent, PEER)
     if not axis.reduces:
         return node.restrict(state, axis, *share) is not None
-    if (found := _reduction(state, node, axis)) is None:
+    if (found := reduction(state, node, axis)) is None:
         return False
     _, core, operands = found
     return core.cut(operands, axis, *share) is not None
 
 
-def _reduction(state: dace.SDFGState, node: Operator, axis: Axis) -> tuple[Expr, Operator, Operands] | None:
+def reduction(state: dace.SDFGState, node: Operator, axis: Axis) -> tuple[Expr, Operator, Operands] | None:
     """The one reduction over ``axis`` in the formula of ``node``, a node that computes just that, and its operands."""
     operands = node.operands(state)
     reductions = [part for part in expression.walk(node.define(operands)) if part.op == "reduce"]
@@ -70,7 +70,7 @@ def tile(state: dace.SDFGState, node: Operator, tiling: Tiling) -> nodes.MapEntr
     axis = _axis(state, node, tiling)
     assert axis is not None
     if axis.reduces:
-        node = _peel_epilogue(state, node, axis)
+        node, _ = peel_epilogue(state, node, axis)
     outer, rank = tiling.new_map(state, node.label, str(axis.symbol))
     restricted = node.restrict(state, axis, *tiling.share(axis.extent, rank))
     assert restricted is not None
@@ -93,19 +93,19 @@ def tile(state: dace.SDFGState, node: Operator, tiling: Tiling) -> nodes.MapEntr
     return entry
 
 
-def _peel_epilogue(state: dace.SDFGState, node: Operator, axis: Axis) -> Operator:
-    """Replaces ``node`` by its bare reduction, which it returns, and a node for the rest, such as a bias.
+def peel_epilogue(state: dace.SDFGState, node: Operator, axis: Axis) -> tuple[Operator, Operator]:
+    """Replaces ``node`` by its bare reduction and a node for the rest, such as a bias, and gives the two.
 
     Otherwise each rank would add the bias, and apply the activation to a partial sum.
     """
-    found = _reduction(state, node, axis)
+    found = reduction(state, node, axis)
     assert found is not None
-    reduction, core, operands = found
+    folded, core, operands = found
     shape, edges = operands[RESULT].shape, node.edges(state)
     order = sizes.memory_order(operands[RESULT].strides)
-    total = dataflow.add_array(state, f"{edges[RESULT].data.data}_total", shape, dtypes.widened(reduction.dtype), order)
-    loaded = expression.load("_total", output_axes(len(shape)), dtypes.widened(reduction.dtype))
-    epilogue = Compute(_replaced(node.formula(state), reduction, expression.cast(loaded, reduction.dtype)), node.origin)
+    total = dataflow.add_array(state, f"{edges[RESULT].data.data}_total", shape, dtypes.widened(folded.dtype), order)
+    loaded = expression.load("_total", output_axes(len(shape)), dtypes.widened(folded.dtype))
+    epilogue = Compute(_replaced(node.formula(state), folded, expression.cast(loaded, folded.dtype)), node.origin)
 
     core.in_connectors = {}
     for target, used in ((core, operands), (epilogue, {load.value for load in expression.loads(epilogue.body)})):
@@ -119,7 +119,14 @@ def _peel_epilogue(state: dace.SDFGState, node: Operator, axis: Axis) -> Operato
     state.remove_node(node)
     dataflow.connect(state, core, RESULT, total)
     dataflow.connect(state, epilogue, "_total", total)
-    return core
+    return core, epilogue
+
+
+def partial_type(node: Operator, operands: Operands) -> str:
+    """The type for a rank's part of the total in ``operands``. Vendors want one type for all operands."""
+    total, types = operands[RESULT].dtype, {operand.dtype for c, operand in operands.items() if c != RESULT}
+    is_narrower = len(types) == 1 and dtypes.widened(min(types)) == total
+    return min(types) if is_narrower and len(node.implementations) > 1 else total
 
 
 def _replaced(root: Expr, old: Expr, new: Expr) -> Expr:
@@ -135,10 +142,7 @@ def _accumulate(state: dace.SDFGState, part: Operator, entry: nodes.MapEntry, op
     total = edge.data.data
     desc, dtype = sdfg.arrays[total], dtypes.from_dace(sdfg.arrays[total].dtype)
     local = local_copies.add_local_array(sdfg, total, desc.shape, tiling.transient_prefix)
-    if len(types := {sdfg.arrays[read.data.data].dtype for read in state.in_edges(part) if read.dst_conn}) == 1:
-        (operand_type,) = types  # vendors want one type for all operands
-        if dtypes.widened(dtypes.from_dace(operand_type)) == dtype and len(part.implementations) > 1:
-            sdfg.arrays[local].dtype = operand_type
+    sdfg.arrays[local].dtype = dtypes.to_dace(partial_type(part, part.operands(state)))
     partial = state.add_access(local)
     dataflow.connect(state, part, RESULT, partial)
 

@@ -99,7 +99,7 @@ def _of_collective(state: dace.SDFGState, node: Collective | Message) -> Iterato
         yield "is outside any multi-device map. Put it in `for g in dace.map[0:ranks] @ ScheduleType.GPU_Multidevice`"
     elif not is_multidevice(scopes[0]):
         yield f"is inside the parallel map {scopes[0].label}. Call it on a whole array, or from a `range` loop"
-    elif isinstance(node, Collective):
+    elif isinstance(node, Collective) and not node.group:
         for what, values in (("root", [node.root]), ("shape", node.shape)):
             if scopes[0].map.params[0] in _outer_names(state.sdfg, sizes.names(*values), scopes[0]):
                 yield f"has a {what} that differs from rank to rank. All ranks must agree on it"

@@ -72,7 +72,7 @@ void synchronize(Action action, const Window& window, void (*list)(void*, int64_
   }
 }
 
-int64_t enter(const char* name, int64_t elements, int64_t itemsize) {
+int64_t enter(const char* name, int64_t elements, int64_t itemsize, int group) {
   Rank& rank = context().rank;
   if (!Transport::kOnGpu && rank.size > 1 && elements > INT_MAX)
     throw std::runtime_error(std::string(name) + " has " + std::to_string(elements) +
@@ -80,7 +80,7 @@ int64_t enter(const char* name, int64_t elements, int64_t itemsize) {
   rank.enter(name);
   rank.transport.flush();
   rank.status.bytes_sent += elements * itemsize;
-  return rank.transport.handle();
+  return rank.transport.handle(group);
 }
 
 void leave() { context().rank.leave(); }

@@ -38,8 +38,9 @@ void synchronize(Action action, const Window& window, List list) {
   synchronize(action, window, [](void* f, int64_t rank, Boxes& boxes) { (*static_cast<List*>(f))(rank, boxes); }, &list);
 }
 
-// Bracket a collective, for the timeout and the traffic count. `enter` gives the communicator.
-int64_t enter(const char* name, int64_t elements, int64_t itemsize);
+// Bracket a collective, for the timeout and the traffic count. `enter` gives the communicator: that
+// of all ranks, or that of the run of `group` ranks to which this one belongs.
+int64_t enter(const char* name, int64_t elements, int64_t itemsize, int group);
 void leave();
 
 int this_rank();

@@ -6,8 +6,10 @@
 //   post(message)            starts a send that nobody waits for; the block must live until `drain`
 //   receive(message)         takes the oldest posted message of a peer
 //   flush()                  lets posted messages travel before a collective
-//   drain(), barrier(), handle()
+//   drain(), barrier(), handle(group)
 #pragma once
+
+#include <map>
 
 #include "blocks.h"
 
@@ -39,7 +41,7 @@ struct Transport {
   void flush() {}
   void drain() {}
   void barrier() {}
-  int64_t handle() const { return 0; }
+  int64_t handle(int) const { return 0; }
 };
 
 }  // namespace shoal::ranks

@@ -11,7 +11,7 @@ class Transport {
  public:
   static constexpr bool kOnGpu = false;
 
-  Transport(int rank, int size, const void*, Stream) {
+  Transport(int rank, int size, const void*, Stream) : rank_(rank) {
     int started, provided, actual_rank, actual_size;
     MPI_Initialized(&started);
     if (!started) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
@@ -30,7 +30,9 @@ class Transport {
   ~Transport() {
     int finished;
     MPI_Finalized(&finished);
-    if (!finished) MPI_Comm_free(&comm_);
+    if (finished) return;
+    for (auto& [size, group] : groups_) MPI_Comm_free(&group);
+    MPI_Comm_free(&comm_);
   }
 
   void exchange(const Messages& sends, const Messages& recvs) {
@@ -61,7 +63,12 @@ class Transport {
   void flush() {}
   void drain() { finish(posted_); }
   void barrier() { MPI_Barrier(comm_); }
-  int64_t handle() const { return (int64_t)comm_; }
+
+  int64_t handle(int group) {
+    if (group == 0) return (int64_t)comm_;
+    if (!groups_.contains(group)) MPI_Comm_split(comm_, rank_ / group, rank_, &groups_[group]);
+    return (int64_t)groups_[group];
+  }
 
  private:
   enum Tag { kExchange, kPosted };
@@ -80,7 +87,9 @@ class Transport {
     requests.clear();
   }
 
+  int rank_;
   MPI_Comm comm_;
+  std::map<int, MPI_Comm> groups_;
   std::vector<MPI_Request> requests_, posted_;
 };
 

@@ -21,21 +21,29 @@ class Transport {
     check(ncclCommInitRank(&comm_, size, id, rank));
   }
 
-  ~Transport() { ncclCommAbort(comm_); }
-
-  // NCCL's send blocks until it is received. So posted messages wait here and leave in one group with the next
-  // receive, which is what lets every rank of a ring send first.
-  void exchange(const Messages& sends, const Messages& recvs) {
-    posted_.insert(posted_.end(), sends.begin(), sends.end());
-    check(ncclGroupStart());
-    for (const Message& m : posted_) check(ncclSend(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
-    for (const Message& m : recvs) check(ncclRecv(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
-    posted_.clear();
-    check(ncclGroupEnd());
+  ~Transport() {
+    for (auto& [size, group] : groups_) ncclCommAbort(group);
+    ncclCommAbort(comm_);
   }
 
+  void exchange(const Messages& sends, const Messages& recvs) {
+    posted_.insert(posted_.end(), sends.begin(), sends.end());
+    group(std::exchange(posted_, {}), recvs);
+  }
+
+  // NCCL's send blocks the stream until it is received. So posted messages wait here and leave in one group with a
+  // receive, which is what lets every rank of a ring send first.
   void post(const Message& message) { posted_.push_back(message); }
-  void receive(const Message& message) { exchange({}, {message}); }
+
+  // Where each rank sends in several directions, its peers are now receiving from just one: the same as this rank.
+  void receive(const Message& message) {
+    const int onward = (2 * rank_ - message.peer + size_) % size_;
+    const auto match = std::find_if(posted_.begin(), posted_.end(), [&](const Message& m) { return m.peer == onward; });
+    if (match == posted_.end()) return exchange({}, {message});
+    const Message sent = *match;
+    posted_.erase(match);
+    group({sent}, {message});
+  }
 
   // NCCL connects two ranks at their first message, and only if both group their messages alike. Sends and
   // receives that the user placed need not, so those programs connect every pair beforehand.
@@ -69,12 +77,27 @@ class Transport {
     wait_for(stream_);
   }
 
-  int64_t handle() const { return reinterpret_cast<int64_t>(comm_); }
+  int64_t handle(int group) {
+    if (group == 0) return reinterpret_cast<int64_t>(comm_);
+    if (!groups_.contains(group)) {
+      wait_for(stream_);  // NCCL cannot split a communicator that has work outstanding
+      check(ncclCommSplit(comm_, rank_ / group, rank_, &groups_[group], nullptr));
+    }
+    return reinterpret_cast<int64_t>(groups_[group]);
+  }
 
  private:
+  void group(const Messages& sends, const Messages& recvs) {
+    check(ncclGroupStart());
+    for (const Message& m : sends) check(ncclSend(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
+    for (const Message& m : recvs) check(ncclRecv(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
+    check(ncclGroupEnd());
+  }
+
   int rank_, size_;
   Stream stream_;
   ncclComm_t comm_;
+  std::map<int, ncclComm_t> groups_;
   Messages posted_;
   Buffer token_{true};
 };

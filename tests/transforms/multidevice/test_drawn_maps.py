@@ -49,12 +49,12 @@ def add_map(draw, state, sources, target):
     )
 
 
-def draw_program(draw):
+def draw_program(draw, dtype):
     """Each chain passes three arrays from map to map, so that values must move between ranks."""
     sdfg = dace.SDFG("drawn")
     state = sdfg.add_state()
     for chain in range(CHAINS):
-        arrays = [sdfg.add_array(f"x{chain}_{n}", [EXTENT, EXTENT], dace.uint64)[0] for n in range(3)]
+        arrays = [sdfg.add_array(f"x{chain}_{n}", [EXTENT, EXTENT], dtype)[0] for n in range(3)]
         for step in range(MAPS_PER_CHAIN):
             state = sdfg.add_state_after(state, f"map{chain}_{step}")
             draw.shuffle(arrays)
@@ -81,12 +81,13 @@ def tile_all(draw, sdfg, ranks):
 )
 def test_tiled_maps_equal_the_original(seed, device):
     draw = random.Random(seed)
-    original, ranks = draw_program(draw), draw.randint(2, 5)
+    dtype = dace.uint64 if seed % 2 else dace.uint32
+    original, ranks = draw_program(draw, dtype), draw.randint(2, 5)
     tiled = copy.deepcopy(original)
     tile_all(draw, tiled, ranks)
     with shoal.compile(original, devices="cpu") as one, shoal.compile(tiled, devices=[device] * ranks) as many:
         for n in (11, 0, 1, 2, 3, 6):
-            values = np.random.default_rng(n).integers(1, 9, (len(original.arrays), 4 * n + 12, 4 * n + 12), np.uint64)
+            values = np.random.default_rng(n).integers(1, 9, (len(original.arrays), 4 * n + 12, 4 * n + 12), dtype.type)
             expected, found = values.copy(), values.copy()
             one(**dict(zip(original.arrays, expected, strict=True)))
             many(**dict(zip(original.arrays, found, strict=True)))

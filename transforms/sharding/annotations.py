@@ -1,0 +1,125 @@
+"""What the user asks for by name: that an operator runs on a rank, or that a tensor is split."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import dace
+
+from libnodes.errors import InputError
+from libnodes.space import RESULT, Axis
+from transforms.sharding import strategies
+from transforms.sharding.network import Network, Step
+
+_ALIGNED_STEPS = 8
+
+
+@dataclass(frozen=True)
+class _Wish:
+    """``origins`` has operators, each with the axis to split if there is no ``rank``.
+
+    Later ones stand in for the first, should it be fused into them.
+    """
+
+    name: str
+    rank: int | None
+    origins: tuple[tuple[str, str | None], ...]
+
+
+class Annotations:
+    """Reads ``wishes`` on the graph as it was imported, since passes rename its tensors and merge its operators.
+
+    A key of ``wishes`` names an operator or one of ``arrays``. A value is ``{"rank": n}`` or ``{"axis": n}``.
+    """
+
+    def __init__(self, sdfg: dace.SDFG, arrays: Mapping[str, str], wishes: Mapping[str, Mapping[str, int]]) -> None:
+        network = Network(sdfg)
+        self._writers = {step.result: step for step in network.steps}
+        self._wishes = [wish for name, asked in wishes.items() for wish in self._read(network, arrays, name, asked)]
+        self._writers = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._wishes)
+
+    def _read(
+        self, network: Network, arrays: Mapping[str, str], name: str, asked: Mapping[str, int]
+    ) -> Iterator[_Wish]:
+        is_valid = isinstance(asked, Mapping) and list(asked) in (["rank"], ["axis"])
+        if not is_valid or type(number := next(iter(asked.values()))) is not int:
+            raise InputError(f'The annotation of {name!r} must be {{"rank": n}} or {{"axis": n}}, not {asked!r}.')
+        array = arrays.get(name, "")
+        steps = [step for step in network.steps if step.node.origin == name]
+        if not steps and array not in network.sdfg.arrays:
+            raise InputError(f"The model computes no node or tensor {name!r}. Use a name from the ONNX graph.")
+        if "rank" in asked:
+            for step in steps or ([self._writers[array]] if array in self._writers else network.readers.get(array, [])):
+                yield _Wish(name, number, tuple((found.node.origin, None) for found in self._upstream(step)))
+            return
+        array = array if array in network.sdfg.arrays else steps[-1].result
+        if not -(rank := len(network.sdfg.arrays[array].shape)) <= number < rank:
+            raise InputError(f"{name!r} has {rank} dimensions, so it cannot be split on axis {number}.")
+        origins = list(self._splitters(network, array, number % rank))
+        if not origins:
+            raise InputError(f"No operator that uses {name!r} can be split on its axis {number}. Choose another.")
+        yield from (_Wish(name, None, chain) for chain in origins)
+
+    def _upstream(self, step: Step | None) -> Iterator[Step]:
+        for _ in range(_ALIGNED_STEPS):
+            if step is None:
+                return
+            yield step
+            same_shape = (a for c, a in step.inputs.items() if step.operands[c].shape == step.operands[RESULT].shape)
+            is_elementwise = not any(axis.reduces for axis in step.axes)
+            step = next((self._writers[a] for a in same_shape if a in self._writers and is_elementwise), None)
+
+    def _splitters(self, network: Network, array: str, dim: int) -> Iterator[tuple[tuple[str, str], ...]]:
+        """A computed tensor is split by its writer. An input or a weight is split by each of its readers."""
+        writer = self._writers.get(array)
+        if writer and not writer.operands[RESULT].constant:
+            yield tuple((step.node.origin, str(writer.axes[dim].symbol)) for step in self._upstream(writer))
+            return
+        for reader in network.readers.get(array, ()):
+            connector = next(c for c, name in reader.inputs.items() if name == array)
+            for axis in reader.axes:
+                if (cut := (network.cuts(reader, axis, axis.extent) or {}).get(connector)) and cut.dim == dim:
+                    if reader.operands[RESULT].constant and not axis.reduces:  # as the transpose of a weight is
+                        yield from self._splitters(network, reader.result, reader.axes.index(axis))
+                    else:
+                        yield ((reader.node.origin, str(axis.symbol)),)
+                    break
+
+    def place(self, network: Network, ranks: int) -> tuple[strategies.Splits, list[int | None]]:
+        """The split and the rank of each step of the transformed graph. Steps without a wish follow their inputs."""
+        by_origin: dict[str, list[Step]] = {}
+        for step in network.steps:
+            by_origin.setdefault(step.node.origin, []).append(step)
+        placed: dict[Step, int] = {}
+        axes: dict[Step, Axis] = {}
+        # A wish for an operator itself wins over one for an operator that was fused into it.
+        for wish in sorted(self._wishes, key=lambda wish: wish.origins[0][0] in by_origin):
+            if wish.rank is not None and not 0 <= wish.rank < ranks:
+                raise InputError(f"{wish.name!r} is placed on rank {wish.rank}, but the ranks are 0 to {ranks - 1}.")
+            origin, name = next((pair for pair in wish.origins if pair[0] in by_origin), (None, None))
+            steps = by_origin[origin] if origin is not None else []
+            if wish.rank is not None:
+                placed |= dict.fromkeys(steps, wish.rank)
+                continue
+            main = max(steps, key=network.flops, default=None)
+            axis = next((axis for axis in (main.axes if main else ()) if str(axis.symbol) == name), None)
+            if main is None or axis is None or network.cuts(main, axis, axis.extent) is None:
+                raise InputError(f"The operator behind {wish.name!r} cannot be split on that axis. Choose another.")
+            axes[main] = axis
+        splits = strategies.by_annotation(network, ranks, axes, placed)
+        return splits, _inherited(network, splits, {step: rank for step, rank in placed.items() if step not in axes})
+
+
+def _inherited(network: Network, splits: strategies.Splits, placed: dict[Step, int]) -> list[int | None]:
+    free = [step for step, split in zip(network.steps, splits, strict=True) if not split and step not in placed]
+    writers = {step.result: step for step in network.steps}
+    for step in free:
+        if sources := [writers[array] for array in step.inputs.values() if writers.get(array) in placed]:
+            placed[step] = placed[max(sources, key=network.steps.index)]
+    for step in reversed(free):
+        wanted = {placed.get(reader) for reader in network.readers.get(step.result, ())}
+        if step not in placed and len(wanted) == 1 and (rank := wanted.pop()) is not None:
+            placed[step] = rank
+    return [placed.get(step) for step in network.steps]

@@ -1,0 +1,176 @@
+"""A graph seen as a list of steps, and what happens to a step's operands when one of its axes is split."""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+
+import dace
+from dace.sdfg import nodes
+from dace.sdfg.analysis.cfg import blockorder_topological_sort
+from dace.sdfg.state import LoopRegion
+
+from libnodes import cache, dtypes, expression, sizes
+from libnodes.expression import Expr
+from libnodes.operator import Operator, is_constant
+from libnodes.sizes import Size
+from libnodes.space import RESULT, Axis, IterationSpace, Operand, is_axis
+from transforms.graph import in_dependency_order
+from transforms.multidevice import tile_operator
+from transforms.multidevice.accesses import assigned_symbols
+
+_FIRST, _STOP = sizes.symbol("_first_block"), sizes.symbol("_stop_block")
+#: What an open size, and the length of a loop, are taken to be.
+TYPICAL_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A rank needs only part of dimension ``dim``. If ``aligned``, that is exactly its share of the blocks."""
+
+    dim: int
+    aligned: bool
+    #: The indices that it needs beyond its share.
+    halo: Size = 0
+
+
+@dataclass(eq=False)
+class Step:
+    node: Operator
+    state: dace.SDFGState
+    #: The array on each connector.
+    arrays: dict[str, str]
+    operands: Mapping[str, Operand]
+    formula: Expr
+    axes: tuple[Axis, ...]
+    repeats: int
+
+    @property
+    def result(self) -> str:
+        return self.arrays[RESULT]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return {connector: array for connector, array in self.arrays.items() if connector != RESULT}
+
+    @functools.cached_property
+    def signature(self) -> tuple:
+        """Equal for steps that split alike, as the layers of a transformer do."""
+        return type(self.node), self.formula, tuple((c, operand.shape) for c, operand in self.operands.items())
+
+    def axis(self, name: str) -> Axis:
+        return next(axis for axis in self.axes if str(axis.symbol) == name)
+
+
+class Network:
+    """The operators of ``sdfg`` that can be placed, in the order in which they run."""
+
+    def __init__(self, sdfg: dace.SDFG) -> None:
+        self.sdfg = sdfg
+        self.states = [block for block in blockorder_topological_sort(sdfg) if isinstance(block, dace.SDFGState)]
+        changing = assigned_symbols(sdfg).keys()
+        self.steps = [step for state in self.states for step in _steps_of(state, changing)]
+        written = {node.data for state in self.states for node in state.data_nodes() if state.in_degree(node)}
+        arguments = (name for name, desc in sdfg.arrays.items() if not desc.transient and not is_constant(desc))
+        self.inputs = [name for name in arguments if name not in written]
+        self.readers: dict[str, list[Step]] = {}
+        for step in self.steps:
+            for array in dict.fromkeys(step.inputs.values()):
+                self.readers.setdefault(array, []).append(step)
+        #: What open sizes are taken to be, where that is not :data:`TYPICAL_SIZE`. Set it before asking for any value.
+        self.assumed: dict[str, int] = {}
+        self.value = functools.cache(self._value)
+        self._cuts: dict[tuple, dict[str, Cut] | None] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        return cache.key([(step.result, type(step.node).__name__, step.operands[RESULT].shape) for step in self.steps])
+
+    def _value(self, size: Size) -> int:
+        return max(int(sizes.evaluate(size, dict.fromkeys(sizes.names(size), TYPICAL_SIZE) | self.assumed)), 0)
+
+    def bytes_of(self, operand: Operand) -> int:
+        return sizes.product(map(self.value, operand.shape)) * dtypes.to_numpy(operand.dtype).itemsize
+
+    def flops(self, step: Step) -> int:
+        return self.value(count_flops(step.formula, step.operands[RESULT].shape)) * step.repeats
+
+    def cuts(self, step: Step, axis: Axis, count: Size) -> dict[str, Cut] | None:
+        """The operands that are cut if ranks share ``axis`` out in ``count`` blocks. None if they cannot."""
+        key = (step.signature, axis.symbol, count)
+        if key not in self._cuts:
+            self._cuts[key] = _probe(step, axis, count)
+        return self._cuts[key]
+
+
+def _steps_of(state: dace.SDFGState, changing: Set[str]) -> Iterator[Step]:
+    sdfg, scopes, repeats, region = state.sdfg, state.scope_dict(), 1, state.parent_graph
+    while region is not sdfg:
+        repeats, region = repeats * (TYPICAL_SIZE if isinstance(region, LoopRegion) else 1), region.parent_graph
+    for node in in_dependency_order(state):
+        if isinstance(node, Operator) and scopes[node] is None and _is_plain(state, node, changing):
+            arrays, operands = {c: edge.data.data for c, edge in node.edges(state).items()}, node.operands(state)
+            formula = node.define(operands)
+            axes = IterationSpace.of(formula, operands[RESULT].shape).axes
+            yield Step(node, state, arrays, operands, formula, axes, repeats)
+
+
+def _is_plain(state: dace.SDFGState, node: Operator, changing: Set[str]) -> bool:
+    for edge in node.edges(state).values():
+        access = edge.src if edge.dst is node else edge.dst
+        if not isinstance(access, nodes.AccessNode) or type(access.desc(state.sdfg)) is not dace.data.Array:
+            return False
+        if edge.data.wcr or edge.data.data != access.data or any(step != 1 for _, _, step in edge.data.subset):
+            return False
+    # Sizes that are found during the run cannot be shared out beforehand.
+    shapes = (state.sdfg.arrays[edge.data.data].shape for edge in node.edges(state).values())
+    extents = (extent for operand in node.operands(state).values() for extent in operand.shape)
+    return not sizes.names(*extents, *(extent for shape in shapes for extent in shape)) & changing
+
+
+def block_size(extent: Size, count: Size) -> Size | None:
+    """``extent / count``, if that is provably whole."""
+    if sizes.same(extent, count):
+        return 1
+    unit = sizes.floor_div(extent, count)
+    return unit if sizes.same(unit * count, extent) else None
+
+
+def _probe(step: Step, axis: Axis, count: Size) -> dict[str, Cut] | None:
+    if (unit := block_size(axis.extent, count)) is None or axis.extent == 1:
+        return None
+    node, operands = copy.deepcopy(step.node), step.operands
+    if axis.reduces:
+        # MPI and NCCL would drop a NaN from a minimum or a maximum.
+        if axis.reduces not in ("add", "mul") or not (found := tile_operator.reduction(step.state, step.node, axis)):
+            return None
+        _, node, operands = found
+    if (ranges := node.cut(operands, axis, unit * _FIRST, unit * _STOP)) is None:
+        return None
+    cuts = {}
+    for connector, dims in ranges.items():
+        for dim, (low, high) in list(dims.items())[:1]:
+            extent = operands[connector].shape[dim]
+            size = block_size(extent, count)
+            if size is not None and sizes.same(low, size * _FIRST) and sizes.same(high, size * _STOP):
+                cuts[connector] = Cut(dim, aligned=True)
+            else:
+                middle = {_FIRST.name: sizes.floor_div(count, 2), _STOP.name: sizes.floor_div(count, 2) + 1}
+                halo = sizes.substitute(high - low, middle) - sizes.floor_div(extent, count)
+                cuts[connector] = Cut(dim, aligned=False, halo=halo)
+    return cuts
+
+
+@functools.lru_cache(1024)
+def count_flops(formula: Expr, shape: sizes.Shape) -> Size:
+    """Two for each term of a reduction, and one for each element that is not just copied."""
+    extents: Mapping[str, Size] = {str(a.symbol): a.extent for a in IterationSpace.of(formula, shape).axes}
+    reductions = set()
+    for part in expression.walk(formula):
+        if part.op == "reduce":
+            bound = {name for inner in expression.walk(part) if inner.op == "reduce" for name in inner.value[1]}
+            around = {name for name in expression.symbols(part) if is_axis(name)} - bound
+            terms = sizes.product(extents[name] for name in around.union(part.value[1]) if name in extents)
+            # A formula may spell out one product several times, as attention does with its scores.
+            reductions.add((terms, frozenset(load.value for load in expression.loads(part))))
+    return 2 * sum(terms for terms, _ in reductions) + (0 if formula.op == "load" else sizes.product(shape))

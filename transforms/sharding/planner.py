@@ -1,0 +1,165 @@
+"""Makes a plan for a strategy, or searches the strategies and meshes for the fastest plan that fits."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import dace
+
+from libnodes import sizes
+from libnodes.errors import InputError
+from transforms.sharding import strategies
+from transforms.sharding.annotations import Annotations
+from transforms.sharding.cost import Estimate
+from transforms.sharding.hardware import Hardware
+from transforms.sharding.network import Network, Step
+from transforms.sharding.plan import Placement, Plan, Split
+from transforms.sharding.strategies import Splits
+
+STRATEGIES = ("auto", "data", "tensor", "spatial", "pipeline", "annotated")
+_NEEDS = {
+    "data": "an input with a batch of more than one",
+    "tensor": "weights with two or more dimensions",
+    "spatial": "an input of images, with at least three dimensions",
+    "pipeline": "at least two operators",
+    "annotated": "annotations",
+}
+#: The batch that is assumed where it is open, for each rank.
+_SAMPLES_PER_RANK = 4
+#: A stage may hold this much more than an equal share of the weights.
+_WEIGHT_SLACK = 1.5
+
+
+def make_plan(
+    sdfg: dace.SDFG,
+    hardware: Hardware,
+    strategy: str = "auto",
+    memory_limit: int | None = None,
+    annotations: Annotations | None = None,
+) -> Plan:
+    """A plan for :class:`Shard`. ``memory_limit`` is the bytes of weights and tensors that each rank may hold.
+
+    Raises InputError if the strategy does not apply to the graph, or if nothing fits.
+    """
+    if strategy not in STRATEGIES:
+        raise InputError(f"There is no strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}, or a Plan.")
+    planner = _Planner(Network(sdfg), hardware, memory_limit, annotations)
+    plans = planner.candidates(strategy)
+    if not plans:
+        raise InputError(f"parallel={strategy!r} needs {_NEEDS[strategy]}, which this model lacks. Try 'auto'.")
+    if fitting := [plan for plan in plans if memory_limit is None or _peak(plan) <= memory_limit]:
+        return min(fitting, key=lambda plan: plan.predicted_seconds)
+    best = min(plans, key=_peak)
+    otherwise = planner.what_would_fit(strategy)
+    raise InputError(
+        f"No plan fits into a memory_limit of {memory_limit} bytes. The smallest, {best.strategy}, needs "
+        f"{_peak(best)} on one of its {len(best.ranks)} ranks. Raise the limit to that{otherwise}."
+    )
+
+
+def _peak(plan: Plan) -> int:
+    return max(load.peak_memory for load in plan.ranks)
+
+
+class _Planner:
+    def __init__(
+        self, network: Network, hardware: Hardware, limit: int | None, annotations: Annotations | None
+    ) -> None:
+        self.network, self.hardware, self.limit, self.annotations = network, hardware, limit, annotations
+        self.whole: Splits = [None] * len(network.steps)
+        self.batch = self._find_batch()
+        for name, dim in self.batch.items():
+            if getattr(extent := network.sdfg.arrays[name].shape[dim], "is_Symbol", False):
+                network.assumed = {extent.name: _SAMPLES_PER_RANK * len(hardware.processors)}
+        network.value.cache_clear()
+        self._by_batch = functools.cache(functools.partial(strategies.by_batch, network, 2, self.batch))
+
+    def _find_batch(self) -> dict[str, int]:
+        """The first or second dimension of the inputs. The one that leaves the least work whole wins."""
+        network, found = self.network, []
+        shapes = {name: tuple(map(sizes.plain, network.sdfg.arrays[name].shape[:2])) for name in network.inputs}
+        extents = [shape[dim] for dim in (0, 1) for shape in shapes.values() if len(shape) > dim and shape[0] != 1]
+        extents = [n for n in extents if "batch" in str(n).lower()] or extents
+        for extent in dict.fromkeys(n for n in extents if n != 1):
+            batch = {name: shape.index(extent) for name, shape in shapes.items() if extent in shape}
+            splits = strategies.by_batch(network, 2, batch, may_reduce=False)
+            if strategies.are_independent(network, splits):
+                return batch
+            found.append((sum(network.flops(s) for s, at in zip(network.steps, splits, strict=True) if not at), batch))
+        return min(found, key=lambda pair: pair[0])[1] if found else {}
+
+    def candidates(self, strategy: str) -> list[Plan]:
+        ranks = len(self.hardware.processors)
+        if ranks == 1:
+            return [self._plan("whole", (1, 1), [Placement()] * len(self.whole))]
+        if strategy != "auto":
+            return list(self._plans(strategy, *((ranks, 1) if strategy == "data" else (1, ranks))))
+        plans = list(self._plans("data", ranks, 1))
+        for rows in (rows for rows in range(ranks - 1, 0, -1) if ranks % rows == 0):
+            plans += (
+                plan for name in ("tensor", "spatial", "pipeline") for plan in self._plans(name, rows, ranks // rows)
+            )
+        return plans or [self._plan("whole", (1, ranks), [Placement()] * len(self.whole))]
+
+    def _plans(self, strategy: str, rows: int, columns: int) -> Iterator[Plan]:
+        network = self.network
+        by_row = self._by_batch(may_reduce=columns == 1) if self.batch and rows > 1 else self.whole
+        by_column, placed, micro = self.whole, list[int | None](None for _ in self.whole), 1
+        if strategy == "tensor":
+            by_column = strategies.by_weights(network, columns)
+        elif strategy == "spatial":
+            by_column = strategies.by_rows(network, columns)
+        elif strategy == "annotated" and self.annotations:
+            by_column, placed = self.annotations.place(network, columns)
+        elif strategy == "pipeline" and len(network.steps) > 1:
+            if self.batch and strategies.can_micro_batch(network, self._by_batch(may_reduce=False)):
+                by_row = self._by_batch(may_reduce=False)
+                count = next(network.value(split.count) for split in by_row if split)
+                micro = max(1, min(2 * columns, count // rows))
+            placed = self._stages(rows, columns, by_row, micro)
+        if (rows > 1 and not any(by_row)) or (columns > 1 and not any(by_column) and placed == self.whole):
+            return
+        if rows == micro == 1:
+            by_row = self.whole
+        placements = [
+            Placement(row, None if row and split and row.axis == split.axis else split, column)
+            for row, split, column in zip(by_row, by_column, placed, strict=True)
+        ]
+        name = f"data and {strategy}" if rows > 1 and columns > 1 else strategy
+        yield self._plan(name, (rows, columns), placements, micro)
+
+    def _stages(self, rows: int, columns: int, by_row: Sequence[Split | None], micro: int) -> list[int | None]:
+        network, placements = self.network, [Placement(split) for split in by_row]
+        times = Estimate(network, self.hardware, (rows, columns), placements, micro).times
+        weights = [sum(network.bytes_of(o) for c, o in s.operands.items() if o.constant) for s in network.steps]
+        room = min(_WEIGHT_SLACK * sum(weights) / columns, 0.8 * self.limit if self.limit else sum(weights))
+        last_row = (rows - 1) * columns
+        found = strategies.stages([[time[last_row + c] for time in times] for c in range(columns)], weights, room)
+        placed, cheap = (
+            dict[Step, int | None](zip(network.steps, found, strict=True)),
+            strategies.preliminaries(network),
+        )
+        # Every stage prepares a mask for itself. Waiting to hand it on would hold the first stage back.
+        for step in (step for step in reversed(network.steps) if step in cheap):
+            wanted = {placed[reader] for reader in network.readers.get(step.result, ())}
+            placed[step] = wanted.pop() if len(wanted) == 1 else None
+        return list(placed.values())
+
+    def _plan(self, name: str, mesh: tuple[int, int], placements: Sequence[Placement], micro: int = 1) -> Plan:
+        network = self.network
+        estimate = Estimate(network, self.hardware, mesh, placements, micro)
+        operators = tuple((s.node.origin or s.result, at) for s, at in zip(network.steps, placements, strict=True))
+        open_sizes = sizes.names(*(n for array in network.inputs for n in network.sdfg.arrays[array].shape))
+        assumed = {name: network.value(sizes.symbol(name)) for name in sorted(open_sizes)}
+        figures = (estimate.loads, estimate.seconds, self.hardware.name, assumed)
+        return Plan(name, mesh, micro, operators, network.fingerprint, *figures)
+
+    def what_would_fit(self, strategy: str) -> str:
+        """Continues a sentence with another remedy, if one is found."""
+        original = self.hardware
+        for factor in (1, 2, 4, 8, 16)[strategy == "auto" :]:
+            self.hardware = dataclasses.replace(original, processors=original.processors * factor)
+            for plan in self.candidates("auto"):
+                if self.limit is not None and _peak(plan) <= self.limit:
+                    return f", or use parallel='auto' on {len(plan.ranks)} devices"
+        return ", or give smaller `shapes`"
