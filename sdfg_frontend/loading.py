@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from libnodes import dtypes
 from libnodes.errors import InputError
+from sdfg_frontend import wire
 
 Source = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -48,17 +49,24 @@ def _read(source: str | os.PathLike | bytes) -> bytes:
 
 
 def parse(source: Source) -> onnx.ModelProto:
+    return _parse(source, lambda data: (data, {}))[0]
+
+
+def _parse(source: Source, split: Callable[[bytes], tuple[bytes, dict]]) -> tuple[onnx.ModelProto, dict]:
+    """The model, and the raw data that ``split`` took out of its initializers."""
+    weights: dict[int, memoryview] = {}
     if isinstance(source, onnx.ModelProto):
         proto, start = source, b""
     else:
         data, proto = _read(source), onnx.ModelProto()
         start = data[:64]
+        data, weights = split(data)
         try:
             proto.ParseFromString(data)
         except DecodeError:
             proto.Clear()
     if proto.graph.output and proto.opset_import:
-        return proto
+        return proto, weights
     if start.startswith(b"version https://git-lfs"):
         problem = "is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`"
     elif start.startswith((b"PK\x03\x04", b"\x80\x02")):
@@ -70,10 +78,16 @@ def parse(source: Source) -> onnx.ModelProto:
 
 def load(source: Source) -> ir.Model:
     """The model, with its nodes in order. External data is checked, but not read."""
-    proto = parse(source)
+    proto, weights = _parse(source, wire.without_weights)
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
+        for place, raw in weights.items():
+            stored = proto.graph.initializer[place]
+            kind = ir.DataType(stored.data_type)
+            if kind != ir.DataType.STRING and kind.numpy().name in dtypes.ALL:  # others are refused where they are used
+                array = np.frombuffer(raw, kind.numpy()).reshape(stored.dims)
+                model.graph.initializers[stored.name].const_value = ir.Tensor(array, kind, name=stored.name)
     except Exception as error:  # onnx-ir reports a malformed graph with many kinds of exception
         raise InputError(f"{_describe(source)} is damaged: {error.__cause__ or error}. Export it again.") from error
     for tensor in _external_tensors(model):

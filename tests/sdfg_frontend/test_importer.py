@@ -114,6 +114,17 @@ def test_bad_functions_are_refused(call, message):
         import_onnx(onnx.parser.parse_model(FUNCTIONS % call))
 
 
+def test_weights_inside_the_file_are_not_copied():
+    weights = {"small": normal(40), "large": normal(40, 40), "other": normal(40, 40, seed=1)}
+    data = parse("(float[40] x) => (y) { y = Sum(x, small, large, other) }", **weights).SerializeToString()
+    model = import_onnx(data)
+    for name, value in weights.items():
+        assert_same(model.weights[model.arrays[name]], value)
+    assert np.shares_memory(model.weights[model.arrays["large"]], np.frombuffer(data, np.uint8))
+    with pytest.raises(shoal.Error, match="damaged or cut short"):
+        import_onnx(data[:-2000])
+
+
 def stored_outside(path, location, shape, offset=0):
     """Saves a model that gathers rows of a table in the file ``location``."""
     model = parse("(int64[n] rows) => (y) { y = Gather(table, rows) }")
