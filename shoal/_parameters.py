@@ -61,9 +61,13 @@ class Parameters:
             if _overlap(arrays[a], arrays[b]):
                 raise InputError(f"The arguments {a!r} and {b!r} share memory, and one is written. Pass a copy.")
         values = {name: _number(name, given[name], dtype) for name, dtype in self.scalars.items()}
-        stated = [(name, int(_number(name, given[name], t))) for name, t in self.symbols.items() if name in given]
+        stated = [(name, self._symbol(name, given[name])) for name in self.symbols if name in given]
         key = (tuple([(array.shape, array.strides) for array in arrays.values()]), tuple(stated))
         return key, arrays, values
+
+    def _symbol(self, name: str, value: Any) -> int:
+        """Its range is checked later, once for each set of sizes."""
+        return value if type(value) is int else int(_number(name, value, self.symbols[name]))
 
     def _array(self, name: str, value: Any) -> Any:
         array, dtype = value, self._dtypes[name]
@@ -71,7 +75,7 @@ class Parameters:
             if not any(hasattr(value, way) for way in ("__dlpack__", "__cuda_array_interface__")):
                 raise InputError(f"The argument {name!r} must be an array of {dtype}, not a {type(value).__name__}.")
             array = _shared(name, value)
-        if array.dtype != dtype:
+        if array.dtype is not dtype and array.dtype != dtype:
             raise InputError(f"The argument {name!r} must be of type {dtype}, but is {array.dtype}. Convert it first.")
         if name in self.written and isinstance(array, np.ndarray) and not array.flags.writeable:
             raise InputError(f"The program writes to {name!r}, which is read-only. Pass a copy.")
@@ -181,6 +185,8 @@ def _number(name: str, value: Any, dtype: np.dtype) -> np.generic:
 
 def _overlap(a: Any, b: Any) -> bool:
     if type(a) is np.ndarray and type(b) is np.ndarray:
+        if a.base is None and b.base is None:
+            return a is b and a.size > 0
         return np.may_share_memory(a, b) and np.shares_memory(a, b)
     if gpu_of(a) != gpu_of(b):
         return False

@@ -49,7 +49,13 @@ class LocalRanks:
         def load(rank: int) -> dict[str, Any]:
             variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
             variables |= environment.for_nccl(rank, devices) if self._all_gpus else {}
-            own = {"index": rank, "gpu": devices[rank].gpu, "cores": shares[rank], "variables": variables}
+            own: dict[str, Any] = {
+                "index": rank,
+                "gpu": devices[rank].gpu,
+                "cores": shares[rank],
+                "variables": variables,
+            }
+            own["has_spare_cores"] = count < len(os.sched_getaffinity(0))
             return {"do": "load", "job": self._job.to_json(), "name_group": self._all_gpus and rank == 0, **own}
 
         unique_id = self.processes.ask(list(map(load, range(count))), [board.file])[0]["unique_id"]

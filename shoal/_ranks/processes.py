@@ -1,10 +1,12 @@
 """Starts the processes of local ranks, talks to them, and sees to it that none outlives its launcher."""
 
 import contextlib
+import json
 import os
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -53,6 +55,9 @@ class Processes:
         self._poll = select.poll()
         for connection in self._channels:
             self._poll.register(connection, select.POLLIN)
+            connection.setsockopt(
+                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(watch.INTERVAL * 1e6))
+            )
         if self._control is None:
             threading.Thread(target=_note_first_gone, args=(self._rank_of, self._gone), daemon=True).start()
 
@@ -118,36 +123,56 @@ class Processes:
         def overdue() -> str | None:
             return f"The ranks were not ready after {_START_TIMEOUT:g} s." if time.monotonic() > deadline else None
 
-        replies = self._exchange(lambda rank, connection: channel.send(connection, messages[rank], files), overdue)
+        try:
+            for rank, connection in enumerate(self._channels):
+                with contextlib.suppress(OSError):  # a rank that has gone is found below
+                    channel.send(connection, messages[rank], files)
+            replies = self._collect({}, overdue)
+        except BaseException:  # also Ctrl-C: ranks in the middle of a collective cannot be used again
+            self.close()
+            raise
         return [replies[rank] for rank in range(len(messages))]
 
     def run(self, scalars: bytes, stuck: Callable[[], str | None]) -> None:
         """Lets every rank run its program. ``stuck`` is asked now and then for a reason to give up."""
-        for reply in self._exchange(lambda _, connection: channel.send_bytes(connection, scalars), stuck).values():
-            if reply:
-                raise InputError(reply["error"])
-
-    def _exchange(self, send: Callable[[int, socket.socket], None], stuck: Callable[[], str | None]) -> dict[int, Any]:
-        replies: dict[int, Any] = {}
+        request, replies = channel.BYTES + scalars, {}
         try:
+            for connection in self._channels:
+                try:  # noqa: SIM105 (this is the path of every call)
+                    connection.send(request, socket.MSG_NOSIGNAL)
+                except OSError:
+                    pass
+            # Short calls that succeed need no poll: each read gives up after one interval.
             for rank, connection in enumerate(self._channels):
                 try:
-                    send(rank, connection)
+                    text = connection.recv(channel.LARGEST)
                 except OSError:
-                    raise self._failure(rank, None) from None
-            while len(replies) < len(self._channels):
-                ready = self._poll.poll(watch.INTERVAL * 1000)
-                if not ready and (reason := stuck()):
-                    raise MachineError(reason)
-                for file, _ in ready:
-                    rank = self._rank_of[file]
-                    replies[rank] = reply = channel.receive(self._channels[rank])[0]
-                    if reply is None or (reply and not reply.get("finished", True)):
-                        raise self._failure(rank, reply)
-        except BaseException:  # also Ctrl-C: ranks in the middle of a collective cannot be used again
+                    break
+                if text != channel.BYTES:
+                    replies[rank] = self._checked(rank, json.loads(text) if text else None)
+                    break
+                replies[rank] = None
+            if len(replies) < len(self._channels):
+                self._collect(replies, stuck)
+        except BaseException:
             self.close()
             raise
+        for reply in filter(None, replies.values()):
+            raise InputError(reply["error"])
+
+    def _collect(self, replies: dict[int, Any], stuck: Callable[[], str | None]) -> dict[int, Any]:
+        while len(replies) < len(self._channels):
+            ready = self._poll.poll(watch.INTERVAL * 1000)
+            if not ready and (reason := stuck()):
+                raise MachineError(reason)
+            for rank in (self._rank_of[file] for file, _ in ready):
+                replies[rank] = self._checked(rank, channel.receive(self._channels[rank])[0])
         return replies
+
+    def _checked(self, rank: int, reply: Any) -> Any:
+        if reply is None or (reply and not reply.get("finished", True)):
+            raise self._failure(rank, reply)
+        return reply
 
     def _failure(self, rank: int, reply: dict[str, Any] | None) -> MachineError:
         """The error for the rank that failed first. Its peers may fail because of it, and be heard from sooner."""

@@ -22,13 +22,21 @@ from shoal._ranks.rank import Rank
 from shoal._ranks.segments import GpuMapping, map_file
 from shoal._ranks.watch import Status
 
+#: The seconds for which a rank awaits the next call before it sleeps.
+_SPIN = 2e-4
+#: In characters. It keeps the reply to a call within one message.
+_LONGEST_ERROR = 2500
+
 
 class _Worker:
     """Each public method answers the request of its name."""
 
+    spin = 0.0
+
     def load(self, files: list[int], job: dict, index: int, gpu: int | None, name_group: bool, **process: Any) -> dict:
         os.environ.update(process["variables"])  # OpenMP reads them when the program is loaded
         os.sched_setaffinity(0, process["cores"])
+        self.spin = _SPIN if process["has_spare_cores"] else 0.0
         status = Status.from_buffer(map_file(files[0]).data, index * ctypes.sizeof(Status))
         self._rank = Rank(Job.from_json(job), index, Device(gpu), status)
         self._rank.release_packed_weights()
@@ -54,7 +62,9 @@ class _Worker:
         return {}
 
     def run(self, scalars: bytes) -> None:
-        values = np.frombuffer(scalars, self._scalars)[0] if scalars else ()
+        if not scalars:
+            return self._rank.run({})
+        values = np.frombuffer(scalars, self._scalars)[0]
         self._rank.run(dict(zip(self._scalars.names or (), values, strict=True)))
 
 
@@ -62,18 +72,18 @@ def _serve(connection: socket.socket) -> NoReturn:
     threading.Thread(target=_end_with_launcher, args=(connection,), daemon=True).start()
     worker = _Worker()
     with contextlib.suppress(ConnectionError):
-        while (request := channel.receive(connection))[0] is not None:
+        while (request := channel.receive(connection, worker.spin))[0] is not None:
             message, files = request
             try:
                 if isinstance(message, bytes):
                     worker.run(message)
-                    channel.send_bytes(connection)
+                    connection.send(channel.BYTES, socket.MSG_NOSIGNAL)
                 else:
                     channel.send(connection, getattr(worker, message.pop("do"))(files, **message))
             except Exception as error:
                 text = str(error) if isinstance(error, Error) else traceback.format_exc()
                 finished = isinstance(message, bytes) and isinstance(error, InputError)
-                channel.send(connection, {"error": text, "finished": finished})
+                channel.send(connection, {"error": text[-_LONGEST_ERROR:], "finished": finished})
             for file in files:
                 os.close(file)
     os._exit(0)
