@@ -103,12 +103,13 @@ class Builder(Writer):
             self.note_natural(value.value)
             return value.value
         if value not in self.computed:
-            if expression.loads(value) or expression.symbols(value) & self.running:
+            is_valid = expression.TRUE if value.op == "cast" and value.args[0].dtype == "bool" else value >= 0
+            if expression.loads(value) or expression.symbols(value) & {*self.running, *self.capacities}:
                 symbol = self.new_symbol("found", running=True)
-                checked = self.check(value >= 0, value, "a size is negative")
+                checked = self.check(is_valid, value, "a size is negative")
                 self.next_state({symbol: f"{self.stored(self.compute([], lambda: checked)).array}[0]"})
             else:
-                self.require(value >= 0, "a size is negative")
+                self.require(is_valid, "a size is negative")
                 symbol = self.new_symbol("derived", running=False)
                 self.derived[symbol.name] = call("max", value, 0)
             self.computed[value] = symbol
@@ -122,10 +123,14 @@ class Builder(Writer):
             return str(condition.value)
         if condition.op in ("bit_and", "bit_or"):
             return "(" + f" {_PYTHON_OPERATORS[condition.op]} ".join(map(self.as_code, condition.args)) + ")"
-        # DaCe's own division rounds toward zero.
-        if condition.op in _PYTHON_OPERATORS and all(a.op == "index" and "floor" not in str(a) for a in condition.args):
+        if condition.op in _PYTHON_OPERATORS and all(map(self._is_plain, condition.args)):
             return f"({condition.args[0]} {_PYTHON_OPERATORS[condition.op]} {condition.args[1]})"
         return f"({self.size(expression.cast(condition, 'int64'))} != 0)"
+
+    def _is_plain(self, value: Expr) -> bool:
+        """Whether DaCe can compute it. Its own division rounds toward zero."""
+        divisions = sympy.sympify(value.value).atoms(dace.symbolic.int_floor) if value.op == "index" else None
+        return divisions is not None and all(self.is_natural(arg) for division in divisions for arg in division.args)
 
     def report(self, name: str, value: Expr) -> None:
         """Tells the caller ``value``, as the report called ``name``."""

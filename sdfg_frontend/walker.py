@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from libnodes.errors import InputError
-from sdfg_frontend import loading, operators, registry, schemas  # noqa: F401  (importing registers the lowerings)
+from sdfg_frontend import known, loading, operators, registry, schemas  # noqa: F401  (importing registers the lowerings)
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.flow import Subgraph
 from sdfg_frontend.model import ValuesNeededError
@@ -139,6 +139,9 @@ class Scope:
         schemas.check(node, inputs, attributes, g.opset)
         if lowering is None:
             if (function := schemas.function_of(node, inputs, attributes, g.opset)) is None:
+                # ONNX writes some bodies only for known sizes. Those of the first input are the likeliest to change.
+                for x in reversed(inputs):
+                    known.static(g, x.size if isinstance(x, Tensor) else 0)
                 raise InputError("Shoal does not support it in this form")
             return self._call(function, inputs, attributes)
         keywords = {name: self._keyword(attribute) for name, attribute in attributes.items()}

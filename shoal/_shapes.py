@@ -34,7 +34,7 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
     for name, value in signature.derived.items():
         symbols[name] = int(expression.rewrite(value, symbols).value)
     for requirement in signature.requirements:
-        if expression.rewrite(requirement.condition, symbols) is expression.FALSE:
+        if expression.rewrite(requirement.condition, symbols) is not expression.TRUE:
             names = expression.symbols(requirement.condition)
             used = ", ".join(
                 f"{name} = {symbols[name]}" for name in sorted(names if names <= given.keys() else symbols)

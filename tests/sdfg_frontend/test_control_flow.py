@@ -42,6 +42,14 @@ BRANCHES = [
             then_branch = a () => (p) { p = Squeeze(x, first) },
             else_branch = b () => (p) { p = ReduceMax <keepdims = 0> (x, first) }>""",
     ),
+    model(  # the same, with a check that needs a division
+        "float[n,3] x, int64 count",
+        "y",
+        """rows = Shape <end = 1> (x)  single = Equal(rows, second)
+        y = If(single) <
+            then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (p) { p = Reshape(x, halves) }>""",
+        halves=[2, -1],
+    ),
 ]
 LOOPS = [
     model(  # swaps its two values, one of which starts as a weight that a product reads
