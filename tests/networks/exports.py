@@ -64,13 +64,42 @@ def encoder(name, exporter, **config):
     return export("-".join([name, *config.values()]), exporter, make)
 
 
-def vision(name, exporter, size=224):
+def vision(name, exporter, is_any_size=False):
     """``pixel_values`` to the last hidden state."""
 
     def make():
         model = transformers.AutoModel.from_pretrained(name)
-        images = torch.zeros(2, 3, size, size), {0: BATCH}
+        images = torch.zeros(2, 3, 224, 224), {0: BATCH}
+        if is_any_size:
+            images = torch.zeros(2, 3, 224, 252), {0: BATCH, 2: "height", 3: "width"}
         return model, lambda model, images: model(images).last_hidden_state, {"pixel_values": images}
+
+    return export(name, exporter, make)
+
+
+def recognizer(name, exporter):
+    """``audio`` to the logits of letters."""
+
+    def make():
+        model = transformers.AutoModelForCTC.from_pretrained(name)
+        return (
+            model,
+            lambda model, audio: model(audio).logits,
+            {"audio": (torch.zeros(2, 8000), {0: BATCH, 1: "samples"})},
+        )
+
+    return export(name, exporter, make)
+
+
+def translator(name, exporter):
+    """``input_ids``, ``attention_mask`` and ``decoder_ids`` to the logits."""
+
+    def function(model, ids, mask, decoder_ids):
+        return model(input_ids=ids, attention_mask=mask, decoder_input_ids=decoder_ids, use_cache=False).logits
+
+    def make():
+        inputs = {"input_ids": _tokens(), "attention_mask": _tokens(), "decoder_ids": _tokens(3, "targets")}
+        return transformers.AutoModelForSeq2SeqLM.from_pretrained(name), function, inputs
 
     return export(name, exporter, make)
 

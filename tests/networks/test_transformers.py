@@ -114,3 +114,30 @@ def generate(path, device, count):
 @EXPORTERS
 def test_distilgpt2_generates_with_a_cache(exports, exporter, device):
     generate(exports.cached_decoder("distilbert/distilgpt2", exporter), device, 20)
+
+
+def test_smollm2_generates_with_a_cache(exports, device):
+    """Rotary positions, RMS norms, and fewer heads of keys than of queries."""
+    generate(exports.cached_decoder("HuggingFaceTB/SmolLM2-135M-Instruct", "script"), device, 5)
+
+
+def test_t5(exports, device):
+    path = exports.translator("google-t5/t5-small", "script")
+    assert fused(path) == (18, 32, {"relu": 12})
+    compare(path, [text(*size) | {"decoder_ids": text(size[0], 4)["input_ids"]} for size in SIZES], device)
+
+
+def test_distilbert_without_fused_attention(exports, device):
+    path = exports.encoder("distilbert/distilbert-base-uncased", "script", attn_implementation="eager")
+    assert fused(path) == (6, 13, {"gelu": 6})
+    compare(path, [text(*size) for size in SIZES], device)
+
+
+def test_dinov2_at_any_image_size(exports, device):
+    path = exports.vision("facebook/dinov2-small", "script", is_any_size=True)
+    compare(path, [randoms(0, pixel_values=shape) for shape in ((1, 3, 224, 224), (2, 3, 140, 196))], device)
+
+
+def test_wav2vec2_at_any_length(exports, device):
+    path = exports.recognizer("facebook/wav2vec2-base-960h", "script")
+    compare(path, [randoms(0, audio=shape) for shape in ((1, 16000), (2, 5001))], device)
