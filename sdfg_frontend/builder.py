@@ -18,6 +18,7 @@ from sdfg_frontend.model import Requirement
 from sdfg_frontend.tensor import Tensor
 from sdfg_frontend.writer import Writer
 
+_MOST_ELEMENTS = 1e17
 _PYTHON_OPERATORS = {"equal": "==", "less": "<", "less_equal": "<=", "bit_and": "and", "bit_or": "or"}
 
 
@@ -52,6 +53,8 @@ class Builder(Writer):
         """The result of ``node``, which reads ``inputs`` by connector. The node is left out if that is known."""
         result = self.new_tensor(self.name, shape, dtype)
         self.note_natural(*result.shape)
+        if sizes.names(result.size) & self.running:
+            self._require_countable(result.size)
         if result.size == 0:
             result.needs = frozenset()
             return result
@@ -208,9 +211,18 @@ class Builder(Writer):
             self.computed["required", condition] = True
             self.fail_if(~condition, message)
 
-    def fail_if(self, condition: Expr, message: str) -> None:
+    def _require_countable(self, size: Size) -> None:
+        """A product of sizes from the data could wrap around, and so pass for a small one."""
+        if ("countable", size) not in self.computed:
+            self.computed["countable", size] = True
+            factors = [base for part in sympy.Mul.make_args(size) for base in _repeated_base(part)]
+            self.fail_if(
+                " * ".join(["1.0", *(f"({n})" for n in factors)]) + f" > {_MOST_ELEMENTS}", "its result is too large"
+            )
+
+    def fail_if(self, condition: Expr | str, message: str) -> None:
         """Makes the run stop with ``message``, before anything is done that relies on ``condition`` being false."""
-        with self.leaving_if(self.as_code(condition)):
+        with self.leaving_if(condition if isinstance(condition, str) else self.as_code(condition)):
             self.report("failed", self.check(expression.FALSE, index(0), message))
 
     def require_shape(self, tensor: Tensor, shape: Sequence[Size], what: str) -> None:
@@ -225,6 +237,11 @@ class Builder(Writer):
     def check(self, condition: Expr, value: Expr, message: str) -> Expr:
         """``value``, for a ``condition`` that depends on data. The run fails with ``message`` where it is false."""
         return expression.check(condition, value, f"{self.where}: {message}")
+
+
+def _repeated_base(factor: Size) -> list[Size]:
+    base, exponent = factor.as_base_exp()
+    return [base] * int(exponent)
 
 
 def repeated(tensor: Tensor, shape: Sequence[Size], at: Sequence[Expr]) -> Expr:

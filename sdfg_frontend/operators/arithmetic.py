@@ -11,13 +11,22 @@ from sdfg_frontend.loading import dtype_name
 from sdfg_frontend.registry import lowering
 from sdfg_frontend.tensor import Tensor
 
+_MOST_OPERANDS = 32
+
 
 def primitive(name: str, g: Builder, *operands: Tensor) -> Tensor:
     return g.elementwise(partial(call, name), *operands)
 
 
-def folded(name: str, g: Builder, *operands: Tensor) -> Tensor:
-    return g.elementwise(lambda *values: functools.reduce(partial(call, name), values), *operands)
+def folded(name: str, g: Builder, *operands: Tensor, dtype: str | None = None) -> Tensor:
+    """In parts, so that no formula gets too deep."""
+    dtype = dtype or operands[0].dtype
+    while len(operands) > _MOST_OPERANDS:
+        operands = (
+            folded(name, g, *operands[:_MOST_OPERANDS], dtype=dtypes.widened(dtype)),
+            *operands[_MOST_OPERANDS:],
+        )
+    return g.elementwise(lambda *values: functools.reduce(partial(call, name), values), *operands, dtype=dtype)
 
 
 for _op_type in ("Abs", "Neg", "Sign", "Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil"):
@@ -38,7 +47,9 @@ for _op_type, _name in {"Sum": "add", "Max": "max", "Min": "min"}.items():
 
 @lowering("Mean", since=6)
 def mean(g: Builder, *operands: Tensor) -> Tensor:
-    return g.elementwise(lambda first, *rest: sum(rest, first) / len(operands), *operands)
+    dtype = operands[0].dtype
+    total = folded("add", g, *operands, dtype=dtypes.widened(dtype))
+    return g.elementwise(lambda value: value / len(operands), total, dtype=dtype)
 
 
 def _divide(name: str, g: Builder, a: Tensor, b: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ def faults():
         (node("MatMul", X, X.T, is_open=True), 0, (normal(3, 5),), "cannot be multiplied"),
         (node("Gather", X, Constant(2), is_open=True), 0, (normal(2, 4),), OUT_OF_RANGE),
         (reshaping, 1, ([[5]], [[FAR]]), "does not fit"),
+        (with_data("s = Concat <axis = 0> (size, size)  y = ConstantOfShape(s)"), 1, ([[2**32]],), "too large"),
         (with_data("y = ConstantOfShape(size)"), 1, ([[-1]],), "a size is negative"),
         (with_data("y, places = TopK(x0, size)"), 1, ([[5]],), "it cannot take"),
     ]

@@ -110,6 +110,7 @@ def test_no_limit_of_a_vendor_leaks(device):
         node("Conv", floats([[[2]]]), floats([[[3]]]), pads=[2, 2]).gives([[[0, 0, 6, 0, 0]]]),
         node("MatMul", normal(2, 1, 2, 1, 2, 1, 2, 1, 2, 3), normal(2, 1, 3, 2)),
         node("Transpose", normal(*[2] * 10)),
+        node("Mean", normal(40), *(Constant(n, "f") for n in range(600))),
         node("MatMul", many, normal(70_000, 2, 1)),
         node("Softmax", many),
         node("MaxPool", many, kernel_shape=[2]),
