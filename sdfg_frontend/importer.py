@@ -12,7 +12,7 @@ from libnodes.errors import InputError
 from libnodes.expression import index
 from libnodes.operator import is_constant
 from libnodes.settings import dace_settings
-from sdfg_frontend import flow, folding, loading
+from sdfg_frontend import flow, folding, limits, loading
 from sdfg_frontend.builder import Builder
 from sdfg_frontend.inputs import declared_types
 from sdfg_frontend.model import Model, Port, Signature, ValuesNeededError
@@ -36,6 +36,7 @@ def import_onnx(
     :raises shoal.Error: If the model is damaged or invalid, or uses operators or types that Shoal lacks.
     """
     model = loading.load(source)
+    limits.check_graph(model)
     check_operators(model)
     with dace_settings():
         return _Importer(model).run(shapes or {}, values or {}, override)

@@ -1,6 +1,7 @@
 """Reads an ONNX model from a path, bytes or a ``ModelProto``."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,9 +80,13 @@ def _parse(source: Source, split: Callable[[bytes], tuple[bytes, dict]]) -> tupl
 def load(source: Source) -> ir.Model:
     """The model, with its nodes in order. External data is checked, but not read."""
     proto, weights = _parse(source, wire.without_weights)
+    logger = logging.getLogger("onnx_ir.serde")  # it warns of faults that the import then reports as one error
+    was_disabled, logger.disabled = logger.disabled, True
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
+        if any(isinstance(name, bytes) for name in _names(model)):
+            raise ValueError("a name in it is not text")
         for place, raw in weights.items():
             stored = proto.graph.initializer[place]
             kind = ir.DataType(stored.data_type)
@@ -90,17 +95,30 @@ def load(source: Source) -> ir.Model:
                 model.graph.initializers[stored.name].const_value = ir.Tensor(array, kind, name=stored.name)
     except Exception as error:  # onnx-ir reports a malformed graph with many kinds of exception
         raise InputError(f"{_describe(source)} is damaged: {error.__cause__ or error}. Export it again.") from error
+    finally:
+        logger.disabled = was_disabled
     for tensor in _external_tensors(model):
         tensor.base_dir = _checked_folder(source, tensor)
     return model
 
 
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    return (node for graph in graphs for node in ir.traversal.RecursiveGraphIterator(graph))
+
+
+def _names(model: ir.Model) -> Iterator[Any]:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        yield from (value.name, *(getattr(dim, "value", None) for dim in value.shape or ()))
+    for node in _nodes(model):
+        yield from (node.name, *node.op_identifier(), *node.attributes)
+        yield from (value.name for value in (*node.inputs, *node.outputs) if value is not None)
+
+
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     tensors: list[Any] = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-    for graph in graphs:
-        for node in ir.traversal.RecursiveGraphIterator(graph):
-            tensors += [attribute.value for attribute in node.attributes.values()]
+    tensors += [attribute.value for node in _nodes(model) for attribute in node.attributes.values()]
     return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
 
 

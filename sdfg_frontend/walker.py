@@ -19,7 +19,6 @@ from sdfg_frontend.tensor import Tensor, Value
 
 Functions = Mapping[ir.OperatorIdentifier, ir.Function]
 
-_DEEPEST_NESTING = 48
 _signature = functools.cache(inspect.signature)
 
 
@@ -66,7 +65,6 @@ class Scope:
     #: Inside a function: the attributes of the call, and the name of the node that makes it.
     attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
     prefix: str = ""
-    depth: int = 0
 
     def value(self, value: ir.Value | None) -> Value:
         if value is None or not value.name:
@@ -79,8 +77,6 @@ class Scope:
 
     def lower(self, graph: ir.Graph | ir.Function) -> None:
         """Raises ValuesNeededError only after it has looked at all that it can, to name as many inputs as it can."""
-        if self.depth > _DEEPEST_NESTING:
-            raise InputError("its functions call each other without end")
         needed: set[str] = set()
         waiting: set[ir.Value | None] = set()
         for node in graph:
@@ -160,7 +156,7 @@ class Scope:
             raise InputError(f"it has {len(inputs)} inputs, but its function takes {len(function.inputs)}")
         defaults = {name: attribute for name, attribute in function.attributes.items() if attribute.value is not None}
         opsets, prefix = {**self.opsets, **function.opset_imports}, f"{self.g.name}/"
-        inner = Scope(self.g, self.functions, opsets, ChainMap(), {**defaults, **attributes}, prefix, self.depth + 1)
+        inner = Scope(self.g, self.functions, opsets, ChainMap(), {**defaults, **attributes}, prefix)
         return inner._run(function, [*inputs, *[None] * (len(function.inputs) - len(inputs))])
 
     def _keyword(self, attribute: ir.Attr) -> Any:
@@ -173,7 +169,7 @@ class Scope:
         def run(*inputs: Value) -> list[Value]:
             if len(inputs) != len(graph.inputs):
                 raise InputError(f"its graph {attribute.name!r} takes {len(graph.inputs)} inputs, not {len(inputs)}")
-            return replace(self, values=self.values.new_child(), depth=self.depth + 1)._run(graph, inputs)
+            return replace(self, values=self.values.new_child())._run(graph, inputs)
 
         return Subgraph(run, len(graph.outputs))
 

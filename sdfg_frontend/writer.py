@@ -15,6 +15,7 @@ from libnodes import Operator, dataflow, dtypes, sizes
 from libnodes.errors import InputError
 from libnodes.operator import identifier, set_constant
 from libnodes.sizes import Size
+from sdfg_frontend import limits
 from sdfg_frontend.tensor import Tensor
 
 #: For some connectors, the (start, stop) of the leading dimensions of the array that they see.
@@ -54,6 +55,7 @@ class Writer:
         shape = tuple(map(sizes.plain, shape))
         if any(sizes.is_static(extent) and extent < 0 for extent in shape):
             raise InputError(f"the shape {list(shape)} has a negative size")
+        limits.check_shape(shape)
         array = stem = f"t_{identifier(name)}"
         while array in self.tensors:
             array = self.label(stem)

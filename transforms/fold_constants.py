@@ -17,6 +17,8 @@ from transforms.graph import Graph
 _LARGEST_REDUCTION = 1 << 26
 #: A result this much larger than its inputs is cheaper to recompute than to store and load.
 _LARGEST_GROWTH = 1 << 16
+#: A small file must not be able to fill the memory or the disk while it is compiled.
+_LARGEST_NEW_WEIGHT = 1 << 27
 
 
 @properties.make_properties
@@ -65,8 +67,9 @@ class FoldConstants(GraphPass):
         size, volume = sizes.product(shape), IterationSpace.of(formula, shape).volume
         if volume > max(size, _LARGEST_REDUCTION):
             return None
-        grows = size > sum(array.size for array in arrays.values()) + _LARGEST_GROWTH
-        if grows and all(isinstance(reader, Compute) for reader in graph.readers(result)):
+        growth = size - sum(array.size for array in arrays.values())
+        fuses = all(isinstance(reader, Compute) for reader in graph.readers(result))
+        if growth > (_LARGEST_GROWTH if fuses else _LARGEST_NEW_WEIGHT):
             return None
         exact = evaluate(formula, shape, arrays)
         with np.errstate(over="ignore"):
