@@ -141,19 +141,22 @@ def _chain(state: dace.SDFGState) -> list[set[str]] | None:
 def place(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     """Offsets for buffers given as (bytes, first step, last step), and the size of the arena that holds them.
 
-    Each goes into the lowest gap that it fits, the largest first among those that start in one step.
+    The largest go first, each into the lowest gap between those that are live with it.
     """
     offsets, total = [0] * len(buffers), 0
-    live: list[tuple[int, int, int]] = []  # start, end, last step
-    for n in sorted(range(len(buffers)), key=lambda n: (buffers[n][1], -buffers[n][0])):
+    # Two buffers are live together if and only if one is live when the other starts.
+    starts = sorted({first for _, first, _ in buffers})
+    held: list[list[tuple[int, int]]] = [[] for _ in starts]
+    for n in sorted(range(len(buffers)), key=lambda n: (-buffers[n][0], buffers[n][1])):
         size, first, last = buffers[n]
         size = sizes.ceil_div(size, ALIGNMENT) * ALIGNMENT
-        live = [held for held in live if held[2] >= first]
+        during = held[bisect.bisect_left(starts, first) : bisect.bisect_right(starts, last)]
         offset = 0
-        for start, end, _ in live:
+        for start, end in sorted(set().union(*during)):
             if start - offset >= size:
                 break
             offset = max(offset, end)
-        bisect.insort(live, (offset, offset + size, last))
+        for spans in during:
+            spans.append((offset, offset + size))
         offsets[n], total = offset, max(total, offset + size)
     return offsets, total
