@@ -38,6 +38,12 @@ class Primitives(Environment):
     headers = headers("compiler.h", "primitives.h", "threads.h")
 
 
+@dace.library.environment
+class Trace(Environment):
+    headers = {"frame": headers("trace.h")["frame"]}
+    cmake_libraries = ["dl"]  # NVTX looks for a profiler
+
+
 class VendorEnvironment(Environment):
     """Links ``library``, and keeps its plans in the program's state."""
 

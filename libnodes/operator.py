@@ -15,6 +15,7 @@ from libnodes.errors import InputError
 from libnodes.expression import Expr
 from libnodes.sizes import Size
 from libnodes.space import RESULT, Axis, IterationSpace, Operand, Operands, size_symbols
+from libnodes.threads import GPU_BLOCK
 
 #: For each connector, the (start, stop) of the dimensions that are cut, relative to the operand.
 Cuts = dict[str, dict[int, tuple[Size, Size]]]
@@ -60,6 +61,7 @@ class Operator(nodes.LibraryNode):
     """
 
     origin = properties.Property(dtype=str, default="", desc="The node's name in the model that it came from")
+    block_size = properties.Property(dtype=int, default=GPU_BLOCK, desc="Threads in a block of a generated GPU kernel")
 
     #: Whether results stay within the range of the inputs, so that they fit the inputs' type.
     keeps_range = False

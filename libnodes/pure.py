@@ -44,7 +44,7 @@ class _Pure(Expansion):
 
         if node.on_gpu(state) and not is_devicelevel_gpu(sdfg, state, node):
             pinned: Pinned = {}
-            kernel = threads.kernel(formula, at, loops, operands)
+            kernel = threads.kernel(formula, at, loops, operands, node.block_size)
             maps, code = _gpu_maps(node.label, kernel), kernel.code
         else:
             pinned = _pinned(formula, at, operands, loops)

@@ -34,7 +34,7 @@ class Kernel:
     code: list[str]
 
 
-def kernel(formula: Expr, at: Sequence[Size], loops: dict[Size, Size], operands: Operands) -> Kernel:
+def kernel(formula: Expr, at: Sequence[Size], loops: dict[Size, Size], operands: Operands, block_size: int) -> Kernel:
     """Writes ``formula`` to the result at ``at``, for all of ``loops``, which are given outermost first."""
     target = expression.load(RESULT, at, operands[RESULT].dtype)
     formula, target, loops = _merged(formula, target, dict(loops), operands)
@@ -43,7 +43,7 @@ def kernel(formula: Expr, at: Sequence[Size], loops: dict[Size, Size], operands:
     counts = loops | ({axis: sizes.ceil_div(extent, lanes)} if lanes > 1 else {})
     total = sizes.product(counts.values())
     team = _team_size(formula, total, operands)
-    block_size = max(GPU_BLOCK, team)
+    block_size = team if team > _WARP else block_size
 
     code = [f"uint64_t _rest = (uint64_t(_block) * {block_size} + _thread) / {team};"]
     code.append(f"if (_rest < {sizes.to_cpp(total)}) {{")

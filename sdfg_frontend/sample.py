@@ -1,4 +1,4 @@
-"""A small residual network with seeded weights, for trying Shoal without downloading a model."""
+"""Built-in models: a small residual network for trying Shoal, and two that measure a device's peaks."""
 
 import numpy as np
 import onnx
@@ -60,3 +60,19 @@ def residual_network(seed: int = 0) -> tuple[onnx.ModelProto, dict[str, np.ndarr
     model = onnx.parser.parse_model(_TEXT)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
     return model, weights
+
+
+def _parsed(graph: str) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]> {graph}')
+
+
+def product(width: int) -> tuple[onnx.ModelProto, int]:
+    """A chain of products of square matrices, and its floating-point operations."""
+    square = f"float[{width}, {width}]"
+    body = "a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w) y = MatMul(c, w)"
+    return _parsed(f"product ({square} x, {square} w) => ({square} y) {{ {body} }}"), 4 * 2 * width**3
+
+
+def copy(count: int) -> tuple[onnx.ModelProto, int]:
+    """A pass over ``count`` floats, and the bytes that it reads and writes."""
+    return _parsed(f"copy (float[{count}] x) => (float[{count}] y) {{ y = Neg(x) }}"), 2 * 4 * count

@@ -65,3 +65,8 @@ def _shared(name: str, value: Any) -> Any:
 def gpu_of(array: Any) -> int | None:
     """The GPU on which a result of :func:`as_array` lies, if any."""
     return None if isinstance(array, np.ndarray) else int(array.device.id)
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A result of :func:`as_array`, as a NumPy array."""
+    return array if isinstance(array, np.ndarray) else array.get()

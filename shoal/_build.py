@@ -9,7 +9,7 @@ import re
 import shutil
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -188,6 +188,14 @@ def _build_environment(uses_cuda: bool) -> Iterator[None]:
             variables |= {"CUDACXX": str(nvcc), "CUDAHOSTCXX": os.environ.get("CUDAHOSTCXX") or str(cxx)}
             variables["LIBRARY_PATH"] = before("LIBRARY_PATH", *toolchain.cuda_library_folders())
             stack.enter_context(config.set_temporary("compiler", "cuda", "path", value=str(nvcc.parent.parent)))
+        with variables_set(variables):
+            yield
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Changes the environment, for the processes that are started meanwhile."""
+    with contextlib.ExitStack() as stack:
         for name, value in variables.items():
             old = os.environ.get(name)
             stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.__setitem__, name, old)

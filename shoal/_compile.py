@@ -1,6 +1,9 @@
 """``shoal.compile``."""
 
+import dataclasses
+import functools
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from shoal._model_builder import ModelBuilder
 from shoal._parallel import Parallel, hardware_of
 from shoal._program import Program
 from shoal._progress import reporting, silent
+from shoal._recipe import Recipe
 from shoal._sdfg_program import SdfgProgram
 from shoal._spread_builder import SpreadBuilder
 from shoal._spread_model import SpreadModel
@@ -35,6 +39,7 @@ def compile(
     passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
     memory_limit: int | None = None,
     annotations: Mapping[str, Mapping[str, int]] | None = None,
+    recipe: str | os.PathLike | None = None,
     timeout: float = 300.0,
     progress: bool | None = None,
 ) -> Any:
@@ -53,6 +58,7 @@ def compile(
     :param memory_limit: The bytes of weights and tensors that each device may hold, at the sizes that the plan assumes.
     :param annotations: For ``"annotated"``: ``{"rank": n}`` or ``{"axis": n}`` by the name of a node or tensor. The
         default is the model's own multi-device annotations.
+    :param recipe: The file of choices that ``shoal tune`` wrote.
     :param timeout: The seconds that a rank may wait for another before the call fails.
     :param progress: Whether to show the steps on standard error. The default shows them on a terminal only.
     :return: A :class:`Program` for a model, and an :class:`SdfgProgram` for a DaCe program.
@@ -67,9 +73,11 @@ def compile(
             if value is not None:
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
-            return SdfgProgram(source, _devices.parse(devices), timeout, report)
+            return SdfgProgram(source, _devices.parse(devices), timeout, report, Recipe.read(recipe or Recipe()))
     ranks = _devices.parse(devices)
-    builder = builder_for(source, ranks, precision=precision, shapes=shapes, passes=passes, options=options)
+    builder = builder_for(
+        source, ranks, precision=precision, shapes=shapes, passes=passes, options=options, recipe=recipe
+    )
 
     def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
         with reporting(progress) as report:
@@ -116,11 +124,18 @@ def builder_for(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
     options: Parallel | None = None,
+    recipe: Recipe | str | os.PathLike | None = None,
 ) -> ModelBuilder | SpreadBuilder:
     """What builds a model for ``ranks``. It never uses the devices, so they need not exist."""
     device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
     builder = _builder(source, device.architecture(), precision, shapes, passes)
-    return SpreadBuilder(builder, ranks, options or Parallel()) if len(ranks) > 1 else builder
+    options = options or Parallel()
+    if recipe is not None:
+        chosen = Recipe.read(recipe)
+        builder.passes = functools.partial(chosen.passes, then=passes)
+        if chosen.parallel and options.parallel == "auto":
+            options = dataclasses.replace(options, parallel=chosen.parallel)
+    return SpreadBuilder(builder, ranks, options) if len(ranks) > 1 else builder
 
 
 def _builder(source: Any, architecture: str | None, precision: str | None, shapes: Any, passes: Any) -> ModelBuilder:

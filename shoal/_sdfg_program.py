@@ -20,6 +20,7 @@ from shoal._parameters import Parameters
 from shoal._progress import Report
 from shoal._ranks.call import Call, Executor, new_arrays
 from shoal._ranks.job import Job, build_job
+from shoal._recipe import Recipe
 from transforms import LowerMultidevice, PlanMemory
 from transforms.multidevice import inference
 from transforms.multidevice.schedule import multidevice_maps
@@ -33,12 +34,13 @@ class SdfgProgram:
     """
 
     def __init__(
-        self, source: dace.SDFG | DaceProgram, devices: Sequence[Device], timeout: float, report: Report
+        self, source: dace.SDFG | DaceProgram, devices: Sequence[Device], timeout: float, report: Report, recipe: Recipe
     ) -> None:
         self._lock, self._source = threading.Lock(), source if isinstance(source, DaceProgram) else None
         with dace_settings():
             report("Reading the program")
             sdfg = _graph_of(source)
+            recipe.apply(sdfg)
             if len(devices) > 1 and not multidevice_maps(sdfg):
                 raise InputError(
                     f"{sdfg.name} has no GPU_Multidevice map, so it cannot use {len(devices)} devices. Apply "

@@ -1,14 +1,18 @@
 """Skips GPU tests where there is no GPU, and keeps the tests' builds out of the user's cache."""
 
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 os.environ.setdefault("SHOAL_CACHE_DIR", str(Path(__file__).parent.parent / ".cache" / "shoal"))
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve those of other workers
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from shoal import _devices
+from shoal import _cli, _devices
 
 
 def pytest_collection_modifyitems(items):
@@ -22,3 +26,23 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs ``shoal`` in a folder with a model and its inputs, and gives its status and what it printed."""
+    from tests.shoal.test_program import MODEL, inputs
+
+    monkeypatch.chdir(tmp_path)
+    onnx.save(MODEL, "my model.onnx")
+    np.savez("in.npz", **inputs(3))
+    for name, value in inputs(3).items():
+        np.save(name, value)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["shoal", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -26,18 +26,19 @@ struct Problem {
   Window window;
   float low, high;
 
+  bool is_small() const { return batch * rows * columns * filters * channels * window.kernel[0] * window.kernel[1] < 1 << 20; }
   int64_t panels() const { return ceil_div(filters, panel); }
   int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
 };
 
 // Calls `work(first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
-template <class Work> void share_out(int64_t items, int64_t most, int64_t panels, Work work) {
-  const int64_t threads = omp_get_max_threads();
+template <class Work> void share_out(const Problem& p, int64_t items, int64_t most, Work work) {
+  const int64_t threads = p.is_small() ? 1 : omp_get_max_threads(), panels = p.panels();
   int64_t blocks = ceil_div(items, most);
   // Splitting the panels shares out the weights, which is better when they are the larger part.
   const int64_t groups = blocks >= 4 * threads ? 1 : std::gcd(panels, threads), rest = threads / groups;
   blocks = std::min(ceil_div(blocks, rest) * rest, items);
-#pragma omp parallel for collapse(2)
+#pragma omp parallel for collapse(2) if (threads > 1)
   for (int64_t block = 0; block < blocks; ++block)
     for (int64_t group = 0; group < groups; ++group) {
       const int64_t first = items * block / blocks;
@@ -52,7 +53,7 @@ void direct(const Problem& p, const float* weights) {
   const int64_t part = ceil_div(length, ceil_div(length, step)), gap = p.window.dilations[0] * p.width * p.channels;
   constexpr int64_t most_pixels = 240;
   const int64_t most = std::clamp<int64_t>(cached_input / p.channels, 60, most_pixels);
-  share_out(p.batch * p.rows * p.columns, most, p.panels(), [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+  share_out(p, p.batch * p.rows * p.columns, most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
     for (int64_t i = 0; i < count; ++i) {
       uint64_t image = first + i;
@@ -101,7 +102,7 @@ class Winograd {
     const int64_t in_step = most * p_.channels + lanes, out_step = most * panel + lanes;  // off the same cache set
     const int64_t room = 16 * (in_step + out_step);
     float* memory = static_cast<float*>(scratch.get(Scratch::workspace, omp_get_max_threads() * room * sizeof(float)));
-    share_out(patches(), most, p_.panels(), [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+    share_out(p_, patches(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
       float *points = memory + omp_get_thread_num() * room, *products = points + 16 * in_step;
       for (int64_t i = 0; i < count; ++i) spread(first + i, points + i * p_.channels, in_step);
       for (int64_t n = begin; n < end; ++n) {
@@ -195,7 +196,7 @@ void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
   const int64_t height = top + p.height + end_pad(p.window, 0, x, y), width = left + p.width + end_pad(p.window, 1, x, y);
   if (height == p.height && width == p.width) return;
   float* padded = static_cast<float*>(scratch.get(Scratch::packed, p.batch * height * width * p.channels * sizeof(float)));
-#pragma omp parallel for
+#pragma omp parallel for if (!p.is_small())
   for (int64_t line = 0; line < p.batch * height; ++line) {
     float *to = padded + line * width * p.channels, *end = to + width * p.channels;
     if (const uint64_t row = line % height - top; row < p.height)

@@ -1,0 +1,117 @@
+"""``shoal run``, ``shoal compile`` and ``shoal bench``."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import dace
+import typer
+
+from libnodes.errors import InputError
+from shoal import _devices, _files, _saved
+from shoal._cli import options
+from shoal._compile import builder_for
+from shoal._parallel import Parallel
+from shoal._progress import reporting
+from shoal._tools import inputs as given_inputs
+from shoal._tools import latency, streaming
+
+
+def run(
+    model: options.OnnxOrSaved,
+    inputs: options.Inputs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The .npz file for the outputs.")] = None,
+    random: Annotated[bool, typer.Option("--random", help="Give random values to inputs that have none.")] = False,
+    seed: options.Seed = 0,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Stream the inputs from disk, this many rows at a time.")
+    ] = None,
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    recipe: options.Recipe = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a model once, or over a data set in batches."""
+    options.check_writable(output)
+    if batch and (random or output is None):
+        raise InputError("--batch streams files to a file. Give --input and --output, and not --random.")
+    shapes = options.shapes_of(shape)
+    with options.program_of(model, devices, parallel, shapes, precision=precision, recipe=recipe) as program:
+        if batch and output:
+            with reporting(None) as report:
+                forms = streaming.run(program, inputs or [], output, batch, report)
+        else:
+            arrays = given_inputs.read(inputs or [], program.inputs)
+            results = program.run(given_inputs.completed(arrays, program.inputs, shapes, seed) if random else arrays)
+            if output is not None:
+                _files.write_outputs(output, results)
+            forms = {name: (array.dtype.name, list(array.shape)) for name, array in results.items()}
+    if as_json:
+        options.print_json({name: {"dtype": dtype, "shape": sizes} for name, (dtype, sizes) in forms.items()})
+    else:
+        print("\n".join(f"{name}: {dtype}{sizes}" for name, (dtype, sizes) in forms.items()))
+
+
+def compile(
+    model: options.Onnx,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, such as model.shoal.")],
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    architecture: options.Architecture = None,
+    cpu: Annotated[str, typer.Option(help="The oldest processor to run on, as for GCC's -march.")] = "native",
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    recipe: options.Recipe = None,
+) -> None:
+    """Write a model's code, weights and plan into one file, which runs without a compiler."""
+    options.check_writable(output)
+    if not re.fullmatch(r"[\w.+-]+", cpu):
+        raise InputError(f"There is no processor {cpu!r}. Name one as in x86-64-v3.")
+    flags = dace.Config.get("compiler", "cpu", "args").replace("-march=native", f"-march={cpu}")
+    ranks = _devices.parse(devices, architecture)
+    with dace.config.set_temporary("compiler", "cpu", "args", value=flags), reporting(None) as report:
+        builder = builder_for(
+            model,
+            ranks,
+            precision=precision,
+            shapes=options.shapes_of(shape),
+            recipe=recipe,
+            options=Parallel(options.strategy_of(parallel)),
+        )
+        folder = builder.folder({}, frozenset(), report)
+        report("Saving")
+        _saved.write(output, folder, ranks)
+
+
+def bench(
+    model: options.OnnxOrSaved,
+    inputs: options.Inputs = None,
+    seed: options.Seed = 0,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 3.0,
+    from_host: Annotated[bool, typer.Option("--from-host", help="On a GPU, time the copies in and out too.")] = False,
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    recipe: options.Recipe = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure the latency and the throughput of whole calls."""
+    shapes = options.shapes_of(shape)
+    with options.program_of(model, devices, parallel, shapes, precision=precision, recipe=recipe) as program:
+        arrays = given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
+        rows = next((len(array) for array in arrays.values() if array.ndim), 1)
+        if not from_host:
+            arrays = given_inputs.on_device(arrays, program._devices[0])
+        with reporting(None) as report:
+            report("Measuring")
+            found = latency.measure(lambda: program.run(arrays), seconds, rows)
+    if as_json:
+        options.print_json(found)
+    else:
+        options.print_table(
+            [f">{name}" for name in found.milliseconds], [[f"{t:.3f} ms" for t in found.milliseconds.values()]]
+        )
+        print(f"{found.calls} calls: {found.calls_per_second:.1f} calls/s, {found.rows_per_second:.1f} rows/s")

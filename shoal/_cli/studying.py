@@ -1,0 +1,164 @@
+"""``shoal inspect``, ``shoal profile`` and ``shoal tune``."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from libnodes.errors import InputError
+from shoal import _devices, _files
+from shoal._cli import options
+from shoal._parallel import Parallel
+from shoal._progress import reporting
+from shoal._tools import inspecting, page, profiling, subjects, tuning
+
+
+def inspect(
+    model: options.Onnx,
+    html: Annotated[Path | None, typer.Option(help="Write a page that draws the graph by rank.")] = None,
+    sdfg: Annotated[Path | None, typer.Option(help="Write the graph, for DaCe's viewer.")] = None,
+    after: Annotated[str | None, typer.Option(help="The pass after which --sdfg is taken, or `import`.")] = None,
+    code: Annotated[Path | None, typer.Option(help="Copy the generated code into this folder.")] = None,
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    architecture: options.Architecture = None,
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    recipe: options.Recipe = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a model's inputs and outputs, what each pass changed, and the expansion that each node got."""
+    options.check_writable(html, sdfg)
+    if after and not sdfg:
+        raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
+    ranks, shapes = _devices.parse(devices, architecture), options.shapes_of(shape)
+    with reporting(None) as report:
+        found, graph = inspecting.inspect(
+            model,
+            ranks,
+            after,
+            report,
+            precision=precision,
+            shapes=shapes,
+            recipe=recipe,
+            options=Parallel(options.strategy_of(parallel)),
+        )
+    if sdfg:
+        with _files.replacing(sdfg) as partial:
+            graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
+    if html:
+        _files.write_text(html, page.render(model.name, found))
+    if code:
+        try:
+            code.mkdir(parents=True, exist_ok=True)
+            found.code = [str(shutil.copy(path, code / f"{n}_{Path(path).name}")) for n, path in enumerate(found.code)]
+        except OSError as error:
+            raise InputError(f"Cannot write into '{code}': {error.strerror}. Choose another folder.") from error
+    if as_json:
+        return options.print_json(found)
+    ports = [("input", *item) for item in found.inputs.items()] + [("output", *item) for item in found.outputs.items()]
+    options.print_table(["", "Name", "Type"], ports)
+    print()
+    passes = ((p.name, p.changes or "", p.operators, f"{p.seconds:.2f}") for p in found.passes)
+    options.print_table(["Pass", ">Changes", ">Operators left", ">Seconds"], passes)
+    print()
+    steps = ((s.name, s.kind, s.result, s.expansion, s.reason) for s in found.steps)
+    options.print_table(["Node", "Kind", "Result", "Expansion", "Why"], steps)
+    print(
+        "", found.plan or f"It runs on {', '.join(found.devices)}.", *(f"Code: {path}" for path in found.code), sep="\n"
+    )
+
+
+def profile(
+    model: options.Onnx,
+    inputs: options.Inputs = None,
+    seed: options.Seed = 0,
+    calls: Annotated[int, typer.Option(min=1, help="How many calls to take the median of.")] = 10,
+    trace: Annotated[Path | None, typer.Option(help="Write a timeline of all ranks, for ui.perfetto.dev.")] = None,
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    recipe: options.Recipe = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time each node, and compare its rates with this machine's peaks. Nodes are NVTX ranges for Nsight too."""
+    options.check_writable(trace)
+    subject = subjects.OnnxSubject(
+        model,
+        devices,
+        inputs or [],
+        seed,
+        parallel=options.strategy_of(parallel),
+        precision=precision,
+        shapes=options.shapes_of(shape),
+    )
+    found, timeline = profiling.profile(subject, calls, recipe)
+    if trace:
+        _files.write_text(trace, json.dumps(timeline))
+    if as_json:
+        return options.print_json(found)
+    total = sum(node.milliseconds for node in found.nodes)
+    rows = (
+        (
+            node.name,
+            node.kind,
+            f"{node.milliseconds:.3f}",
+            f"{node.milliseconds / total:.0%}",
+            *(f"{node.gflops:.1f}", f"{node.gflops / found.peak_gflops:.0%}"),
+            *(f"{node.gigabytes_per_second:.1f}", f"{node.gigabytes_per_second / found.peak_gigabytes_per_second:.0%}"),
+        )
+        for node in sorted(found.nodes, key=lambda node: -node.milliseconds)
+    )
+    options.print_table(["Node", "Kind", ">ms", ">Share", ">GFLOP/s", ">of peak", ">GB/s", ">of peak"], rows)
+    print(
+        f"{total:.3f} ms in all. The peaks are those of a large product, {found.peak_gflops:.0f} GFLOP/s, "
+        f"and of a large copy, {found.peak_gigabytes_per_second:.0f} GB/s."
+    )
+
+
+def tune(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, or an SDFG (.sdfg or .sdfgz).")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe. If it is there, tuning goes on from it.")],
+    budget: Annotated[float, typer.Option(min=0, help="The seconds after which no new candidate is started.")] = 120,
+    inputs: options.Inputs = None,
+    seed: options.Seed = 0,
+    symbol: Annotated[list[str] | None, typer.Option(help="An SDFG's symbol or scalar: N=1024. Repeatable.")] = None,
+    devices: options.Devices = None,
+    parallel: options.Parallel = "auto",
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search for faster expansions, fusions, schedules, and block and tile sizes, and write them as a recipe."""
+    options.check_writable(output)
+    subject: subjects.Subject
+    if model.suffix in (".sdfg", ".sdfgz"):
+        if precision or shape or parallel != "auto":
+            raise InputError(
+                "--parallel, --precision and --shape are for ONNX models. Give an SDFG its sizes with --symbol."
+            )
+        subject = subjects.SdfgSubject(model, devices, symbol or [], inputs or [], seed)
+    elif symbol:
+        raise InputError("--symbol is for SDFGs. Give a model its sizes with --shape.")
+    else:
+        subject = subjects.OnnxSubject(
+            model,
+            devices,
+            inputs or [],
+            seed,
+            parallel=options.strategy_of(parallel),
+            precision=precision,
+            shapes=options.shapes_of(shape),
+        )
+    with reporting(None) as report:
+        outcome = tuning.tune(subject, output, budget, report)
+    if as_json:
+        return options.print_json(outcome)
+    rows = ((t["change"], f"{t['speedup']:.2f}x" if "speedup" in t else "", t["outcome"]) for t in outcome.trials)
+    options.print_table(["Change", ">Speed-up", "Outcome"], rows)
+    print(f"{outcome.default_milliseconds:.3f} ms by default, and {outcome.milliseconds:.3f} ms with '{output}'.")
+    if not outcome.is_complete:
+        print("Candidates are left. Run the same command again to go on.")

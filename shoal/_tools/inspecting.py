@@ -1,0 +1,183 @@
+"""``shoal inspect``: watches a model go through the passes, and describes what comes out."""
+
+import copy
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dace
+from dace.sdfg import nodes
+from dace.sdfg.utils import get_last_view_node
+from dace.transformation import pass_pipeline
+
+from libnodes import Operator, dtypes
+from libnodes.collectives.node import Communication
+from libnodes.errors import InputError
+from libnodes.settings import dace_settings
+from libnodes.space import RESULT
+from sdfg_frontend.model import Port, Signature
+from shoal._compile import builder_for
+from shoal._devices import Device
+from shoal._progress import Report
+from transforms.base import Pass
+from transforms.graph import in_dependency_order
+from transforms.sharding import Plan
+
+
+@dataclass(frozen=True)
+class PassRun:
+    name: str
+    changes: int
+    operators: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node of the final graph. ``reads`` are the positions of the steps whose results it reads."""
+
+    name: str
+    kind: str
+    result: str
+    expansion: str
+    reason: str
+    is_transfer: bool
+    reads: list[int]
+
+
+@dataclass
+class Inspection:
+    devices: list[str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    passes: list[PassRun]
+    steps: list[Step]
+    plan: str | None
+    code: list[str]
+
+
+class _Watcher(Pass):
+    """Stands after the pass ``name``, and notes what that did. It changes nothing."""
+
+    def __init__(self, name: str, log: "_Log") -> None:
+        self._name, self._log = name, log
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        self._log.note(self._name, sdfg)
+        return 0
+
+
+class _Log:
+    def __init__(self, keep_after: str | None) -> None:
+        self.keep_after, self.kept = keep_after, None
+        self.runs: dict[str, PassRun] = {}
+        self._before: dict[Any, Any] = {}
+        self._start = time.perf_counter()
+
+    def watching(self, passes: list[pass_pipeline.Pass]) -> list[pass_pipeline.Pass]:
+        names = ["import", *(type(step).__name__ for step in passes)]
+        if self.keep_after not in (None, *names):
+            raise InputError(f"There is no pass {self.keep_after!r} here. Name one of: {', '.join(names)}.")
+        watchers = [_Watcher(name, self) for name in names]
+        return [watchers[0], *(one for pair in zip(passes, watchers[1:], strict=True) for one in pair)]
+
+    def note(self, name: str, sdfg: dace.SDFG) -> None:
+        seconds, now = time.perf_counter() - self._start, _fingerprints(sdfg)
+        changed = {key for key, _ in now.items() ^ self._before.items()}
+        count = sum(isinstance(node, Operator) for node, _ in sdfg.all_nodes_recursive())
+        self.runs.setdefault(name, PassRun(name, len(changed), count, seconds))
+        if name == self.keep_after and self.kept is None:
+            self.kept = copy.deepcopy(sdfg)
+        self._before, self._start = now, time.perf_counter()
+
+
+def _fingerprints(sdfg: dace.SDFG) -> dict[Any, Any]:
+    """For each operator, state and array, something that differs once a pass has changed it."""
+    found: dict[Any, Any] = {state.label: None for state in sdfg.states()}
+    for name, desc in sdfg.arrays.items():
+        found[name,] = (type(desc), desc.dtype, tuple(desc.strides), desc.storage, desc.lifetime, desc.transient)
+    for node, _ in sdfg.all_nodes_recursive():
+        if isinstance(node, Operator):
+            found[node] = (node.implementation, getattr(node, "activation", None), getattr(node, "tf32", None))
+    return found
+
+
+def inspect(
+    model: Path, ranks: Sequence[Device], after: str | None, report: Report, **options: Any
+) -> tuple[Inspection, dace.SDFG]:
+    """Also gives the graph after the pass ``after``, or the final one. ``options`` are those of ``shoal.compile``."""
+    log = _Log(after)
+    folder = builder_for(model, ranks, passes=log.watching, **options).folder({}, frozenset(), report)
+    sdfg = dace.SDFG.from_file(str(folder / "graph.sdfgz"))
+    manifest = folder / ("ranks.json" if len(ranks) > 1 else "model.json")
+    stored = json.loads(manifest.read_text())
+    signature, plan = (
+        Signature.from_json(stored["signature"]),
+        stored.get("plan") and str(Plan.from_json(stored["plan"])),
+    )
+
+    def described(ports: dict[str, Port]) -> dict[str, str]:
+        return {name: f"{port.dtype}{list(port.shape)}" for name, port in ports.items()}
+
+    with dace_settings(ranks[0].architecture()):
+        steps = list(_steps(sdfg, {}, []))
+    code = sorted(
+        str(path) for path in folder.rglob("*.c*") if path.suffix in (".cpp", ".cu") and "stub" not in path.name
+    )
+    found = Inspection(
+        list(map(str, ranks)),
+        described(signature.inputs),
+        described(signature.outputs),
+        list(log.runs.values()),
+        steps,
+        plan,
+        code,
+    )
+    return found, log.kept or sdfg
+
+
+def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[Step]) -> Iterator[Step]:
+    """``writers`` holds the last step that wrote each array, and ``done`` the steps so far."""
+    for state in dace.sdfg.analysis.cfg.blockorder_topological_sort(sdfg, recursive=True, ignore_nonstate_blocks=True):
+        for node in in_dependency_order(state):
+            if isinstance(node, nodes.NestedSDFG):
+                yield from _steps(node.sdfg, writers, done)
+            elif isinstance(node, nodes.LibraryNode):
+                read = {_array(state, state.memlet_path(edge)[0].src) for edge in state.in_edges(node) if edge.dst_conn}
+                done.append(_step(state, node, sorted({writers[name] for name in read & writers.keys()})))
+                for edge in state.out_edges(node):
+                    if edge.src_conn:
+                        writers[_array(state, state.memlet_path(edge)[-1].dst)] = len(done) - 1
+                yield done[-1]
+
+
+def _array(state: dace.SDFGState, end: nodes.Node) -> str:
+    if not isinstance(end, nodes.AccessNode):
+        return ""
+    return (
+        (get_last_view_node(state, end) or end).data if isinstance(end.desc(state.sdfg), dace.data.View) else end.data
+    )
+
+
+def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> Step:
+    kind, chosen = type(node).__name__, node.implementation or ""
+    if not isinstance(node, Operator):
+        written = [state.sdfg.arrays[edge.data.data] for edge in state.out_edges(node) if edge.src_conn]
+        result = ", ".join(dtypes.from_dace(desc.dtype) for desc in written)
+        return Step(node.label, kind, result, chosen, "", isinstance(node, Communication), reads)
+    names = list(node.implementations)
+    earlier = {name: node.obstacle(state, name) for name in names[: names.index(chosen)]}
+    reasons = [f"not {name}: {why}" for name, why in earlier.items() if why and "needs its operands on" not in why]
+    if None in earlier.values():
+        reasons = ["chosen by the recipe"]
+    fused = [
+        *(name[1:] for name in ("_bias", "_residual") if name in node.in_connectors),
+        getattr(node, "activation", "none"),
+    ]
+    kind = " + ".join([kind, *(part for part in fused if part != "none")]) if hasattr(node, "activation") else kind
+    operand = node.operands(state)[RESULT]
+    reason = "; ".join(reasons) or ("the first that applies" if len(names) > 1 else "the only one")
+    return Step(node.origin or node.label, kind, f"{operand.dtype}{list(operand.shape)}", chosen, reason, False, reads)
