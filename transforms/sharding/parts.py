@@ -117,4 +117,4 @@ class Part:
 
 def _length(start: Size, stop: Size) -> Size:
     length = sizes.plain(stop - start)
-    return sizes.plain(length.expand(deep=False)) if MICRO_BATCH.name in sizes.names(length) else length
+    return sizes.plain(length.expand()) if MICRO_BATCH.name in sizes.names(length) else length

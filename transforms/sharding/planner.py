@@ -26,8 +26,8 @@ _NEEDS = {
 }
 #: The batch that is assumed where it is open, for each rank.
 _SAMPLES_PER_RANK = 4
-#: A stage may hold this much more than an equal share of the weights.
-_WEIGHT_SLACK = 1.5
+#: A stage may hold this much more than an equal share of the weights, unless that is this much slower.
+_WEIGHT_SLACK, _TIME_SLACK = 1.5, 1.25
 
 
 def make_plan(
@@ -132,9 +132,11 @@ class _Planner:
         network, placements = self.network, [Placement(split) for split in by_row]
         times = Estimate(network, self.hardware, (rows, columns), placements, micro).times
         weights = [sum(network.bytes_of(o) for c, o in s.operands.items() if o.constant) for s in network.steps]
-        room = min(_WEIGHT_SLACK * sum(weights) / columns, 0.8 * self.limit if self.limit else sum(weights))
-        last_row = (rows - 1) * columns
-        found = strategies.stages([[time[last_row + c] for time in times] for c in range(columns)], weights, room)
+        by_stage = [[time[(rows - 1) * columns + column] for time in times] for column in range(columns)]
+        room = 0.8 * self.limit if self.limit else sum(weights)
+        fastest, found = strategies.stages(by_stage, weights, room)
+        seconds, even = strategies.stages(by_stage, weights, min(room, _WEIGHT_SLACK * sum(weights) / columns))
+        found = even if seconds <= _TIME_SLACK * fastest else found
         placed, cheap = (
             dict[Step, int | None](zip(network.steps, found, strict=True)),
             strategies.preliminaries(network),

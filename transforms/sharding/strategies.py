@@ -203,8 +203,8 @@ def by_annotation(network: Network, parts: int, axes: Mapping[Step, Axis], place
     return spread.run(choose)
 
 
-def stages(times: Sequence[Sequence[float]], weights: Sequence[float], room: float) -> list[int]:
-    """The stage of each step, so that the slowest stage is as fast as it can be. ``times`` has a row for each stage.
+def stages(times: Sequence[Sequence[float]], weights: Sequence[float], room: float) -> tuple[float, list[int]]:
+    """The least time that the slowest stage can take, and the stage of each step. ``times`` has a row for each stage.
 
     No stage gets more than ``room`` of ``weights``, unless that cannot be avoided.
     """
@@ -221,7 +221,8 @@ def stages(times: Sequence[Sequence[float]], weights: Sequence[float], room: flo
         return found
 
     room = max(room, _least(lambda limit: fill(math.inf, limit), sum(weights)))
-    return fill(_least(lambda limit: fill(limit, room), max(map(sum, times))), room) or []
+    seconds = _least(lambda limit: fill(limit, room), max(map(sum, times)))
+    return seconds, fill(seconds, room) or []
 
 
 def _least(works: Callable[[float], object], high: float) -> float:

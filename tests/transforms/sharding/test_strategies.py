@@ -66,6 +66,22 @@ def test_rows_are_split_at_any_stride_dilation_and_padding():
         assert not program.plan.whole
 
 
+@pytest.mark.slow
+def test_micro_batches_pass_through_a_merged_batch():
+    model = parse(
+        """(float[batch, tokens, 6] x) => (float[batch, tokens, 6] y, float[batch, tokens, 6] early) {
+            early = MatMul(x, w)  rows = Reshape(early, flat)  a = Gemm(rows, w)  b = Gemm(a, w)  c = Gemm(b, w)
+            shape = Shape(x)  d = Reshape(c, shape)  y = Add(d, early)
+        }""",
+        flat=[-1, 6],
+        **randoms(0, w=(6, 6)),
+    )
+    with shoal.compile(model, devices=["cpu"] * 3, parallel="pipeline") as program:
+        check(program, model, [randoms(n, x=(n, 5, 6)) for n in (1, 7, 13)])
+        assert program.plan.micro_batches == 6
+        assert flops_by_rank(program, 3, batch=12, tokens=5).all()
+
+
 MIXING = """(float[n, 4] x) => (float[1, 4] mean, float[n, 4] centered, float[n, 4] soft, float[n, n] gram,
                                float[4, 4] moment, float[1, 4] most, float[n, 4] sums) {
     y = MatMul(x, w)
