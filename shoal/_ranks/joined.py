@@ -13,7 +13,7 @@ import numpy as np
 from libnodes.collectives import mpi
 from libnodes.errors import InputError, MachineError
 from shoal._devices import Device
-from shoal._ranks import environment, watch
+from shoal._ranks import environment, pmi, watch
 from shoal._ranks.call import Call
 from shoal._ranks.in_process import InProcess
 from shoal._ranks.job import Job
@@ -34,6 +34,8 @@ class JoinedRanks(InProcess):
         if job.lowered.shared:
             raise InputError("use_p2p needs ranks that Shoal starts itself. Leave it off, or run without mpiexec.")
         self._world = world = _world()
+        world.Barrier()
+        pmi.unlink_own_memory()
         if world.size != len(devices):
             raise InputError(
                 f"`devices` has {len(devices)} entries, but MPI sees {world.size} of the {launched_size()} processes "
