@@ -84,6 +84,7 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
             desc.storage == dace.StorageType.GPU_Global,
             sizes.to_json(desc.total_size * desc.dtype.bytes),
             *ranges[name],
+            desc.dtype.ctype,
         ]
 
     return objects, {

@@ -40,8 +40,8 @@ class Library:
         #: For each argument, its type if it is passed by value and None if by address.
         self.arguments: dict[str, str | None] = dict(description["arguments"])
         self.slots = {name: slot for slot, name in enumerate(self.arguments)}
-        #: For each array in the arena: whether it is on the GPU, its bytes, and its first and last step.
-        self.buffers = [(on_gpu, sizes.from_json(size), *steps) for on_gpu, size, *steps in description["buffers"]]
+        #: For each array in the arena: whether it is on the GPU, its bytes, its first and last step, and its type.
+        self.buffers = [(on_gpu, sizes.from_json(size), *rest) for on_gpu, size, *rest in description["buffers"]]
         self.faults = {int(code): message for code, message in description["faults"].items()}
         self.capturable: bool = description["capturable"]
         try:

@@ -82,10 +82,15 @@ class Runner:
         buffers, offsets = self.library.buffers, [0] * len(self.library.buffers)
         byte_counts = {size: max(int(sizes.evaluate(size, values)), 0) for size in {buffer[1] for buffer in buffers}}
         for on_gpu, memory in enumerate((Host(), self.device)):
-            chosen = [n for n, buffer in enumerate(buffers) if buffer[0] == on_gpu]
-            placed, total = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in chosen])
-            for n, offset in zip(chosen, placed, strict=True):
-                offsets[n] = offset
+            # On the host, types never share bytes: the C++ compiler may reorder accesses of different types.
+            kinds = {n: "" if on_gpu else buffer[4] for n, buffer in enumerate(buffers) if buffer[0] == on_gpu}
+            total = 0
+            for kind in sorted(set(kinds.values())):
+                chosen = [n for n in kinds if kinds[n] == kind]
+                placed, size = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in chosen])
+                for n, offset in zip(chosen, placed, strict=True):
+                    offsets[n] = total + offset
+                total += size
             if total > self._capacities[on_gpu]:
                 self._grow(on_gpu, memory, total)
         instance = Instance(self.library, values)

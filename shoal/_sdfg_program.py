@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import statistics
 import sys
 import threading
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from dace.frontend.python.parser import DaceProgram
 from libnodes import sizes
 from libnodes.collectives import RANKS
 from libnodes.errors import Error, InputError
-from libnodes.settings import dace_settings, types_kept_apart
+from libnodes.settings import dace_settings
 from shoal import _ranks
 from shoal._devices import Device
 from shoal._parameters import Parameters
@@ -38,7 +37,7 @@ class SdfgProgram:
         self, source: dace.SDFG | DaceProgram, devices: Sequence[Device], timeout: float, report: Report, recipe: Recipe
     ) -> None:
         self._lock, self._source = threading.Lock(), source if isinstance(source, DaceProgram) else None
-        with types_kept_apart(), dace_settings():
+        with dace_settings():
             report("Reading the program")
             sdfg = _graph_of(source)
             recipe.apply(sdfg)
@@ -158,13 +157,7 @@ def _place(sdfg: dace.SDFG, on_gpu: bool, is_spread: bool) -> None:
     is_plain = all(can_evaluate(desc.total_size) and not isinstance(desc, dace.data.Reference) for desc in descs)
     hidden = sizes.names(*(desc.total_size for desc in descs)) & {*sdfg.arrays, *sdfg.constants}
     if is_spread and is_plain and not hidden:
-        before = {name: (desc.lifetime, desc.storage) for name, desc in sdfg.arrays.items()}
         PlanMemory().apply_pass(sdfg, {})
-        planned = {name: desc for name, desc in sdfg.arrays.items() if desc.lifetime != before[name][0]}
-        commonest = statistics.mode([desc.dtype for desc in planned.values()] or [None])
-        for name, desc in planned.items():
-            if desc.dtype != commonest:  # see types_kept_apart
-                desc.lifetime, desc.storage = before[name]
 
 
 def _checked_call(parameters: Parameters, job: Job, key: tuple) -> Call:

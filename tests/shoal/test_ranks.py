@@ -140,8 +140,9 @@ def test_cpu_ranks_divide_the_cores_and_open_no_port():
 
 
 SCRIPT = """
-import numpy as np, shoal
+import signal, numpy as np, shoal
 from tests.shoal.test_ranks import talk, works
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit its being ignored
 program = shoal.compile(talk, devices=["cpu"] * 2, timeout={timeout})
 print(works(program, 2), flush=True)
 program(np.ones((2, 3)), ABSENT=1, SOURCE=0)
