@@ -6,7 +6,7 @@ import dace.library
 from dace import properties
 
 from libnodes import expression, sizes
-from libnodes.environments import CuDNN, OneDNN
+from libnodes.environments import CuDNN, OneDNN, Tiled
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
@@ -46,6 +46,15 @@ class _VendorPool(VendorExpansion):
 
 
 @dace.library.expansion
+class ExpandPoolTiled(_VendorPool):
+    environments = [Tiled]
+
+    @classmethod
+    def limit(cls, node: "Pool", operands: Operands) -> str | None:
+        return None if node.mode == "max" and len(node.strides) <= 3 else "it is no maximum over up to three dimensions"
+
+
+@dace.library.expansion
 class ExpandPoolOneDNN(_VendorPool):
     environments = [OneDNN]
 
@@ -66,7 +75,12 @@ class Pool(Windowed):
     """
 
     # On a GPU the generated kernel is faster than cuDNN's.
-    implementations = {"oneDNN": ExpandPoolOneDNN, "pure": ExpandPoolPure, "cuDNN": ExpandPoolCuDNN}
+    implementations = {
+        "tiled": ExpandPoolTiled,
+        "oneDNN": ExpandPoolOneDNN,
+        "pure": ExpandPoolPure,
+        "cuDNN": ExpandPoolCuDNN,
+    }
     default_implementation = None
     keeps_range = True
     channels_last = ("_x", RESULT)

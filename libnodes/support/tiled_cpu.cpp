@@ -7,8 +7,8 @@
 #include <mutex>
 #include <numeric>
 
-#include "staging.h"
 #include "tile_cpu.h"
+#include "tiled.h"
 
 namespace shoal::tiled {
 namespace {
@@ -208,11 +208,6 @@ void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
 }
 
 }  // namespace
-
-struct Plans {
-  PlanCache<std::shared_ptr<float>> weights;
-  Scratch scratch;
-};
 
 Plans* create() { return new Plans; }
 void destroy(Plans* plans) { delete plans; }

@@ -1,17 +1,23 @@
 from functools import partial
 
+import numpy as np
+
+import shoal
 from libnodes import Pool
 from tests.libnodes import references
 from tests.libnodes.cases import Cases, expansions
+from tests.models import parse
 
 
-def draw(cases):
+def draw(cases, kinds=2):
     cases.begin("float32", "float32", "float16", "bfloat16")
     space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3), fits_padding=True)
     attributes["kernel_shape"] = kernel
     if "pads" in attributes:
         attributes["ceil_mode"] = cases.pick(0, 1)
-    op_type, reference = cases.pick(("MaxPool", references.max_pool), ("AveragePool", references.average_pool))
+    op_type, reference = cases.pick(
+        *[("MaxPool", references.max_pool), ("AveragePool", references.average_pool)][:kinds]
+    )
     if op_type == "AveragePool":
         attributes["count_include_pad"] = cases.pick(0, 1)
     # Mostly negative, so that padding taken for zero would win a maximum.
@@ -26,3 +32,17 @@ def test_drawn_pools_match_numpy(device, expansion, lays_out):
     for _ in range(60):
         draw(cases)
     cases.check(Pool, device, expansion, lays_out)
+
+
+def test_tiled_maxima_match_numpy():
+    cases = Cases(seed=2)
+    for _ in range(40):
+        draw(cases, kinds=1)
+    cases.check(Pool, "cpu", "tiled")
+
+
+def test_a_maximum_keeps_infinities_and_nan(device):
+    graph = "(float[1, 1, 6] x) => (float[1, 1, 3] y) { y = MaxPool <kernel_shape = [2], strides = [2]> (x) }"
+    with shoal.compile(parse(graph), devices=device) as program:
+        y = program.run({"x": [[[-np.inf, -np.inf, np.nan, 1, 1, np.nan]]]})["y"]
+    np.testing.assert_array_equal(y, [[[-np.inf, np.nan, np.nan]]])

@@ -88,6 +88,7 @@ void destroy(Plans*);
 // For float32, one group, a multiple of 16 constant filters, no dilation along lines, and activations that clamp.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
+void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
 }  // namespace tiled
 
 namespace onednn {
