@@ -52,7 +52,6 @@ def test_a_split_model_gives_the_one_device_answer(name, parallel, ranks):
             share = flops_by_rank(program, 4, batch=16, tokens=128).max() / (4 * whole(name).flops)
             held = weight_bytes_by_rank(program).max() / whole(name).weight_bytes
             print(f"{name} {parallel}: {share:.1%} of the FLOPs, {held:.1%} of the weights")
-            # No cut between operators can split distilgpt2's last product, which is almost half of its work.
-            assert share <= 0.35 or (name, parallel) == (GPT, "pipeline")
+            assert share <= 0.35
             assert held <= 0.4 or name != BERT or parallel == "data"
             assert allreduces(program) == 2 * 12 or (name, parallel) != (BERT, "tensor")

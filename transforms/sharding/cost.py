@@ -19,7 +19,7 @@ _Share = tuple[int, int] | None
 @dataclass(frozen=True)
 class _Held:
     shares: tuple[_Share, _Share]
-    column: int | None
+    stages: range | None
     #: The part of the array that each rank has.
     part: np.ndarray
 
@@ -35,6 +35,8 @@ class Estimate:
         self._coordinates = np.divmod(ranks, mesh[1])
         self._rates = np.array([[p.flops, p.half_flops, p.bandwidth, p.launch] for p in hardware.processors]).T
         self._flops, self._sent, self._waiting, self._busy = np.zeros((4, len(ranks)))
+        #: The time that stages save by working on one step at once.
+        self._overlap = 0.0
         self._held: dict[str, _Held] = {}
         self._weights: dict[str, np.ndarray] = {}
         #: The time of each step, on each rank.
@@ -57,12 +59,14 @@ class Estimate:
         if any(placement.column is not None for placement in placements):
             # One micro-batch passes all stages, and the others follow at the pace of the slowest.
             columns = each.reshape(mesh).max(axis=0)
-            self.seconds = float((columns.sum() + (micro - 1) * columns.max()) / micro)
+            self.seconds = float((columns.sum() - self._overlap + (micro - 1) * columns.max()) / micro)
         else:
             self.seconds = float(each.max())
 
-    def _fraction(self, side: int, count: int) -> np.ndarray:
+    def _fraction(self, side: int, count: int, stages: range | None) -> np.ndarray:
         parts, at = self._mesh[side], self._coordinates[side]
+        if side and stages:
+            parts, at = len(stages), at - stages.start
         if side == 0 and self._micro > 1:
             count = -(-count // self._micro)
         return (count * (at + 1) // parts - count * at // parts) / max(count, 1)
@@ -79,11 +83,11 @@ class Estimate:
 
     def _add(self, step: Step, placement: Placement) -> dict[str, np.ndarray]:
         """Gives the bytes that each rank needs of each array but the weights."""
-        network, column = self._network, self._coordinates[1]
-        runs = np.ones(len(column)) if placement.column is None else 1.0 * (column == placement.column)
+        network, column, stages = self._network, self._coordinates[1], placement.stages
+        runs = np.ones(len(column)) if stages is None else 1.0 * ((stages.start <= column) & (column < stages.stop))
         splits = (placement.rows, placement.columns)
         counts = [network.value(split.count) if split else 1 for split in splits]
-        fractions = [self._fraction(side, counts[side]) if split else 1 for side, split in enumerate(splits)]
+        fractions = [self._fraction(side, counts[side], stages) if split else 1 for side, split in enumerate(splits)]
         cuts = [(split and network.cuts(step, step.axis(split.axis), split.count)) or {} for split in splits]
         work = runs * fractions[0] * fractions[1]
 
@@ -96,7 +100,7 @@ class Estimate:
                 if cut:
                     halo = network.value(cut.halo) / max(network.value(operand.shape[cut.dim]), 1)
                     part = part * np.minimum(fractions[side] + halo * (fractions[side] > 0), 1)
-            size, here = network.bytes_of(operand), _Held((shares[0], shares[1]), placement.column, part)
+            size, here = network.bytes_of(operand), _Held((shares[0], shares[1]), stages, part)
             if operand.constant:
                 self._weights[array] = np.maximum(self._weights.get(array, 0), size * part)
                 traffic += np.minimum(size * part * self._micro, _most_read(network, step) * work)
@@ -117,6 +121,9 @@ class Estimate:
         self.times.append(time * (not is_view))
         self._flops += flops
         self._busy += self.times[-1]
+        if placement.width > 1:
+            by_column = self.times[-1].reshape(self._mesh).max(axis=0)
+            self._overlap += by_column.sum() - by_column.max()
         return needed
 
     def _reduce(self, step: Step, splits: Sequence[Split | None], size: np.ndarray) -> None:
@@ -127,8 +134,9 @@ class Estimate:
 
     def _fetch(self, array: str, wanted: _Held, size: int, repeats: int) -> None:
         held = self._held[array]
-        if held.column not in (None, wanted.column):
-            missing = np.where(held.part > 0, 0, wanted.part).sum()
+        if held.stages is not None and (held.stages != wanted.stages or len(held.stages) > 1):
+            lacking = np.maximum(wanted.part - held.part, 0) if len(held.stages) > 1 else 0
+            missing = np.where(held.part > 0, lacking, wanted.part).sum()
             self._transfer(1, size * missing * held.part / max(held.part.sum(), 1e-9), 1, repeats)
             return
         for side, (has, wants) in enumerate(zip(held.shares, wanted.shares, strict=True)):
@@ -142,7 +150,7 @@ class Estimate:
                 self._transfer(side, sent, math.log2(parts), repeats)
                 if wants is None:  # what a rank has fetched, it keeps
                     shares = (None, held.shares[1]) if side == 0 else (held.shares[0], None)
-                    held = self._held[array] = _Held(shares, held.column, np.minimum(held.part * parts, 1))
+                    held = self._held[array] = _Held(shares, held.stages, np.minimum(held.part * parts, 1))
 
 
 def _most_read(network: Network, step: Step) -> float:

@@ -28,12 +28,19 @@ class Split:
 class Placement:
     """How an operator is split over the rows and over the columns of the mesh. None repeats it on each of them.
 
-    With a ``column``, it runs in that column alone.
+    With a ``column``, it runs only in the ``width`` columns that start there. If those are several, they share it out
+    by ``columns``.
     """
 
     rows: Split | None = None
     columns: Split | None = None
     column: int | None = None
+    width: int = 1
+
+    @property
+    def stages(self) -> range | None:
+        """The columns in which it runs, if it is tied to some."""
+        return None if self.column is None else range(self.column, self.column + self.width)
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,9 @@ class Plan:
         if whole := Counter(self.whole):
             more = f" and {len(whole) - _LONGEST_LIST} more" if len(whole) > _LONGEST_LIST else ""
             lines.append(f"Run whole on every rank: {', '.join(list(whole)[:_LONGEST_LIST])}{more}")
+        for name, at in self.operators:
+            if at.stages and at.width > 1:
+                lines.append(f"Shared by stages {at.stages[0]} to {at.stages[-1]}: {name}")
         assumed = "".join(f", {name} = {value}" for name, value in self.assumed.items())
         lines.append(f"Predicted, not measured: {self.predicted_seconds * 1e3:.3g} ms on {self.hardware}{assumed}")
         return "\n".join(lines)
@@ -98,7 +108,7 @@ class Plan:
             return None if split is None else [split.axis, sizes.to_json(split.count)]
 
         operators = [
-            {"name": name, "rows": stored(at.rows), "columns": stored(at.columns), "column": at.column}
+            {"name": name, **vars(at), "rows": stored(at.rows), "columns": stored(at.columns)}
             for name, at in self.operators
         ]
         ranks = list(map(dataclasses.asdict, self.ranks))
@@ -115,12 +125,12 @@ class Plan:
         def split(entry: list | None) -> Split | None:
             return None if entry is None else Split(str(entry[0]), sizes.from_json(entry[1]))
 
+        def placement(entry: dict[str, Any]) -> Placement:
+            return Placement(split(entry["rows"]), split(entry["columns"]), entry["column"], int(entry.get("width", 1)))
+
         try:
             fields: dict[str, Any] = {key: value for key, value in stored.items() if key not in ("format", "version")}
-            fields["operators"] = tuple(
-                (entry["name"], Placement(split(entry["rows"]), split(entry["columns"]), entry["column"]))
-                for entry in stored["operators"]
-            )
+            fields["operators"] = tuple((entry["name"], placement(entry)) for entry in stored["operators"])
             rows, columns = map(int, stored["mesh"])
             fields |= {"mesh": (rows, columns), "ranks": tuple(Load(**load) for load in stored["ranks"])}
             return cls(**fields)

@@ -12,8 +12,9 @@ from transforms.sharding import strategies
 from transforms.sharding.annotations import Annotations
 from transforms.sharding.cost import Estimate
 from transforms.sharding.hardware import Hardware
-from transforms.sharding.network import Network, Step
-from transforms.sharding.plan import Placement, Plan, Split
+from transforms.sharding.network import Network
+from transforms.sharding.plan import Placement, Plan
+from transforms.sharding.stages import pipelines
 from transforms.sharding.strategies import Splits
 
 STRATEGIES = ("auto", "data", "tensor", "spatial", "pipeline", "annotated")
@@ -26,8 +27,6 @@ _NEEDS = {
 }
 #: The batch that is assumed where it is open, for each rank.
 _SAMPLES_PER_RANK = 4
-#: A stage may hold this much more than an equal share of the weights, unless that is this much slower.
-_WEIGHT_SLACK, _TIME_SLACK = 1.5, 1.25
 
 
 def make_plan(
@@ -102,9 +101,9 @@ class _Planner:
         return plans or [self._plan("whole", (1, ranks), [Placement()] * len(self.whole))]
 
     def _plans(self, strategy: str, rows: int, columns: int) -> Iterator[Plan]:
-        network = self.network
+        network, name = self.network, f"data and {strategy}" if rows > 1 and columns > 1 else strategy
         by_row = self._by_batch(may_reduce=columns == 1) if self.batch and rows > 1 else self.whole
-        by_column, placed, micro = self.whole, list[int | None](None for _ in self.whole), 1
+        by_column, placed = self.whole, list[int | None](None for _ in self.whole)
         if strategy == "tensor":
             by_column = strategies.by_weights(network, columns)
         elif strategy == "spatial":
@@ -112,40 +111,30 @@ class _Planner:
         elif strategy == "annotated" and self.annotations:
             by_column, placed = self.annotations.place(network, columns)
         elif strategy == "pipeline" and len(network.steps) > 1:
-            if self.batch and strategies.can_micro_batch(network, self._by_batch(may_reduce=False)):
-                by_row = self._by_batch(may_reduce=False)
-                count = next(network.value(split.count) for split in by_row if split)
-                micro = max(1, min(2 * columns, count // rows))
-            placed = self._stages(rows, columns, by_row, micro)
+            yield from self._pipelines(name, rows, columns, by_row)
+            return
         if (rows > 1 and not any(by_row)) or (columns > 1 and not any(by_column) and placed == self.whole):
             return
-        if rows == micro == 1:
-            by_row = self.whole
         placements = [
             Placement(row, None if row and split and row.axis == split.axis else split, column)
             for row, split, column in zip(by_row, by_column, placed, strict=True)
         ]
-        name = f"data and {strategy}" if rows > 1 and columns > 1 else strategy
-        yield self._plan(name, (rows, columns), placements, micro)
+        yield self._plan(name, (rows, columns), placements)
 
-    def _stages(self, rows: int, columns: int, by_row: Sequence[Split | None], micro: int) -> list[int | None]:
-        network, placements = self.network, [Placement(split) for split in by_row]
-        times = Estimate(network, self.hardware, (rows, columns), placements, micro).times
-        weights = [sum(network.bytes_of(o) for c, o in s.operands.items() if o.constant) for s in network.steps]
+    def _pipelines(self, name: str, rows: int, columns: int, by_row: Splits) -> Iterator[Plan]:
+        network, micro = self.network, 1
+        if self.batch and strategies.can_micro_batch(network, self._by_batch(may_reduce=False)):
+            by_row = self._by_batch(may_reduce=False)
+            count = next(network.value(split.count) for split in by_row if split)
+            micro = max(1, min(2 * columns, count // rows))
+        if rows > 1 and not any(by_row):
+            return
+        by_row = self.whole if rows == micro == 1 else by_row
+        times = Estimate(network, self.hardware, (rows, columns), list(map(Placement, by_row)), micro).times
         by_stage = [[time[(rows - 1) * columns + column] for time in times] for column in range(columns)]
-        room = 0.8 * self.limit if self.limit else sum(weights)
-        fastest, found = strategies.stages(by_stage, weights, room)
-        seconds, even = strategies.stages(by_stage, weights, min(room, _WEIGHT_SLACK * sum(weights) / columns))
-        found = even if seconds <= _TIME_SLACK * fastest else found
-        placed, cheap = (
-            dict[Step, int | None](zip(network.steps, found, strict=True)),
-            strategies.preliminaries(network),
-        )
-        # Every stage prepares a mask for itself. Waiting to hand it on would hold the first stage back.
-        for step in (step for step in reversed(network.steps) if step in cheap):
-            wanted = {placed[reader] for reader in network.readers.get(step.result, ())}
-            placed[step] = wanted.pop() if len(wanted) == 1 else None
-        return list(placed.values())
+        for placements in pipelines(network, by_row, by_stage, self.limit):
+            if any(placement.stages for placement in placements):
+                yield self._plan(name, (rows, columns), placements, micro)
 
     def _plan(self, name: str, mesh: tuple[int, int], placements: Sequence[Placement], micro: int = 1) -> Plan:
         network = self.network

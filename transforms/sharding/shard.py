@@ -46,7 +46,8 @@ class Shard(Pass):
             for side, split in (("rows", at.rows), ("columns", at.columns)):
                 if split and (axis := step.axis(split.axis)).reduces:
                     core, epilogue = tile_operator.peel_epilogue(step.state, step.node, axis)
-                    placements |= {core: at, epilogue: dataclasses.replace(at, **{side: None})}
+                    whole: dict[str, Any] = {side: None}
+                    placements |= {core: at, epilogue: dataclasses.replace(at, **whole)}
 
         writer = _Writer(Network(sdfg), mesh, placements)
         if mesh.micro_batches > 1:
@@ -74,7 +75,10 @@ def _check(plan: Plan, network: Network) -> None:
             split.axis in axes and network.cuts(step, axes[split.axis], split.count) is not None for split in splits
         )
         fits &= len({split.axis for split in splits}) == len(splits)
-        fits &= at.column is None or (at.columns is None and 0 <= at.column < plan.mesh[1])
+        if at.column is not None:
+            fits &= 0 <= at.column < at.column + at.width <= plan.mesh[1] and (at.width > 1) == bool(at.columns)
+            # An allreduce would need all columns.
+            fits = fits and not (at.columns and axes[at.columns.axis].reduces)
         if not fits or (at.rows and axes[at.rows.axis].reduces and plan.mesh[1] > 1):
             raise InputError(f"The plan places {name!r} in a way that it cannot run. Make the plan again.")
     if is_pipelined and not strategies.can_micro_batch(network, [at.rows for _, at in plan.operators]):
@@ -110,7 +114,7 @@ class _Writer:
             own = {
                 connector: box
                 for connector, array in step.inputs.items()
-                if array in makers and (box := makers[array].within(part.boxes[connector], part.column))
+                if array in makers and (box := makers[array].within(part.boxes[connector], part.stages))
             }
             if placements[step.node] == Placement() and not own:
                 continue
@@ -129,11 +133,17 @@ class _Writer:
         """Puts the part of ``node``, if it has one, into ``last`` or into a new state after it, and gives that."""
         if (part := self.parts.get(node)) is None:
             return None
-        step, region = part.step, self._region
+        first, *others = self.mesh.ranks_of(part.stages)
+        for ranks in others:
+            last = self._write(dataclasses.replace(part, node=copy.deepcopy(part.node)), ranks, last)
+        return self._write(part, first, last)
+
+    def _write(self, part: Part, ranks: range, last: dace.SDFGState) -> dace.SDFGState:
+        step, node, region = part.step, part.step.node, self._region
         outer = {array for connector, array in step.inputs.items() if (node, connector) not in self._own_reads}
-        is_open = region is not None and region.state is last and region.column == part.column
+        is_open = region is not None and region.state is last and region.ranks == ranks
         if region is None or not is_open or outer & region.written or step.result in region.touched:
-            region = self._region = _Region(steps.state_after(last), self.mesh, part.column)
+            region = self._region = _Region(steps.state_after(last), ranks, part.stages)
         region.state.add_node(part.node)
         for connector, array in step.inputs.items():
             if (box := self._own_reads.get((node, connector))) is not None:
@@ -195,19 +205,14 @@ def _is_access(node: nodes.Node, edge: Any) -> bool:
 
 
 class _Region:
-    """A multi-device map over all ranks, or over those of one column, alone in its state."""
+    """A multi-device map over all ranks, or over those of some stages, alone in its state."""
 
-    def __init__(self, state: dace.SDFGState, mesh: Mesh, column: int | None) -> None:
-        self.state, self.column = state, column
+    def __init__(self, state: dace.SDFGState, ranks: range, stages: range | None) -> None:
+        self.state, self.ranks = state, ranks
         self.written, self.touched = set[str](), set[str]()
         self._own: dict[str, nodes.AccessNode] = {}
-        last = mesh.rows * mesh.columns - 1
-        span = (
-            (0, last, 1)
-            if column is None
-            else (column, last + 1 - mesh.columns + column, mesh.columns if mesh.rows > 1 else 1)
-        )
-        label = "all_ranks" if column is None else f"stage_{column}"
+        span = (ranks[0], ranks[-1], ranks.step)
+        label = "all_ranks" if stages is None else "stage_" + "_to_".join(map(str, sorted({stages[0], stages[-1]})))
         self.entry, self.exit = state.add_map(label, {RANK.name: subsets.Range([span])}, MULTIDEVICE)
 
     def read(self, node: nodes.Node, connector: str, array: str, box: Box) -> None:

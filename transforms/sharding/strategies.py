@@ -1,7 +1,7 @@
 """Chooses, for one dimension of the mesh, how each step is split. A split spreads from producers to their consumers."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dace.sdfg import nodes
@@ -201,33 +201,3 @@ def by_annotation(network: Network, parts: int, axes: Mapping[Step, Axis], place
         return None if step in placed else spread.aligned(step) or spread.nearby(step)
 
     return spread.run(choose)
-
-
-def stages(times: Sequence[Sequence[float]], weights: Sequence[float], room: float) -> tuple[float, list[int]]:
-    """The least time that the slowest stage can take, and the stage of each step. ``times`` has a row for each stage.
-
-    No stage gets more than ``room`` of ``weights``, unless that cannot be avoided.
-    """
-
-    def fill(time_limit: float, weight_limit: float) -> list[int] | None:
-        found, stage, time, weight = [], 0, 0.0, 0.0
-        for step, size in enumerate(weights):
-            while time + times[stage][step] > time_limit or weight + size > weight_limit:
-                stage, time, weight = stage + 1, 0.0, 0.0
-                if stage == len(times):
-                    return None
-            found.append(stage)
-            time, weight = time + times[stage][step], weight + size
-        return found
-
-    room = max(room, _least(lambda limit: fill(math.inf, limit), sum(weights)))
-    seconds = _least(lambda limit: fill(limit, room), max(map(sum, times)))
-    return seconds, fill(seconds, room) or []
-
-
-def _least(works: Callable[[float], object], high: float) -> float:
-    low, high = 0.0, high * 1.01
-    for _ in range(24):
-        middle = (low + high) / 2
-        low, high = (middle, high) if works(middle) is None else (low, middle)
-    return high

@@ -76,7 +76,10 @@ def draw_plan(draw, model, mesh):
         rows = split(step, 0)
         if mesh[1] > 1 and draw.random() < 0.25:
             return Placement(rows, None, draw.randrange(mesh[1]))
-        return Placement(rows, split(step, 1, rows))
+        columns = split(step, 1, rows)
+        if columns and not step.axis(columns.axis).reduces and draw.random() < 0.4:
+            return Placement(rows, columns, draw.randrange(mesh[1] - 1), width=2)
+        return Placement(rows, columns)
 
     operators = tuple((name, place(step)) for (name, _), step in zip(plan.operators, network.steps, strict=True))
     return dataclasses.replace(plan, mesh=mesh, micro_batches=1, operators=operators)

@@ -30,6 +30,16 @@ def test_a_bad_file_is_refused(change, message, tmp_path):
         shoal.Plan.load(tmp_path / "plan.json")
 
 
+def test_a_placement_is_one_stage_wide_unless_it_says_otherwise():
+    plan = shoal.plan(transformer(1), devices="cpu,cpu", parallel="pipeline")
+    stored = plan.to_json()
+    assert {entry.pop("width") for entry in stored["operators"]} == {1}
+    assert shoal.Plan.from_json(stored) == plan
+    stored["operators"][-1]["width"] = 2
+    with pytest.raises(shoal.Error, match="in a way that it cannot run"):
+        shoal.compile(transformer(1), devices="cpu,cpu", parallel=shoal.Plan.from_json(stored))
+
+
 def test_a_plan_is_refused_for_another_graph_or_other_ranks():
     plan = shoal.plan(transformer(1), devices="cpu,cpu")
     with pytest.raises(shoal.Error, match="made for another graph"):

@@ -82,6 +82,23 @@ def test_micro_batches_pass_through_a_merged_batch():
         assert flops_by_rank(program, 3, batch=12, tokens=5).all()
 
 
+def test_stages_share_an_operator_that_is_too_long_for_one():
+    model = parse(
+        """(float[n, 64] x) => (float[n, 1001] y) {
+            a = MatMul(x, w)  b = MatMul(a, v)  logits = MatMul(b, head)  y = Softmax(logits)
+        }""",
+        **{name: w / 16 for name, w in randoms(0, w=(64, 512), v=(512, 256), head=(256, 1001)).items()},
+    )
+    (whole,) = shoal.plan(model, devices="cpu", shapes={"x": (16, 64)}).ranks
+    with shoal.compile(named(model), devices=["cpu"] * 4, parallel="pipeline") as program:
+        check(program, model, [randoms(n, x=(n, 64)) for n in (1, 13)])
+        flops, weights, plan = flops_by_rank(program, 4, n=16), weight_bytes_by_rank(program), program.plan
+    assert flops.max() <= 0.35 * whole.flops <= 0.35 * flops.sum()
+    assert weights.max() <= 0.35 * whole.weight_bytes
+    np.testing.assert_allclose([load.flops for load in plan.ranks], flops, rtol=0.01)
+    assert "Shared by stages 2 to 3: logits" in str(plan)
+
+
 MIXING = """(float[n, 4] x) => (float[1, 4] mean, float[n, 4] centered, float[n, 4] soft, float[n, n] gram,
                                float[4, 4] moment, float[1, 4] most, float[n, 4] sums) {
     y = MatMul(x, w)
