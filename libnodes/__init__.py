@@ -19,11 +19,14 @@ from libnodes.collectives import (
 from libnodes.compute import Compute
 from libnodes.conv import Conv
 from libnodes.errors import Error
+from libnodes.functions import det, inv, segment_max, segment_mean, segment_sum
 from libnodes.gemm import Gemm
 from libnodes.layer_norm import LayerNorm
+from libnodes.matrices import Determinant, Inverse  # noqa: F401  (DaCe registers the nodes that it finds here)
 from libnodes.pool import Pool
 from libnodes.reshape import Reshape
 from libnodes.routine import Routine
+from libnodes.segments import SegmentReduce  # noqa: F401
 from libnodes.softmax import Softmax
 
 dace.library.register_library(__name__, "shoal")
@@ -47,10 +50,15 @@ __all__ = [
     "allreduce",
     "alltoall",
     "broadcast",
+    "det",
     "gather",
+    "inv",
     "recv",
     "reduce",
     "reduce_scatter",
     "scatter",
+    "segment_max",
+    "segment_mean",
+    "segment_sum",
     "send",
 ]

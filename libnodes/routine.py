@@ -56,6 +56,8 @@ class ExpandRoutinePure(ExpandTransformation):
 
         for name, edge in edges.items():
             dataflow.add_path(state, [edge.src, *entries, tasklet], edge.src_conn, name, edge.data)
+        for edge in state.in_edges(tasklet):
+            edge.data.dynamic = True  # or DaCe declares a pointer into a kernel's read-only view without const
         if not edges:
             dataflow.add_path(state, [*entries, tasklet], None, None, Memlet())
         dataflow.add_path(state, [tasklet, *exits, result.dst], RESULT, result.dst_conn, result.data)
@@ -88,7 +90,19 @@ class Routine(nodes.LibraryNode):
     function = properties.Property(
         dtype=str,
         default="sort",
-        choices=["accumulate", "compact", "eliminate", "reinterpret", "scatter", "sort", "suppress"],
+        choices=[
+            "accumulate",
+            "compact",
+            "eliminate",
+            "locate",
+            "multiply_pivots",
+            "reinterpret",
+            "scatter",
+            "segment",
+            "sort",
+            "substitute",
+            "suppress",
+        ],
     )
     fold = properties.Property(dtype=str, default="none", choices=["none", "add", "mul", "max", "min", "log_add_exp"])
     extents = properties.ShapeProperty(default=(), desc="The number of rows, then the function's own sizes")

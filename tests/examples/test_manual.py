@@ -1,6 +1,7 @@
 """Runs the manual's commands and snippets, on the sample network."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -55,6 +56,13 @@ def test_the_snippets_work(page, images):
         exec(snippet, {"images": images})
 
 
+@pytest.mark.slow
+def test_the_snippets_on_segments_work(tmp_path):
+    script = tmp_path / "snippets.py"  # DaCe reads a program's source from its file
+    script.write_text("".join(blocks(ROOT / "docs" / "ragged.md", "python")))
+    runpy.run_path(str(script), run_name=script.stem)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
@@ -74,7 +82,8 @@ def test_the_public_names_stay():
         sdfg_frontend: "Model import_onnx lowering",
         libnodes: """
             Attention Compute Conv Error Gemm LayerNorm Operator Pool RANKS Reshape Routine Softmax allgather
-            allreduce alltoall broadcast gather recv reduce reduce_scatter scatter send
+            allreduce alltoall broadcast det gather inv recv reduce reduce_scatter scatter segment_max segment_mean
+            segment_sum send
         """,
         transforms: """
             ChannelsLast ExpandStages FoldConstants FoldScales FuseElementwise FuseEpilogues

@@ -87,22 +87,79 @@ template <Fold> SHOAL_INLINE void compact(int64_t, int64_t length, const bool* f
   y[0] = count;
 }
 
-// Eliminates within the row's matrix, until the product of its diagonal is its determinant.
-template <Fold> SHOAL_INLINE void eliminate(int64_t row, int64_t n, double* y) {
-  y += row * n * n;
+// Folds x, which has `columns`, from each of `offsets` to the next. A row is `width` columns of one such segment.
+template <Fold fold, class T, class Total>
+SHOAL_INLINE void segment(int64_t row, int64_t columns, int64_t width, const int64_t* offsets, const T* __restrict__ x,
+                          Total* __restrict__ y) {
+  const int64_t parts = (columns + width - 1) / width, at = row / parts, first = row % parts * width;
+  const int64_t start = offsets[at], stop = offsets[at + 1], count = op::min(width, columns - first);
+  x += first, y += at * columns + first;
+  for (int64_t j = 0; j < count; ++j) y[j] = start < stop ? op::cast<Total>(x[start * columns + j]) : Total(0);
+  for (int64_t i = start + 1; i < stop; ++i)
+    for (int64_t j = 0; j < count; ++j) y[j] = combine<fold>(y[j], op::cast<Total>(x[i * columns + j]));
+}
+
+// The segment that holds the row, or `count` if it lies past them all.
+template <Fold> SHOAL_INLINE void locate(int64_t row, int64_t count, const int64_t* offsets, int64_t* y) {
+  int64_t low = 0, high = count;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (offsets[middle + 1] <= row) low = middle + 1;
+    else high = middle;
+  }
+  y[row] = low;
+}
+
+// Eliminates within the row's matrix of (n, width), until the product of its diagonal is the determinant of its first n
+// columns. What is left below the diagonal means nothing.
+template <Fold> SHOAL_INLINE void eliminate(int64_t row, int64_t n, int64_t width, double* y) {
+  y += row * n * width;
   for (int64_t k = 0; k < n; ++k) {
     int64_t pivot = k;
     for (int64_t i = k + 1; i < n; ++i)
-      if (op::abs(y[i * n + k]) > op::abs(y[pivot * n + k]) || op::is_nan(y[i * n + k])) pivot = i;
-    for (int64_t j = k; j < n && pivot != k; ++j) {
-      const double moved = y[k * n + j];
-      y[k * n + j] = y[pivot * n + j], y[pivot * n + j] = -moved;
+      if (op::abs(y[i * width + k]) > op::abs(y[pivot * width + k]) || op::is_nan(y[i * width + k])) pivot = i;
+    for (int64_t j = k; j < width && pivot != k; ++j) {
+      const double moved = y[k * width + j];
+      y[k * width + j] = y[pivot * width + j], y[pivot * width + j] = -moved;
     }
-    for (int64_t i = k + 1; i < n && y[k * n + k] != 0; ++i) {
-      const double factor = y[i * n + k] / y[k * n + k];
-      for (int64_t j = k + 1; j < n; ++j) y[i * n + j] -= factor * y[k * n + j];
+    for (int64_t i = k + 1; i < n && y[k * width + k] != 0; ++i) {
+      const double factor = y[i * width + k] / y[k * width + k];
+      for (int64_t j = k + 1; j < width; ++j) y[i * width + j] -= factor * y[k * width + j];
     }
   }
+}
+
+template <Fold fold> SHOAL_INLINE void eliminate(int64_t row, int64_t n, double* y) { eliminate<fold>(row, n, n, y); }
+
+// The product of what is not zero on the diagonal of the row's matrix. Exponents are summed apart, since a part of the
+// product may be out of range where the whole is not.
+template <Fold> SHOAL_INLINE void multiply_pivots(int64_t row, int64_t n, int64_t width, const double* x, double* y) {
+  double fraction = 1;
+  int exponent = 0;
+  for (int64_t k = 0; k < n; ++k) {
+    const double pivot = x[(row * n + k) * width + k];
+    int own = 0, carried = 0;
+    if (pivot != 0) fraction = ::frexp(fraction * ::frexp(pivot, &own), &carried);
+    exponent += own + carried;
+  }
+  y[row] = ::ldexp(fraction, exponent);
+}
+
+// Back substitution, for one column of one matrix. x is (n, 2n): a matrix and the identity, after `eliminate`. y is the
+// adjugate divided by `multiply_pivots`, and so the inverse if no pivot is zero. The adjugate has each pivot as a factor
+// of the terms that would not divide by it, so a zero leaves only those that would.
+template <Fold> SHOAL_INLINE void substitute(int64_t row, int64_t n, const double* x, double* y) {
+  const int64_t column = row % n, width = 2 * n;
+  x += row / n * n * width, y += row / n * n * n + column;
+  int64_t zero = n;  // the first zero pivot below row i
+  for (int64_t i = n - 1; i >= 0; --i) {
+    double total = zero == n ? x[i * width + n + column] : 0;
+    for (int64_t j = op::min(zero, n - 1); j > i; --j) total -= x[i * width + j] * y[j * n];
+    const double pivot = x[i * width + i];
+    y[i * n] = pivot == 0 ? total : total / pivot;
+    if (pivot == 0) zero = i;
+  }
+  for (int64_t i = zero + 1; i < n; ++i) y[i * n] = 0;
 }
 
 // Goes through the row's candidates, which end at the first -1, and keeps up to `most` that overlap none kept before by

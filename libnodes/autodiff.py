@@ -1,0 +1,83 @@
+"""Importing this lets ``dace.autodiff.add_backward_pass`` differentiate the functions of :mod:`libnodes.functions`.
+
+``libnodes`` does not import it, since ``dace.autodiff`` loads PyTorch, ONNX and ONNX Runtime where they are installed.
+"""
+
+import copy
+
+import dace
+from dace import Memlet, subsets
+from dace.autodiff import BackwardContext, BackwardImplementation, BackwardResult
+from dace.registry import autoregister_params
+from dace.sdfg import nodes
+
+from libnodes import dataflow, expression, sizes
+from libnodes.compute import Compute
+from libnodes.differentiable import DATA, Differentiable
+from libnodes.space import RESULT, output_axes
+from libnodes.staged import Stages
+
+_GIVEN, _FOUND = "_y_gradient", "_data_gradient"
+
+
+@autoregister_params(node_type=Differentiable, name="shoal")
+class _Backward(BackwardImplementation):
+    """A nested SDFG that runs the stages of the node's ``gradient``, and adds their result to what is there."""
+
+    @staticmethod
+    def backward(
+        forward_node: Differentiable,
+        context: BackwardContext,
+        given_gradients: list[str],
+        required_gradients: list[str],
+    ) -> tuple[nodes.Node, BackwardResult]:
+        edges = forward_node.edges(context.forward_state)
+        outer = {_GIVEN if connector == RESULT else connector: edge.data for connector, edge in edges.items()}
+        sdfg = dace.SDFG(f"{forward_node.label}_backward")
+        state = sdfg.add_state()
+
+        def connected(name: str, memlet: Memlet) -> Memlet:
+            desc = context.forward_sdfg.arrays[memlet.data]
+            sdfg.add_array(name, desc.shape, desc.dtype, desc.storage, strides=desc.strides, total_size=desc.total_size)
+            return Memlet(data=name, subset=copy.deepcopy(memlet.subset))
+
+        # Stages take the place of a node, so this one only holds their edges.
+        place = Compute(expression.index(0), forward_node.origin)
+        state.add_node(place)
+        for name, memlet in outer.items():
+            state.add_edge(state.add_read(name), None, place, name, connected(name, memlet))
+        x = forward_node.operands(context.forward_state)[DATA]
+        term = dataflow.add_array(state, "term", x.shape, x.dtype)
+        dataflow.connect(state, place, RESULT, term)
+        operands = place.operands(state)
+        forward_node.gradient(operands, operands[_GIVEN], Stages(state, place))
+        state.remove_node(place)
+        _add_to(state, term, connected(_FOUND, outer[DATA]))
+        for unread in [node for node in state.data_nodes() if state.degree(node) == 0]:
+            state.remove_node(unread)
+            sdfg.remove_data(unread.data)
+            del outer[unread.data]
+        for access in state.data_nodes():
+            # Inlining puts these in the place of DaCe's own, which say that a gradient starts as zeros.
+            access.setzero = access.data in (_GIVEN, _FOUND)
+
+        nested = context.backward_state.add_nested_sdfg(sdfg, dict.fromkeys(outer), {_FOUND: None})
+        return nested, BackwardResult(required_grad_names={DATA: _FOUND}, given_grad_names={RESULT: _GIVEN})
+
+
+def _add_to(state: dace.SDFGState, term: nodes.AccessNode, total: Memlet) -> None:
+    """Other nodes add to the same gradient. Each element gets one term from this map, so it needs no atomics."""
+    shape = term.desc(state.sdfg).shape
+    at = output_axes(len(shape))
+    places = [sizes.plain(first) + i * sizes.plain(step) for i, (first, _, step) in zip(at, total.subset, strict=True)]
+    added = Memlet(data=total.data, subset=subsets.Range.from_indices(places), wcr="lambda a, b: a + b")
+    added.wcr_nonatomic = True
+    state.add_mapped_tasklet(
+        "add_gradient",
+        {str(i): (0, extent - 1, 1) for i, extent in zip(at, shape, strict=True)},
+        {"_term": Memlet(data=term.data, subset=subsets.Range.from_indices(at))},
+        "_total = _term",
+        {"_total": added},
+        external_edges=True,
+        input_nodes={term.data: term},
+    )
