@@ -35,4 +35,4 @@ def outside_lowerings() -> bool:
     functions = (
         getattr(function, "func", function) for versions in LOWERINGS.values() for function in versions.values()
     )
-    return not all(getattr(function, "__module__", "").startswith("sdfg_frontend.") for function in functions)
+    return not all(str(getattr(function, "__module__", "")).startswith("sdfg_frontend.") for function in functions)
