@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dace
 import numpy as np
 import onnx
 import pytest
@@ -15,8 +16,9 @@ import libnodes
 import sdfg_frontend
 import shoal
 import transforms
+from sdfg_frontend import registry
 from sdfg_frontend.sample import residual_network
-from tests.models import randoms
+from tests.models import assert_close, onnx_runtime, parse, randoms
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +26,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def snippets_of(page, **given):
+    """Runs each snippet in turn, with CPUs for GPUs, and gives the names after it."""
+    for snippet in blocks(ROOT / "docs" / page, "python"):
+        exec(re.sub(r'"cuda(:\d)?"', '"cpu"', snippet), given)
+        yield dict(given)
 
 
 @pytest.fixture
@@ -61,6 +70,54 @@ def test_the_snippets_on_segments_work(tmp_path):
     script = tmp_path / "snippets.py"  # DaCe reads a program's source from its file
     script.write_text("".join(blocks(ROOT / "docs" / "ragged.md", "python")))
     runpy.run_path(str(script), run_name=script.stem)
+
+
+@pytest.mark.slow
+def test_the_snippets_on_tuning_work(command):
+    graph = "(float[n, 2, 6, 6] images) => (float[n, 3, 4, 4] y) { a = Conv(images, w)  y = Relu(a) }"
+    onnx.save(model := parse(graph, **randoms(0, w=(3, 2, 3, 3))), "model.onnx")
+    given = randoms(1, images=(3, 2, 6, 6))
+    _, *split = snippets_of("tuning.md", **given)
+    dace.SDFG.from_file("model.sdfg").validate()
+    assert len(split) == 2
+    for names in split:
+        assert_close(names["outputs"]["y"], onnx_runtime(model, given)["y"])
+
+
+@pytest.mark.slow
+def test_the_snippets_on_spreading_work(command):
+    graph = '(float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, "encoder.weight")  [head_node] y = MatMul(a, head) }'
+    onnx.save(model := parse(graph, **randoms(0, head=(8, 3), **{"encoder.weight": (4, 8)})), "bert.onnx")
+    batches = [randoms(n, x=(n, 4)) for n in (3, 1)]
+    named, saved, annotated, _ = snippets_of("parallel.md", inputs=batches[0], batches=batches)
+    with annotated["program"] as program:
+        assert dict(program.plan.operators)["head_node"].column == 0
+    found = [named["outputs"], saved["outputs"], np.load("outputs-0.npz"), np.load("outputs-1.npz")]
+    for outputs, inputs in zip(found, [batches[0], batches[0], *batches], strict=True):
+        assert_close(outputs["y"], onnx_runtime(model, inputs)["y"])
+
+
+@pytest.mark.slow
+def test_the_snippets_on_many_devices_work(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples" / "multidevice" / "jacobi.py"), run_name="example")
+    a, x = randoms(0, np.float64, a=(9, 5))["a"], np.arange(6, dtype=np.float32).reshape(2, 3)
+    expected = example["with_numpy"](a.copy(), a.copy(), steps=50), np.tile(x.mean(axis=0), (2, 1))
+    # DaCe reads a program from its file.
+    (tmp_path / "page.py").write_text("".join(blocks(ROOT / "docs" / "multi-device.md", "python")))
+    names = runpy.run_path(str(tmp_path / "page.py"), {"jacobi": example["jacobi"], "a": a, "b": a.copy()}, "page")
+    with shoal.compile(names["average"], devices=["cpu"] * 2) as program:
+        program(x)
+    np.testing.assert_allclose(a, expected[0])
+    np.testing.assert_allclose(x, expected[1])
+
+
+def test_the_snippets_on_operators_work(monkeypatch):
+    monkeypatch.setattr(registry, "LOWERINGS", dict(registry.LOWERINGS))
+    model = parse("(float[n] x) => (float[n] y) { y = example.Snake <alpha = 2.0> (x) }")
+    model.opset_import.add(domain="example", version=1)
+    x = np.linspace(-3, 3, 7, dtype=np.float32)
+    *_, names = snippets_of("operators.md", model=model, images=x)
+    assert_close(names["logits"], x + np.sin(2 * x) ** 2 / 2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
