@@ -37,6 +37,8 @@ _ENVIRONMENT_LOCK = threading.Lock()
 
 #: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
+#: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
+_ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
@@ -68,6 +70,7 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     frame = objects[0]
     uses_cuda = any(code.language == "cu" for code in objects)
     for code in objects:
+        code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
         if code.language == "cu":
             code.code = _with_fewer_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 

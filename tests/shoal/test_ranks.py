@@ -105,10 +105,12 @@ def test_ranks_stay_between_calls_and_end_with_close(started, temporary):
 
 def test_a_killed_rank_is_named_and_the_next_call_starts_anew(started, temporary):
     program, pids = started
+    # A rank that left out the collective would go on to a barrier, and NCCL does not say what such a mismatch does.
+    os.kill(pid_of(program, 2), signal.SIGSTOP)
     threading.Timer(0.5, os.kill, (pid_of(program, 2), signal.SIGKILL)).start()
     start = time.monotonic()
     with leaving_nothing(pids, temporary), pytest.raises(shoal.Error, match=r"^Rank 2 .*(was killed|has ended)"):
-        program(np.ones((3, 3)), ABSENT=2, SOURCE=0)
+        works(program, 3)
     assert time.monotonic() - start < 10
     assert works(program, 3)
 
