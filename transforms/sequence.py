@@ -82,6 +82,9 @@ class _Part:
         inside = set(members)
         self.new.add_nodes_from(members)
         edges = [*self.old.in_edges(first), *(edge for node in members for edge in self.old.out_edges(node))]
+        for edge in self.old.out_edges(last):  # the chain would lead back into a node that an earlier step wrote
+            if not edge.data.is_empty():
+                self.accesses.pop(edge.dst, None)
         for edge in edges:
             if not edge.data.is_empty() or {edge.src, edge.dst} <= inside:  # the chain below replaces other empty ones
                 source, target = (node if node in inside else self._access(node) for node in (edge.src, edge.dst))

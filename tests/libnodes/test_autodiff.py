@@ -107,9 +107,8 @@ def test_no_rows_disturb_nothing(differentiate, lengths):
     check_gradient(differentiate, arguments_for(lengths), "shared")
 
 
-def test_a_gradient_passes_through_a_loop_that_overwrites_its_matrices():
-    # Not on a GPU: DaCe's GPUTransformSDFG fails on the empty edge that its autodiff leads into a nested SDFG here.
-    with differentiated(iterated, ["x"], "cpu") as run:
+def test_a_gradient_passes_through_a_loop_that_overwrites_its_matrices(device):
+    with differentiated(iterated, ["x"], device) as run:
         check_gradient(run, {"x": np.random.default_rng(0).random((2, 3, 3))}, "x")
 
 

@@ -86,9 +86,21 @@ def place_on_gpu(sdfg: dace.SDFG) -> None:
             if isinstance(node, nodes.AccessNode) and isinstance(desc := node.desc(sdfg), data.Array):
                 desc.storage = StorageType.GPU_Global
         _infer(state, None, None)
+    # DaCe's autodiff orders nested SDFGs by empty edges, on which its own transformation fails.
+    orders = [
+        (state, edge)
+        for state in sdfg.states()
+        for edge in state.edges()
+        if edge.data.is_empty() and isinstance(edge.src, nodes.AccessNode) and isinstance(edge.dst, nodes.NestedSDFG)
+        if state.entry_node(edge.dst) is None
+    ]
+    for state, edge in orders:
+        state.remove_edge(edge)
     options = {"sequential_innermaps": False, "register_trans": False, "simplify": False}
     if not sdfg.apply_transformations(GPUTransformSDFG, options, validate=False):
         raise dace.sdfg.InvalidSDFGError("DaCe cannot move this program to the GPU", sdfg, None)
+    for state, edge in orders:
+        state.add_nedge(edge.src, state.entry_node(edge.dst) or edge.dst, edge.data)
 
 
 def place_on_cpu(sdfg: dace.SDFG) -> None:
