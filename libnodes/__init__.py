@@ -18,6 +18,7 @@ from libnodes.collectives import (
 )
 from libnodes.compute import Compute
 from libnodes.conv import Conv
+from libnodes.conv_gradients import ConvInputGradient, ConvWeightGradient  # noqa: F401  (for DaCe to register)
 from libnodes.errors import Error
 from libnodes.functions import det, inv, segment_max, segment_mean, segment_sum
 from libnodes.gemm import Gemm

@@ -7,9 +7,10 @@ import dace.library
 from dace import properties
 
 from libnodes import dtypes, emit, expression, sizes
+from libnodes.backward import Backward
 from libnodes.environments import Fused, Rows
 from libnodes.expression import Expr, call, cast, equal, index, select
-from libnodes.gemm import Gemm
+from libnodes.gemm import Gemm, transposed
 from libnodes.sizes import Size
 from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.staged import Staged, Stages, staged_expansion
@@ -104,8 +105,9 @@ class Attention(Staged):
         # Not the sum itself, which `restrict` would take for something to split: the weights depend on all keys.
         return expression.reduce("add", {t: length}, term) + 0
 
-    def stages(self, operands: Operands, s: Stages) -> None:
-        q, k, v, y = (operands[name] for name in ("_q", "_k", "_v", RESULT))
+    def _factors(self, operands: Operands, s: Stages | Backward) -> tuple[Operand, Operand, Operand, Operand]:
+        """The queries, the transposed keys, the weights and the values, for each head and in at least 32 bits."""
+        q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
         (batch, heads, queries, depth), length = q.shape, k.shape[2]
         wide, rows, (r,) = dtypes.widened(q.dtype), q.shape[:3], reduction_axes(1)
         keys = s.compute([batch, heads, depth, length], lambda b, h, d, t: k[b, _group(h, q, k), t, d])
@@ -124,11 +126,43 @@ class Attention(Staged):
         powers = s.compute(shape, lambda *at: call("exp", score(*at) - largest[at[:3]]))
         total = s.compute(rows, lambda *at: expression.reduce("add", {r: length}, powers[(*at, r)]))
         weights = s.compute(shape, lambda *at: self._weight(powers[at], largest[at[:3]], total[at[:3]]))
-        if y.dtype == wide:
+        return wide_q, keys, weights, values
+
+    def stages(self, operands: Operands, s: Stages) -> None:
+        y, (*_, weights, values) = operands[RESULT], self._factors(operands, s)
+        if y.dtype == (wide := values.dtype):
             s.finish_with(Gemm(self.origin), {"_x": weights.connector, "_w": values.connector})
         else:
             result = s.add(Gemm(self.origin), {"_x": weights, "_w": values}, y.shape, wide)
             s.finish(lambda *at: result[at])
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        """The weights are computed again, so that only one layer's are in memory at a time."""
+        q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
+        queries, keys, weights, values = self._factors(operands, s)
+        (b, h, row, column), (r,) = output_axes(4), reduction_axes(1)
+
+        def product(x: Operand, w: Operand) -> Operand:
+            return s.add(Gemm(self.origin), {"_x": x, "_w": w}, [*x.shape[:3], w.shape[3]], values.dtype)
+
+        own = dy if dy.dtype == values.dtype else s.compute(dy.shape, lambda *at: dy[at])
+        d_weights = product(own, transposed(values, s))
+        total = s.compute(
+            weights.shape[:3],
+            lambda *at: expression.reduce("add", {r: weights.shape[3]}, d_weights[(*at, r)] * weights[(*at, r)]),
+        )
+        d_scores = s.compute(weights.shape, lambda *at: weights[at] * (d_weights[at] - total[at[:3]]))
+        found = s.through(
+            self._score(operands, expression.literal(0, own.dtype), (b, h, row, column)), operands, d_scores
+        )
+        if "_q" in s.wanted:
+            found["_q"] = s.whole(product(d_scores, transposed(keys, s))) * self.scale
+        if "_k" in s.wanted:
+            d_keys = product(transposed(d_scores, s), queries)
+            found |= s.through(k[b, _group(h, q, k), row, column] * self.scale, operands, d_keys)
+        if "_v" in s.wanted:
+            found |= s.through(v[b, _group(h, q, v), row, column], operands, product(transposed(weights, s), own))
+        return found
 
 
 def _group(head: Size, q: Operand, k: Operand) -> Size:

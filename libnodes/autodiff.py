@@ -22,7 +22,7 @@ _GIVEN, _FOUND = "_y_gradient", "_data_gradient"
 
 @autoregister_params(node_type=Differentiable, name="shoal")
 class _Backward(BackwardImplementation):
-    """A nested SDFG that runs the stages of the node's ``gradient``, and adds their result to what is there."""
+    """A nested SDFG that runs the node's ``gradient_stages``, and adds their result to what is there."""
 
     @staticmethod
     def backward(
@@ -50,7 +50,7 @@ class _Backward(BackwardImplementation):
         term = dataflow.add_array(state, "term", x.shape, x.dtype)
         dataflow.connect(state, place, RESULT, term)
         operands = place.operands(state)
-        forward_node.gradient(operands, operands[_GIVEN], Stages(state, place))
+        forward_node.gradient_stages(operands, operands[_GIVEN], Stages(state, place))
         state.remove_node(place)
         _add_to(state, term, connected(_FOUND, outer[DATA]))
         for unread in [node for node in state.data_nodes() if state.degree(node) == 0]:

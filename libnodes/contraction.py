@@ -1,18 +1,34 @@
 """What convolutions and matrix products share: weights, a bias, a residual and an activation."""
 
 import copy
+from typing import TYPE_CHECKING
 
 from dace import properties
 
 from libnodes import emit, expression
+from libnodes.errors import NoGradientError
 from libnodes.expression import Expr
 from libnodes.operator import Operator
 from libnodes.primitives import ACTIVATIONS
-from libnodes.space import RESULT, Operands, output_axes
+from libnodes.space import RESULT, Operand, Operands, output_axes
+
+if TYPE_CHECKING:
+    from libnodes.backward import Backward
 
 
 @properties.make_properties
-class Contraction(Operator):
+class Product(Operator):
+    """A sum of products, for which hardware has units that take short floats."""
+
+    tf32 = properties.Property(dtype=bool, default=False, desc="Whether float32 operands may be rounded to TF32")
+
+    def options_cpp(self) -> str:
+        """This node's ``shoal::Options``."""
+        return f"{{shoal::Activation::none, 0, 0, {emit.literal(self.tf32, 'bool')}}}"
+
+
+@properties.make_properties
+class Contraction(Product):
     """``activation(sum of products of _x and _w + _bias + _residual)``, accumulated in at least 32 bits.
 
     The last two operands are optional. ``_bias`` is a vector along the result's channels, and ``_residual`` has
@@ -23,7 +39,6 @@ class Contraction(Operator):
     activation_parameters = properties.ListProperty(
         element_type=str, default=[], desc="The activation's further arguments, as text because JSON has no infinity"
     )
-    tf32 = properties.Property(dtype=bool, default=False, desc="Whether float32 operands may be rounded to TF32")
 
     #: The dimension of the result along which the bias runs, and the dimension of ``_w`` that matches it.
     channel_dim: int
@@ -33,9 +48,21 @@ class Contraction(Operator):
         """The sum of products, for one element of the result."""
         raise NotImplementedError
 
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: "Backward") -> Expr:
+        """The gradient of ``_x`` or ``_w``."""
+        raise NotImplementedError
+
     def define(self, operands: Operands) -> Expr:
+        return self._finished(self.products(operands), operands)
+
+    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+        if self.activation != "none":
+            raise NoGradientError(self.origin, " once an activation is fused into it")
+        found = s.through(self._finished(expression.literal(0, dy.dtype), operands), operands, dy)
+        return found | {c: self.factor_gradient(c, operands, dy, s) for c in ("_x", "_w") if c in s.wanted}
+
+    def _finished(self, value: Expr, operands: Operands) -> Expr:
         at = tuple(output_axes(len(operands[RESULT].shape)))
-        value = self.products(operands)
         if "_bias" in operands:
             value += operands["_bias"][(at[self.channel_dim],)]
         if "_residual" in operands:
@@ -50,6 +77,5 @@ class Contraction(Operator):
         return bare
 
     def options_cpp(self) -> str:
-        """This node's ``shoal::Options``."""
         alpha, beta = (emit.literal(float(p), "float64") for p in [*self.activation_parameters, 0, 0][:2])
         return f"{{shoal::Activation::{self.activation}, {alpha}, {beta}, {emit.literal(self.tf32, 'bool')}}}"

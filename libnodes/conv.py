@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import dace.library
 
-from libnodes import dtypes, expression, sizes
+from libnodes import dtypes, sizes
+from libnodes.backward import Backward
 from libnodes.contraction import Contraction
+from libnodes.conv_gradients import ConvInputGradient, ConvWeightGradient
 from libnodes.environments import CuDNN, OneDNN, Tiled, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, Operands, output_axes, reduction_axes
+from libnodes.space import RESULT, Operand, Operands
 from libnodes.vendor import VendorExpansion
 from libnodes.window import Windowed
 
@@ -25,9 +27,7 @@ class _VendorConv(VendorExpansion):
 
     @classmethod
     def limit(cls, node: "Conv", operands: Operands) -> str | None:
-        if len(node.strides) > 3:
-            return "it has more than three spatial dimensions"
-        return "it has negative padding" if any(sizes.is_static(pad) and pad < 0 for pad in node.pads) else None
+        return node.vendor_limit()
 
 
 @dace.library.expansion
@@ -100,16 +100,8 @@ class Conv(Contraction, Windowed):
         return operands["_w"].shape[2:]
 
     def products(self, operands: Operands) -> Expr:
-        x, w = operands["_x"], operands["_w"]
-        kernel, at, inside = self.window(operands)
-        n, m = output_axes(2)
-        (c,) = reduction_axes(1, first=len(kernel))
-        filters, group_size = w.shape[:2]
-        if sizes.same(x.shape[1], group_size):
-            channel = c
-        elif group_size == 1 and sizes.same(x.shape[1], filters):
-            channel = m
-        else:
-            channel = sizes.floor_div(m, sizes.floor_div(filters * group_size, x.shape[1])) * group_size + c
-        term = expression.select(inside, x[(n, channel, *at)], 0) * w[(m, 0 if channel is m else c, *kernel)]
-        return expression.reduce("add", kernel | ({} if channel is m else {c: group_size}), term)
+        return self.correlation(operands)
+
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
+        node, other = (ConvInputGradient(self), "_w") if connector == "_x" else (ConvWeightGradient(self), "_x")
+        return s.whole(s.add(node, {other: operands[other], "_dy": dy}, operands[connector].shape, dy.dtype))

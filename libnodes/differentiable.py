@@ -15,9 +15,9 @@ DATA = "_data"
 
 @properties.make_properties
 class Differentiable(Staged):
-    """A subclass gives :meth:`gradient` too, which :mod:`libnodes.autodiff` hands to DaCe."""
+    """A subclass gives :meth:`gradient_stages` too, which :mod:`libnodes.autodiff` hands to DaCe."""
 
-    def gradient(self, operands: Operands, given: Operand, s: Stages) -> None:
+    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
         """Adds the stages that turn ``given``, the gradient of the result, into that of ``_data``."""
         raise NotImplementedError
 

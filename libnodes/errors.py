@@ -11,3 +11,16 @@ class InputError(Error, ValueError):
 
 class MachineError(Error, RuntimeError):
     """The machine lacks something, or a compiler, a library or a device failed."""
+
+
+class NodeRefusedError(InputError):
+    """A node cannot take part in training. The message completes a sentence that starts with the node's name."""
+
+    def __init__(self, origin: str, message: str) -> None:
+        super().__init__(f"Node {origin!r} {message}")
+        self.origin, self.message = origin, message
+
+
+class NoGradientError(NodeRefusedError):
+    def __init__(self, origin: str, detail: str = "") -> None:
+        super().__init__(origin, f"has no gradient{detail}. Freeze the weights before it, or change the model.")

@@ -289,6 +289,15 @@ def rewrite(
     return visit(root)
 
 
+def replaced(root: Expr, parts: Mapping[Expr, Expr]) -> Expr:
+    """``root`` with each of the subexpressions that are keys of ``parts`` replaced by its entry."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        same = Expr(node.op, tuple(done[arg] for arg in node.args), node.dtype, node.value)
+        done[node] = parts.get(node, same)
+    return done[root]
+
+
 def to_json(root: Expr) -> list[list]:
     """``root`` as rows of (op, type, value, rows of the arguments)."""
     rows = {node: row for row, node in enumerate(walk(root))}

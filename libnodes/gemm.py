@@ -2,11 +2,13 @@
 
 import dace.library
 
-from libnodes import dtypes, expression
+from libnodes import dtypes, expression, sizes
+from libnodes.backward import Backward
 from libnodes.contraction import Contraction
 from libnodes.environments import CuBLASLt, OneDNN, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
+from libnodes.reshape import Reshape
 from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.vendor import VendorExpansion
 
@@ -60,9 +62,24 @@ class Gemm(Contraction):
         x, w = operands["_x"], operands["_w"]
         *batch, m, n = output_axes(len(operands[RESULT].shape))
         (k,) = reduction_axes(1)
+        return expression.reduce("add", {k: x.shape[-1]}, _repeated(x, batch, m, k) * _repeated(w, batch, k, n))
 
-        def batch_of(operand: Operand) -> list:
-            pairs = zip(reversed(batch), reversed(operand.shape[:-2]), strict=False)
-            return [0 if extent == 1 else axis for axis, extent in pairs][::-1]
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
+        x, w, own = operands["_x"], operands["_w"], operands[connector]
+        if connector == "_w" and len(w.shape) == 2 < len(x.shape):  # the product sums over the batch too
+            rows = sizes.product(x.shape[:-1])
+            x, dy = (s.add(Reshape(self.origin), {"_x": t}, [rows, t.shape[-1]], t.dtype) for t in (x, dy))
+        left, right = (dy, transposed(w, s)) if connector == "_x" else (transposed(x, s), dy)
+        product = s.add(Gemm(self.origin), {"_x": left, "_w": right}, [*dy.shape[:-2], *own.shape[-2:]], dy.dtype)
+        *batch, row, column = output_axes(len(product.shape))
+        return s.through(_repeated(own, batch, row, column), operands, product)[connector]
 
-        return expression.reduce("add", {k: x.shape[-1]}, x[(*batch_of(x), m, k)] * w[(*batch_of(w), k, n)])
+
+def transposed(x: Operand, s: Backward) -> Operand:
+    """``x`` with its last two dimensions swapped."""
+    return s.compute([*x.shape[:-2], *x.shape[:-3:-1]], lambda *at: x[(*at[:-2], at[-1], at[-2])], x.dtype)
+
+
+def _repeated(x: Operand, batch: list, row: sizes.Size, column: sizes.Size) -> Expr:
+    pairs = zip(reversed(batch), reversed(x.shape[:-2]), strict=False)
+    return x[(*[0 if extent == 1 else axis for axis, extent in pairs][::-1], row, column)]

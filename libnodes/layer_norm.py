@@ -6,6 +6,7 @@ import dace.library
 from dace import properties
 
 from libnodes import emit, expression, sizes
+from libnodes.backward import Backward
 from libnodes.environments import Fused, Rows
 from libnodes.expression import Expr, call, cast
 from libnodes.sizes import Size
@@ -93,16 +94,35 @@ class LayerNorm(Staged):
         mean = self._mean(x, at) if self.centered else None
         return self._element(operands, at, mean, self._factor(x, at, mean))
 
+    def _for_each_row(self, x: Operand, s: Stages | Backward, value: Expr) -> Expr:
+        """``value``, which is the same all along a row of ``x``, computed once for each."""
+        stored = s.compute(x.shape[: self.axis] or (1,), lambda *at: value)
+        return stored[tuple(output_axes(self.axis)) or (0,)]
+
+    def _statistics(self, x: Operand, s: Stages | Backward) -> tuple[Expr | None, Expr]:
+        at = output_axes(len(x.shape))
+        mean = self._for_each_row(x, s, self._mean(x, at)) if self.centered else None
+        return mean, self._for_each_row(x, s, self._factor(x, at, mean))
+
     def stages(self, operands: Operands, s: Stages) -> None:
+        mean, factor = self._statistics(operands["_x"], s)
+        s.finish(lambda *at: self._element(operands, at, mean, factor))
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         x = operands["_x"]
-        rows = x.shape[: self.axis] or (1,)
-        means = s.compute(rows, lambda *at: self._mean(x, at)) if self.centered else None
+        at, (mean, factor) = tuple(output_axes(len(x.shape))), self._statistics(x, s)
+        found = s.through(self._element(operands, at, mean, factor), operands, dy)
+        if "_x" in found:  # so far it takes the mean and the factor for constants
+            extents = x.shape[self.axis :]
+            axes = reduction_axes(len(extents))
+            along = dict(zip(map(str, at[self.axis :]), axes, strict=True))
 
-        def row(at: tuple) -> tuple:
-            return at[: self.axis] or (0,)
+            def average(value: Expr) -> Expr:
+                total = expression.reduce(
+                    "add", dict(zip(axes, extents, strict=True)), expression.rewrite(value, along)
+                )
+                return self._for_each_row(x, s, total / sizes.product(extents))
 
-        def mean(at: tuple) -> Expr | None:
-            return None if means is None else means[row(at)]
-
-        factors = s.compute(rows, lambda *at: self._factor(x, at, mean(at)))
-        s.finish(lambda *at: self._element(operands, at, mean(at), factors[row(at)]))
+            normal, direct = self._element({"_x": x}, at, mean, factor), found["_x"]
+            found["_x"] = direct - normal * average(direct * normal) - (average(direct) if self.centered else 0)
+        return found

@@ -90,7 +90,7 @@ class Determinant(_OnMatrices):
         pivots = elimination.pivots()
         s.finish(lambda *at: select(elimination.has_zero_pivot(at[: len(x.shape) - 2]), 0, pivots[at]))
 
-    def gradient(self, operands: Operands, given: Operand, s: Stages) -> None:
+    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
         """``given`` times the cofactors, which a singular matrix has too."""
         elimination = _Elimination(s, operands[DATA], solves=True)
         pivots, solution = elimination.pivots(), elimination.solution()
@@ -140,7 +140,7 @@ class Inverse(_OnMatrices):
         singular = s.compute([*batch, 1, 1], is_singular)
         s.finish(lambda *at: self._unless(singular[*at[:-2], 0, 0], inverse[at]))
 
-    def gradient(self, operands: Operands, given: Operand, s: Stages) -> None:
+    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
         """``-y.T @ given @ y.T``, where ``y`` is the inverse."""
         x, (k,) = operands[DATA], reduction_axes(1)
         y = s.add(Inverse(self.origin), {DATA: x}, x.shape, "float64")

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import dace.library
 from dace import properties, subsets
@@ -16,6 +16,9 @@ from libnodes.expression import Expr
 from libnodes.sizes import Size
 from libnodes.space import RESULT, Axis, IterationSpace, Operand, Operands, size_symbols
 from libnodes.threads import GPU_BLOCK
+
+if TYPE_CHECKING:
+    from libnodes.backward import Backward
 
 #: For each connector, the (start, stop) of the dimensions that are cut, relative to the operand.
 Cuts = dict[str, dict[int, tuple[Size, Size]]]
@@ -76,6 +79,13 @@ class Operator(nodes.LibraryNode):
         """The element of the result at :func:`libnodes.space.output_axes`."""
         raise NotImplementedError
 
+    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+        """An element of the gradient of each operand in ``s.wanted``, given the result's gradient ``dy``.
+
+        It follows from the formula. A subclass may give a faster way.
+        """
+        return s.through(self.define(operands), operands, dy, is_result=True)
+
     def edges(self, state: dace.SDFGState) -> dict[str, Any]:
         """The edge on each connector."""
         found = {edge.dst_conn: edge for edge in state.in_edges(self) if edge.dst_conn}
@@ -83,7 +93,7 @@ class Operator(nodes.LibraryNode):
 
     def operands(self, state: dace.SDFGState) -> dict[str, Operand]:
         found = {}
-        for connector, edge in self.edges(state).items():
+        for connector, edge in Operator.edges(self, state).items():
             desc, subset = state.sdfg.arrays[edge.data.data], edge.data.subset
             strides = tuple(sizes.plain(s * sizes.plain(r[2])) for s, r in zip(desc.strides, subset, strict=True))
             dtype = dtypes.from_dace(desc.dtype)

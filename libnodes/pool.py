@@ -6,11 +6,12 @@ import dace.library
 from dace import properties
 
 from libnodes import expression, sizes
+from libnodes.backward import Backward
 from libnodes.environments import CuDNN, OneDNN, Tiled
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, Operands, output_axes
+from libnodes.space import RESULT, Operand, Operands, output_axes
 from libnodes.vendor import VendorExpansion
 from libnodes.window import Windowed
 
@@ -117,3 +118,19 @@ class Pool(Windowed):
             counted = expression.all_of(expression.index(position) < n + pad for position, n, pad in ends)
         total = expression.reduce("add", kernel, expression.select(inside, element, 0))
         return total / expression.reduce("add", kernel, expression.cast(counted, element.dtype))
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        """As in PyTorch, the first of a window's equal maxima gets it all."""
+        if self.mode != "max":
+            return super().gradient(operands, dy, s)
+        kernel, at, inside = self.window(operands)
+        element, count = operands["_x"][(*output_axes(2), *at)], sizes.product(kernel.values())
+        kind = "uint8" if sizes.is_static(count) and count < 256 else "int64"
+        steps = sizes.dense_strides(list(kernel.values()))
+        number = expression.cast(expression.index(sum(k * step for k, step in zip(kernel, steps, strict=True))), kind)
+        is_maximum = expression.select(inside, expression.equal(element, s.whole(operands[RESULT])), False)
+        first = s.compute(
+            dy.shape, lambda *_: expression.reduce("min", kernel, expression.select(is_maximum, number, count))
+        )
+        chosen = expression.select(expression.equal(s.whole(first), number), element, 0)
+        return s.through(expression.reduce("add", kernel, chosen), operands, dy)

@@ -67,6 +67,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "max": np.maximum,
     "min": np.minimum,
+    "detach": np.asarray,  # its argument, which gets no gradient through it
     "neg": np.negative,
     "abs": np.abs,
     "sign": np.sign,

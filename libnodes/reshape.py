@@ -6,6 +6,7 @@ import dace.library
 import sympy
 
 from libnodes import sizes
+from libnodes.backward import Backward
 from libnodes.expression import Expr, index
 from libnodes.operator import Cuts, Operator
 from libnodes.pure import pure_expansion
@@ -33,6 +34,9 @@ class Reshape(Operator):
             for dim in reversed(old):
                 at[dim], rest = (rest, rest) if dim == old[0] else (rest % x.shape[dim], rest // x.shape[dim])
         return x[tuple(at)]
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        return {"_x": s.whole(s.add(Reshape(self.origin), {"_x": dy}, operands["_x"].shape, dy.dtype))}
 
     def cut(self, operands: Operands, axis: Axis, start: Size, stop: Size) -> Cuts | None:
         """The first of some merged or divided dimensions can be cut, where the cut falls between rows of ``_x`` too."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dace.library
 from dace import Memlet, properties
@@ -13,9 +13,14 @@ from libnodes import dataflow, dtypes, sizes
 from libnodes.bounds import last_index
 from libnodes.compute import Compute
 from libnodes.environments import Environment, headers
+from libnodes.errors import NoGradientError
+from libnodes.expression import Expr, equal, index, select
 from libnodes.operator import Operator, identifier
 from libnodes.sizes import Size
-from libnodes.space import RESULT
+from libnodes.space import RESULT, Operand, Operands
+
+if TYPE_CHECKING:
+    from libnodes.backward import Backward
 
 #: The optional input that the result is a copy of when the routine starts.
 START = "_start"
@@ -70,6 +75,10 @@ class ExpandRoutinePure(ExpandTransformation):
             state.add_edge(start.src, start.src_conn, first, "_x", copy.deepcopy(start.data))
             state.add_edge(first, RESULT, started, None, copy.deepcopy(result.data))
             state.add_nedge(started, entries[0], Memlet())
+            for source in dict.fromkeys(edge.src for edge in edges.values() if edge.src is not start.src):
+                state.add_nedge(
+                    source, first, Memlet()
+                )  # until all inputs are there, others may use the result's memory
         for edge in state.all_edges(node):
             if edge.data.is_empty():
                 state.add_nedge(*((edge.src, first) if edge.dst is node else (exits[-1], edge.dst)), Memlet())
@@ -107,11 +116,19 @@ class Routine(nodes.LibraryNode):
     fold = properties.Property(dtype=str, default="none", choices=["none", "add", "mul", "max", "min", "log_add_exp"])
     extents = properties.ShapeProperty(default=(), desc="The number of rows, then the function's own sizes")
 
+    origin = properties.Property(dtype=str, default="", desc="As in Operator")
+
     edges = Operator.edges
 
     def __init__(self, function: str, extents: Sequence[Size], fold: str = "none", origin: str = "") -> None:
         super().__init__(f"{function}_{identifier(origin)}".rstrip("_"), outputs={RESULT: None})
-        self.function, self.extents, self.fold = function, tuple(extents), fold
+        self.function, self.extents, self.fold, self.origin = function, tuple(extents), fold, origin
+
+    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+        """As :meth:`Operator.gradient`. Running sums have one, and so do scatters that add or overwrite."""
+        if (self.function, self.fold) not in (("accumulate", "add"), ("scatter", "add"), ("scatter", "none")):
+            raise NoGradientError(self.origin)
+        return (_running_sum_gradient if self.function == "accumulate" else _scatter_gradient)(self, operands, dy, s)
 
     def own_symbols(self) -> set[str]:
         return sizes.names(*self.extents)
@@ -119,3 +136,39 @@ class Routine(nodes.LibraryNode):
     @property
     def free_symbols(self) -> set[str]:
         return super().free_symbols | self.own_symbols()
+
+
+def _at(x: Operand, position: Expr) -> Expr:
+    """The element of ``x`` at a row-major ``position``."""
+    steps = sizes.dense_strides(x.shape)
+    return x[tuple(position // step % extent for step, extent in zip(steps, x.shape, strict=True))]
+
+
+def _position(x: Operand, at: Sequence[Size]) -> Expr:
+    return index(sum(i * step for i, step in zip(at, sizes.dense_strides(x.shape), strict=True)))
+
+
+def _running_sum_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+    """The running sum from the other end."""
+    _, length, inner = node.extents
+
+    def flipped(x: Operand) -> Operand:
+        def element(*at: Size) -> Expr:
+            position = _position(x, at)
+            return _at(x, position + (length - 1 - 2 * (position // inner % length)) * inner)
+
+        return s.compute(x.shape, element, x.dtype)
+
+    return {"_x": s.whole(flipped(s.add(copy.deepcopy(node), {"_x": flipped(dy)}, dy.shape, dy.dtype)))}
+
+
+def _scatter_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+    offsets = operands["_offsets"]
+    found = {START: s.whole(dy), "_updates": _at(dy, s.whole(offsets))}
+    if node.fold == "none":  # only the last value that an element was given counts
+        numbers = s.compute(offsets.shape, lambda *at: _position(offsets, at))
+        inputs = {START: s.compute(dy.shape, lambda *at: index(-1)), "_offsets": offsets, "_updates": numbers}
+        last = s.add(copy.deepcopy(node), inputs, dy.shape, "int64")
+        found[START] = select(s.whole(last) < 0, found[START], 0)
+        found["_updates"] = select(equal(_at(last, s.whole(offsets)), s.whole(numbers)), found["_updates"], 0)
+    return {connector: found[connector] for connector in s.wanted}

@@ -74,7 +74,7 @@ class SegmentReduce(Differentiable):
         folded = s.add(routine, {"_offsets": offsets, "_x": x}, shape, dtype)
         s.finish(lambda i, *rest: self._element(folded[i, *rest], offsets[i + 1,] - offsets[i,]))
 
-    def gradient(self, operands: Operands, given: Operand, s: Stages) -> None:
+    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
         x, lengths = operands[DATA], operands["_lengths"]
         rows, count = x.shape[0], lengths.shape[0]
         offsets = self._offsets(s, lengths, rows)

@@ -6,9 +6,10 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
+from libnodes.backward import Backward
 from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.sizes import Size
-from libnodes.space import Operand, Operands, output_axes, reduction_axes
+from libnodes.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.staged import Staged, Stages, staged_expansion
 
 ExpandSoftmaxPure = staged_expansion("ExpandSoftmaxPure")
@@ -59,3 +60,14 @@ class Softmax(Staged):
         largest = s.compute(rows, lambda *at: self._largest(x, at))
         total = s.compute(rows, lambda *at: self._total(x, at, largest[at]))
         s.finish(lambda *at: self._element(x[at] - largest[self._along(at, 0)], total[self._along(at, 0)]))
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        y, (r,) = operands[RESULT], reduction_axes(1)
+
+        def row_total(*at: Size) -> Expr:
+            place = self._along(at, r)
+            return expression.reduce("add", {r: y.shape[self.axis]}, dy[place] * (1 if self.logarithm else y[place]))
+
+        total = s.whole(s.compute(self._along(y.shape, 1), row_total))
+        value, own = s.whole(y), s.whole(dy)
+        return {"_x": own - call("exp", value) * total if self.logarithm else value * (own - total)}

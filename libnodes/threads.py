@@ -62,7 +62,7 @@ def _digits(extents: dict[Size, Size], flat: str, steps: dict[Size, int]) -> lis
     ]
 
 
-def _stride(load: Expr, axis: Size, operands: Operands) -> Size | None:
+def stride_along(load: Expr, axis: Size, operands: Operands) -> Size | None:
     """How far ``load`` moves in memory with each step of ``axis``. None if that varies."""
     total: Size = 0
     for position, stride in zip(load.args, operands[load.value].strides, strict=True):
@@ -82,7 +82,7 @@ def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Oper
     gone: dict[str, Size] = {}
     while len(loops) > 1:
         *_, outer, inner = loops
-        pairs = [(_stride(load, outer, operands), _stride(load, inner, operands)) for load in plain]
+        pairs = [(stride_along(load, outer, operands), stride_along(load, inner, operands)) for load in plain]
         if {str(outer), str(inner)} & used or not all(
             a is not None and b is not None and sizes.same(a, b * loops[inner]) for a, b in pairs
         ):
@@ -101,9 +101,11 @@ def _lane_count(formula: Expr, target: Expr, loops: dict[Size, Size], operands: 
         return 1
     axis, extent = next(reversed(loops.items()))
     reduced = [load for node in _reductions(formula) for load in expression.loads(node)]
-    if _stride(target, axis, operands) != 1 or (reduced and all(_stride(x, axis, operands) != 1 for x in reduced)):
+    if stride_along(target, axis, operands) != 1 or (
+        reduced and all(stride_along(x, axis, operands) != 1 for x in reduced)
+    ):
         return 1
-    gapless = [load for load in (target, *expression.loads(formula)) if _stride(load, axis, operands) == 1]
+    gapless = [load for load in (target, *expression.loads(formula)) if stride_along(load, axis, operands) == 1]
     lanes = min(_MOST_LANES, 16 // min(dtypes.to_numpy(operands[load.value].dtype).itemsize for load in gapless))
     # Rows that do not start on a boundary would be moved element by element anyway.
     return math.gcd(lanes, extent) if sizes.is_static(extent) and len(loops) > 1 else lanes
@@ -117,7 +119,7 @@ def _team_size(formula: Expr, threads: Size, operands: Operands) -> int:
     for node in _reductions(formula):
         length = guess(sizes.product(node.value[2]), _TYPICAL_SIZE)
         axes = map(sizes.symbol, node.value[1])
-        is_gapless = any(_stride(load, axis, operands) == 1 for axis in axes for load in expression.loads(node))
+        is_gapless = any(stride_along(load, axis, operands) == 1 for axis in axes for load in expression.loads(node))
         is_open = not sizes.is_static(*node.value[2])
         if guess(threads, _TYPICAL_SIZE) * _WARP < _ENOUGH_THREADS and (length >= 4 * _LARGEST_BLOCK or is_open):
             team = _LARGEST_BLOCK if guess(threads, _TYPICAL_SIZE) <= _WARP else max(team, GPU_BLOCK)
@@ -180,7 +182,7 @@ class _ThreadEmitter(Emitter):
         if self._is_in_lane or node in self._known:
             return super().emit(node)
         name, ctype = self.new_name(), dtypes.to_cpp(node.dtype)
-        if node.op == "load" and _stride(node, self._axis, self._operands) == 1:
+        if node.op == "load" and stride_along(node, self._axis, self._operands) == 1:
             first = self._first(node)
             self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>(&{first}, _valid);")
         elif node.op == "reduce" and str(self._axis) not in sizes.names(*node.value[2]):
@@ -212,7 +214,7 @@ class _ThreadEmitter(Emitter):
             loads = expression.loads(node)
             order = sorted(
                 zip(map(sizes.symbol, axes), extents, strict=True),
-                key=lambda pair: any(_stride(load, pair[0], self._operands) == 1 for load in loads),
+                key=lambda pair: any(stride_along(load, pair[0], self._operands) == 1 for load in loads),
             )
             step, length = f"{name}_step", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
             self.lines += [

@@ -52,6 +52,28 @@ class Windowed(Operator):
         )
         return kernel, at, inside
 
+    def correlation(self, operands: Operands) -> Expr:
+        """The sum of products of a window of ``_x`` and a filter of ``_w``."""
+        x, w = operands["_x"], operands["_w"]
+        kernel, at, inside = self.window(operands)
+        n, m = output_axes(2)
+        (c,) = reduction_axes(1, first=len(kernel))
+        filters, group_size = w.shape[:2]
+        if sizes.same(x.shape[1], group_size):
+            channel = c
+        elif group_size == 1 and sizes.same(x.shape[1], filters):
+            channel = m
+        else:
+            channel = sizes.floor_div(m, sizes.floor_div(filters * group_size, x.shape[1])) * group_size + c
+        term = expression.select(inside, x[(n, channel, *at)], 0) * w[(m, 0 if channel is m else c, *kernel)]
+        return expression.reduce("add", kernel | ({} if channel is m else {c: group_size}), term)
+
+    def vendor_limit(self) -> str | None:
+        """Why vendors cannot convolve with this window, or None if they can."""
+        if len(self.strides) > 3:
+            return "it has more than three spatial dimensions"
+        return "it has negative padding" if any(sizes.is_static(pad) and pad < 0 for pad in self.pads) else None
+
     def cut(self, operands: Operands, axis: Axis, start: Size, stop: Size) -> Cuts | None:
         rank = len(self.strides)
         spatial = output_axes(rank + 2)[2:]

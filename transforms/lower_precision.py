@@ -3,7 +3,7 @@
 from dace import properties
 
 from libnodes import Compute, Operator, dtypes, sizes
-from libnodes.contraction import Contraction
+from libnodes.contraction import Contraction, Product
 from libnodes.errors import InputError
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
@@ -36,9 +36,7 @@ class LowerPrecision(GraphPass):
         self.precision, self.tanh_gelu = precision, tanh_gelu
 
     def rewrite(self, graph: Graph) -> int:
-        found = [
-            n for n in graph.operators() if isinstance(n, Contraction) and graph.dtype(graph.result(n)) == "float32"
-        ]
+        found = [n for n in graph.operators() if isinstance(n, Product) and graph.dtype(graph.result(n)) == "float32"]
         half = _STORED_AS[self.precision]
         if self.precision == "tf32":
             for node in found:
@@ -50,7 +48,7 @@ class LowerPrecision(GraphPass):
                 graph.desc(access).dtype = dtypes.to_dace(half)
 
         for node in found:
-            if self.tanh_gelu and node.activation == "gelu":
+            if self.tanh_gelu and isinstance(node, Contraction) and node.activation == "gelu":
                 node.activation = "gelu_tanh"
             for connector, edge in node.edges(graph.state).items():
                 access = edge.src if edge.dst is node else edge.dst

@@ -17,6 +17,7 @@ from libnodes.collectives.functions import (
 )
 from libnodes.collectives.messages import Recv, Send
 from libnodes.collectives.node import RANKS
+from libnodes.collectives.sums import FinishSums, StartSum  # noqa: F401  (DaCe registers the nodes that it finds here)
 from libnodes.collectives.synchronize import Barrier, Synchronize
 
 __all__ = [

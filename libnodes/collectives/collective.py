@@ -9,11 +9,14 @@ from dace.codegen.targets.cpp import sym2cpp
 from dace.libraries import comm
 
 from libnodes import dtypes, sizes
+from libnodes.backward import Backward
 from libnodes.collectives.node import RANKS, Communication, expansions
 from libnodes.collectives.transport import MpiHeader
 from libnodes.collectives.wire import Wiring
-from libnodes.errors import InputError
+from libnodes.errors import InputError, NoGradientError
+from libnodes.expression import Expr
 from libnodes.sizes import Shape, Size
+from libnodes.space import Operand, Operands
 
 OPERATIONS = ("sum", "prod", "min", "max", "mean")
 
@@ -104,6 +107,14 @@ class Collective(Communication):
         if self.op in ("min", "max") and dtype.as_numpy_dtype().kind == "c":
             raise InputError(f"{self.kind} cannot take the {self.op} of complex numbers, which have no order.")
         return dace.float64 if self.op == "mean" and dtype.as_numpy_dtype().kind in "biu" else dtype
+
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        """Each rank has a share of the gradient of a result that all hold, so those shares are summed in turn."""
+        if (self.kind, self.op) != ("allreduce", "sum"):
+            raise NoGradientError(self.label)
+        return {
+            "_in": s.whole(s.add(Collective("allreduce", dy.shape, group=self.group), {"_in": dy}, dy.shape, dy.dtype))
+        }
 
     def _wire_type(self, dtype: dace.typeclass, backend: str | None) -> dace.typeclass:
         name, reduces = dtypes.from_dace(dtype), _KINDS[self.kind].reduces

@@ -1,4 +1,4 @@
-// Convolution and pooling on the GPU.
+// Convolution, its gradients and pooling on the GPU.
 #include "cudnn_graph.h"
 
 namespace shoal::cudnn {
@@ -8,6 +8,8 @@ enum Id : int64_t { id_x = 1, id_w, id_bias, id_residual, id_y, first_virtual };
 
 // How many of cuDNN's proposals are timed. Those that it must compile first take about a second each.
 constexpr int most_timed = 8, most_compiled = 1;
+// Engines for gradients keep partial sums in their workspace, so that they need no atomics.
+constexpr int64_t gradient_workspace = int64_t(512) << 20;
 
 // cuDNN has no one-dimensional windows, so those get a height of one.
 Tensor planar(Tensor t) {
@@ -62,10 +64,8 @@ struct Step {
   std::optional<Descriptor> operand;
 };
 
-std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const Tensor& w, const Tensor& y,
-                                   std::vector<Step> steps) {
-  const auto result = [&](size_t n) { return n == steps.size() ? tensor(id_y, y) : tensor(first_virtual + n, y, true); };
-  const Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+Descriptor conv_geometry(const Window& window, const Tensor& x, const Tensor& y) {
+  return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
       .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
       .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
       .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t(window.rank))
@@ -74,6 +74,34 @@ std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const 
       .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, window.dilations, window.rank)
       .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, window.strides, window.rank)
       .finalize();
+}
+
+// The operands are those of the gradient: it reads `x` and `w` and writes `y`. For the input's gradient `x` is the
+// gradient of the convolution's result, and for that of the weights `w` is.
+Descriptor gradient_operation(const Window& window, Gradient which, const Operands& t) {
+  if (which == Gradient::input)
+    return Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, {tensor(id_x, t.x)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, {tensor(id_w, t.w)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, {tensor(id_y, t.y)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, {conv_geometry(window, t.y, t.x)})
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, CUDNN_TYPE_FLOAT, 1.f)
+        .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, CUDNN_TYPE_FLOAT, 0.f)
+        .finalize();
+  return Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X, {tensor(id_x, t.x)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY, {tensor(id_w, t.w)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW, {tensor(id_y, t.y)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC, {conv_geometry(window, t.x, t.w)})
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA, CUDNN_TYPE_FLOAT, 1.f)
+      .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA, CUDNN_TYPE_FLOAT, 0.f)
+      .finalize();
+}
+
+std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const Tensor& w, const Tensor& y,
+                                   std::vector<Step> steps) {
+  const auto result = [&](size_t n) { return n == steps.size() ? tensor(id_y, y) : tensor(first_virtual + n, y, true); };
+  const Descriptor geometry = conv_geometry(window, x, y);
   Descriptor value = result(0);
   std::vector<Descriptor> operations{Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
       .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, {tensor(id_x, x)})
@@ -204,6 +232,24 @@ struct Plans {
     throw std::runtime_error("cuDNN has no engine that convolves " + describe(t.x) + " with " + describe(t.w) +
                              "; set that node's implementation to 'pure'");
   }
+
+  Launch plan_gradient(cudaStream_t stream, const Key& key, const Window& window, const Options& options, Gradient which,
+                       const Operands& t) {
+    const auto propose = [&](cudnnBackendHeurMode_t mode) {
+      return proposals(handle, {gradient_operation(window, which, t)}, mode, options.tf32 || t.y.type != Type::float32);
+    };
+    const std::vector<Proposal> offered = propose(CUDNN_HEUR_MODE_A);
+    std::vector<Candidate> candidates;
+    for (size_t n = 0; n < offered.size() && candidates.size() < most_timed; ++n)
+      if (!offered[n].is_compiled_on_demand)
+        candidates.push_back({std::to_string(n), [=, this, one = offered[n]] { return launch_of(one, options, true, gradient_workspace); }});
+    if (Launch launch = fastest(stream, key, candidates, t)) return launch;
+
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK})
+      for (const Proposal& proposal : propose(mode))
+        if (Launch launch = launch_of(proposal, options, true, INT64_MAX)) return launch;
+    throw std::runtime_error("cuDNN has no engine for the gradient " + describe(t.y) + " of a convolution");
+  }
 };
 
 Plans* create() { return new Plans; }
@@ -232,6 +278,23 @@ void conv(Plans& plans, cudaStream_t stream, const Window& given_window, const O
   const Key key("cuDNN", CUDNN_VERSION, window, options, staged);
   plans.convs.get(key, [&] { return plans.plan_conv(stream, key, window, options, staged); })(stream, staged);
   if (y.data != target.data) copy(stream, y, target);
+}
+
+void conv_gradient(Plans& plans, cudaStream_t stream, const Window& given_window, const Options& options, Gradient which,
+                   const Tensor& x, const Tensor& w, const Tensor& dy) {
+  const bool of_input = which == Gradient::input;
+  const Tensor target = planar(of_input ? x : w);
+  if (element_count(x) == 0 || element_count(dy) == 0) return finish(stream, {}, {}, {}, 0, {}, target);
+  plans.use(stream);
+  const auto stage = [&](Scratch::Role role, const Tensor& t) {
+    return plans.scratch.stage(stream, role, planar(t), channels_last(planar(t)));
+  };
+  const Window window = planar(given_window);
+  const Operands staged{stage(Scratch::x, of_input ? dy : x), stage(Scratch::w, of_input ? w : dy), {}, {},
+                        plans.scratch.room(Scratch::y, target, channels_last(target))};
+  const Key key("cuDNN gradient", CUDNN_VERSION, which, window, options, staged);
+  plans.convs.get(key, [&] { return plans.plan_gradient(stream, key, window, options, which, staged); })(stream, staged);
+  if (staged.y.data != target.data) copy(stream, staged.y, target);
 }
 
 void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling mode, const Tensor& given_x,

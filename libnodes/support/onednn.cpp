@@ -1,4 +1,4 @@
-// Convolution, pooling and matrix products on the CPU.
+// Convolution and its gradients, pooling and matrix products on the CPU.
 #include <omp.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -61,6 +61,16 @@ struct Plan {
   std::shared_ptr<memory> packed;  // set if the weights are constant
   size_t workspace = 0;
 };
+
+struct GradientPlan {
+  dnnl::primitive primitive;
+  Type type;
+  memory::desc weights, workspace;
+};
+
+bool is_fast(const dnnl::primitive_desc& found) {
+  return found && std::string(found.impl_info_str()).find("ref") == std::string::npos;
+}
 
 dnnl::primitive_attr attributes(const Options& options, const Tensor& residual) {
   dnnl::post_ops steps;
@@ -138,12 +148,13 @@ Tensor unrepeated(Tensor t) {
 struct Plans {
   dnnl::stream stream{engine()};
   PlanCache<Plan> cache;
+  PlanCache<GradientPlan> gradients;
   Scratch scratch;
 
   // `describe` gives the primitive for `taken`. Where this CPU has no fast kernel for halves, it runs in float32.
   template <class Describe> Plan make(const Operands& given, Operands taken, Describe describe) {
     dnnl::primitive_desc found = describe(taken);
-    if (taken.y.type != Type::float32 && (!found || std::string(found.impl_info_str()).find("ref") != std::string::npos)) {
+    if (taken.y.type != Type::float32 && !is_fast(found)) {
       taken = typed(taken, Type::float32);
       found = describe(taken);
     }
@@ -251,6 +262,57 @@ void conv(Plans& plans, const Window& window, const Options& options, const Tens
                                                        g.before, g.after, attributes(options, t.residual), true);
     });
   });
+}
+
+void conv_gradient(Plans& plans, const Window& window, const Options& options, Gradient which, const Tensor& x,
+                   const Tensor& given_w, const Tensor& dy) {
+  const bool of_input = which == Gradient::input;
+  if (element_count(x) == 0 || element_count(dy) == 0) return finish(nullptr, {}, {}, {}, 0, {}, of_input ? x : given_w);
+  const int64_t groups = x.shape[1] / given_w.shape[1];
+  const Tensor w = grouped(given_w, groups);
+  const GradientPlan& plan = plans.gradients.get(Key(which, window, options, x, w, dy, omp_get_max_threads()), [&] {
+    const Geometry g(window, x, dy);
+    const auto describe = [&](Type type) -> dnnl::primitive_desc {
+      const auto source = exact(channels_last(typed(x, type))), result = exact(channels_last(typed(dy, type)));
+      const auto weights = any_layout(typed(w, type));
+      const auto direct = algorithm::convolution_direct;
+      const auto settings = attributes(options, {});
+      const dnnl::convolution_forward::primitive_desc forward(engine(), dnnl::prop_kind::forward_training, direct, source, weights,
+                                                              result, g.strides, g.gaps, g.before, g.after, settings, true);
+      if (!forward) return {};
+      if (of_input)
+        return dnnl::convolution_backward_data::primitive_desc(engine(), direct, source, weights, result, g.strides, g.gaps,
+                                                               g.before, g.after, forward, settings, true);
+      return dnnl::convolution_backward_weights::primitive_desc(engine(), direct, source, weights, result, g.strides, g.gaps,
+                                                                g.before, g.after, forward, settings, true);
+    };
+    Type type = dy.type;
+    dnnl::primitive_desc found = describe(type);
+    if (type != Type::float32 && !is_fast(found)) found = describe(type = Type::float32);
+    if (!found) throw std::runtime_error("oneDNN has no gradient of a convolution of " + shoal::describe(x));
+    if (verbose()) std::fprintf(stderr, "shoal: oneDNN gradient for %s: %s\n", shoal::describe(x).c_str(), found.impl_info_str());
+    return GradientPlan{dnnl::primitive(found.get()), type, of_input ? found.weights_desc(0) : found.diff_weights_desc(0),
+                        found.scratchpad_desc()};
+  });
+
+  Scratch& scratch = plans.scratch;
+  const Tensor image_layout = channels_last(typed(x, plan.type)), w_layout = typed(given_w, plan.type);
+  const Tensor plain_layout = grouped(same_layout(given_w, channels_last(given_w)) ? channels_last(w_layout) : row_major(w_layout), groups);
+  const Tensor image = of_input ? scratch.room(Scratch::x, x, image_layout) : scratch.stage(nullptr, Scratch::x, x, image_layout);
+  const Tensor filters = of_input ? scratch.stage(nullptr, Scratch::w, w, plain_layout) : scratch.room(Scratch::w, w, plain_layout);
+  const Tensor result = scratch.stage(nullptr, Scratch::y, dy, channels_last(typed(dy, plan.type)));
+  memory plain(exact(filters), engine(), filters.data);
+  memory packed(plan.weights, engine(), scratch.get(Scratch::packed, plan.weights.get_size()));
+  if (of_input) dnnl::reorder(plain, packed).execute(plans.stream, plain, packed);
+  plan.primitive.execute(plans.stream, {
+      {of_input ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, memory(exact(image), engine(), image.data)},
+      {of_input ? DNNL_ARG_WEIGHTS : DNNL_ARG_DIFF_WEIGHTS, packed},
+      {DNNL_ARG_DIFF_DST, memory(exact(result), engine(), result.data)},
+      {DNNL_ARG_SCRATCHPAD, memory(plan.workspace, engine(), scratch.get(Scratch::workspace, plan.workspace.get_size()))}});
+  if (!of_input) dnnl::reorder(packed, plain).execute(plans.stream, packed, plain);
+  plans.stream.wait();
+  if (of_input && image.data != x.data) copy(nullptr, image, x);
+  if (!of_input && filters.data != w.data) copy(nullptr, filters, w);
 }
 
 void pool(Plans& plans, const Window& window, Pooling mode, const Tensor& x, const Tensor& y) {

@@ -113,6 +113,21 @@ void check_stream(const void* stream) {
 
 void barrier() { context().rank.barrier(); }
 
+void start_sum(void* data, int64_t count, int64_t itemsize) {
+  Rank& rank = context().rank;
+  rank.status.bytes_sent += count * itemsize;
+  rank.enter("the start of a sum");  // NCCL connects the ranks at its first call
+  rank.transport.start_sum(data, count, itemsize);
+  rank.leave();
+}
+
+void finish_sums() {
+  Rank& rank = context().rank;
+  rank.enter("the end of a sum");
+  rank.transport.finish_sums();
+  rank.leave();
+}
+
 void send(const void* data, int64_t bytes, bool on_gpu, int64_t dest) {
   context().rank.send(Block::bytes_at(data, bytes, on_gpu), checked_rank("send", dest));
 }

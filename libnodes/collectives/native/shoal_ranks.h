@@ -53,6 +53,11 @@ void check_stream(const void* stream);
 
 void barrier();
 
+// Sums `count` floats of `itemsize` bytes over all ranks, in place. They must lie in the transport's memory, and be
+// left alone until `finish_sums`.
+void start_sum(void* data, int64_t count, int64_t itemsize);
+void finish_sums();
+
 // `send` keeps a copy and returns at once. `data` is contiguous.
 void send(const void* data, int64_t bytes, bool on_gpu, int64_t dest);
 void recv(void* data, int64_t bytes, bool on_gpu, int64_t source);

@@ -6,6 +6,7 @@
 //   post(message)            starts a send that nobody waits for; the block must live until `drain`
 //   receive(message)         takes the oldest posted message of a peer
 //   flush()                  lets posted messages travel before a collective
+//   start_sum(...)           starts an allreduce that runs beside the program, until `finish_sums`
 //   drain(), barrier(), handle(group)
 #pragma once
 
@@ -39,6 +40,8 @@ struct Transport {
   void receive(const Message&) {}
   void connect_all() {}
   void flush() {}
+  void start_sum(void*, int64_t, int64_t) {}
+  void finish_sums() {}
   void drain() {}
   void barrier() {}
   int64_t handle(int) const { return 0; }

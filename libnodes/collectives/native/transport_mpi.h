@@ -59,6 +59,15 @@ class Transport {
     }
   }
 
+  void start_sum(void* data, int64_t count, int64_t itemsize) {
+    for (int64_t done = 0; done < count; done += kChunk)
+      MPI_Iallreduce(MPI_IN_PLACE, static_cast<char*>(data) + done * itemsize, int(std::min(kChunk, count - done)),
+                     itemsize == 8 ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM, comm_, &sums_.emplace_back());
+    int finished;  // an MPI with no progress thread moves the earlier sums only inside its calls
+    for (MPI_Request& request : sums_) MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
+  }
+
+  void finish_sums() { finish(sums_); }
   void connect_all() {}
   void flush() {}
   void drain() { finish(posted_); }
@@ -90,7 +99,7 @@ class Transport {
   int rank_;
   MPI_Comm comm_;
   std::map<int, MPI_Comm> groups_;
-  std::vector<MPI_Request> requests_, posted_;
+  std::vector<MPI_Request> requests_, posted_, sums_;
 };
 
 }  // namespace shoal::ranks

@@ -24,6 +24,7 @@ class Transport {
   ~Transport() {
     for (auto& [size, group] : groups_) ncclCommAbort(group);
     ncclCommAbort(comm_);
+    if (beside_) cudaStreamDestroy(beside_), cudaEventDestroy(event_);
   }
 
   void exchange(const Messages& sends, const Messages& recvs) {
@@ -59,6 +60,20 @@ class Transport {
     wait_for(stream_);
   }
 
+  // The communicator is that of all other collectives, since NCCL can deadlock if two run at once.
+  void start_sum(void* data, int64_t count, int64_t itemsize) {
+    if (!beside_) {
+      check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
+      check(cudaStreamCreateWithFlags(&beside_, cudaStreamNonBlocking));
+    }
+    order(stream_, beside_);
+    check(ncclAllReduce(data, data, count, itemsize == 8 ? ncclDouble : ncclFloat, ncclSum, comm_, beside_));
+  }
+
+  void finish_sums() {
+    if (beside_) order(beside_, stream_);
+  }
+
   void flush() {
     if (!posted_.empty()) exchange({}, {});
   }
@@ -87,6 +102,11 @@ class Transport {
   }
 
  private:
+  void order(Stream first, Stream then) {
+    check(cudaEventRecord(event_, first));
+    check(cudaStreamWaitEvent(then, event_, 0));
+  }
+
   void group(const Messages& sends, const Messages& recvs) {
     check(ncclGroupStart());
     for (const Message& m : sends) check(ncclSend(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
@@ -95,7 +115,8 @@ class Transport {
   }
 
   int rank_, size_;
-  Stream stream_;
+  Stream stream_, beside_ = nullptr;
+  cudaEvent_t event_;
   ncclComm_t comm_;
   std::map<int, ncclComm_t> groups_;
   Messages posted_;

@@ -58,6 +58,7 @@ template <class T> SHOAL_INLINE bool is_negative(T x) {
 template <class T> SHOAL_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
 template <class T> SHOAL_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
 template <class T> SHOAL_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+template <class T> SHOAL_INLINE T detach(T x) { return x; }
 template <class T> SHOAL_INLINE T neg(T x) { return T(-Wrapping<T>(x)); }
 template <class T> SHOAL_INLINE T max(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> SHOAL_INLINE T min(T a, T b) { return (a < b) | (a != a) ? a : b; }

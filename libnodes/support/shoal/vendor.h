@@ -16,6 +16,7 @@ constexpr int max_rank = 8;
 
 enum class Type { float16, bfloat16, float32, float64 };
 enum class Activation { none, relu, leaky_relu, clip, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish };
+enum class Gradient { input, weights };
 enum class Pooling { max, average, average_with_padding };
 
 using List = std::initializer_list<int64_t>;
@@ -100,6 +101,8 @@ void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& 
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
+// Writes the gradient of a convolution's input to `x`, or that of its weights to `w`, and reads the other.
+void conv_gradient(Plans&, const Window&, const Options&, Gradient, const Tensor& x, const Tensor& w, const Tensor& dy);
 }  // namespace onednn
 
 namespace cudnn {
@@ -109,6 +112,8 @@ void destroy(Plans*);
 void conv(Plans&, CUstream_st*, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
 void pool(Plans&, CUstream_st*, const Window&, Pooling, const Tensor& x, const Tensor& y);
+void conv_gradient(Plans&, CUstream_st*, const Window&, const Options&, Gradient, const Tensor& x, const Tensor& w,
+                   const Tensor& dy);
 }  // namespace cudnn
 
 namespace cublaslt {
