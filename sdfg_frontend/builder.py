@@ -33,6 +33,8 @@ class Builder(Writer):
         self.reports: dict[str, Tensor] = {}
         self.capacities: list[str] = []
         self.seed: Tensor | None = None
+        #: In training: the latest value of each running statistic of a batch normalization.
+        self.statistics: dict[Tensor, Tensor] = {}
         #: The iteration numbers of the loops around the current point.
         self.steps: list[Size] = []
         #: The node's name, the same with its type for messages, its opset, and which of its outputs are used.

@@ -39,26 +39,33 @@ def import_onnx(
     limits.check_graph(model)
     check_operators(model)
     with dace_settings():
-        return _Importer(model).run(shapes or {}, values or {}, override)
+        return Importer(model).run(shapes or {}, values or {}, override)
 
 
-class _Importer:
+class Importer:
     def __init__(self, model: ir.Model) -> None:
         self.graph = model.graph
         self.builder = Builder(dace.SDFG("model"))
         self.scope = Scope(self.builder, model.functions, model.opset_imports)
+        self._defaults = tuple(str(value.name) for value in self.graph.inputs if value.const_value is not None)
 
     def run(self, shapes: Mapping[str, Any], values: Mapping[str, Any], override: Collection[str]) -> Model:
-        graph, g = self.graph, self.builder
+        inputs = self.lower(shapes, values, override)
+        return self.finish(inputs, {str(v.name): self._add_output(v) for v in dict.fromkeys(self.graph.outputs)})
+
+    def lower(self, shapes: Mapping[str, Any], values: Mapping[str, Any], override: Collection[str]) -> dict[str, Port]:
+        """Adds the graph's nodes, and gives its inputs."""
         given = {*values, *override}
-        fed = [value for value in graph.inputs if value.const_value is None or value.name in given]
-        defaults = tuple(str(value.name) for value in graph.inputs if value.const_value is not None)
+        fed = [value for value in self.graph.inputs if value.const_value is None or value.name in given]
         inputs = self._add_inputs(fed, shapes, values, override)
         try:
-            self.scope.lower(graph)
+            self.scope.lower(self.graph)
         except ValuesNeededError as error:
-            raise ValuesNeededError(error.names, Signature(inputs, {}, (), defaults)) from None
-        outputs = {str(value.name): self._add_output(value) for value in dict.fromkeys(graph.outputs)}
+            raise ValuesNeededError(error.names, Signature(inputs, {}, (), self._defaults)) from None
+        return inputs
+
+    def finish(self, inputs: dict[str, Port], outputs: dict[str, Port]) -> Model:
+        g = self.builder
         for name in sorted(sizes.names(*(n for port in outputs.values() for n in port.shape)) & g.running):
             g.report(name, index(sizes.symbol(name)))
 
@@ -71,7 +78,7 @@ class _Importer:
             inputs,
             outputs,
             tuple(g.requirements.values()),
-            defaults,
+            self._defaults,
             g.derived,
             tuple(g.capacities),
             {name: tensor.array for name, tensor in g.reports.items() if tensor.array in used},

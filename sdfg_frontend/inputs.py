@@ -13,7 +13,7 @@ from libnodes.sizes import Shape, Size
 from sdfg_frontend.loading import dtype_name
 
 #: What exporters write for a dimension that has no name.
-_NO_NAME = (None, "", "?", "None")
+NO_NAME = (None, "", "?", "None")
 
 
 def declared_types(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any]]) -> dict[str, tuple[Shape, str]]:
@@ -65,5 +65,5 @@ def _dimensions(name: str, value: ir.Value, given: Sequence[Any] | None) -> list
         raise InputError(f"`shapes` gives {name!r} the shape {list(given)}, but it has {len(value.shape)} dimensions.")
     found = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
     return [
-        (name, n) if dim is None or dim in _NO_NAME or str(dim).startswith("-") else dim for n, dim in enumerate(found)
+        (name, n) if dim is None or dim in NO_NAME or str(dim).startswith("-") else dim for n, dim in enumerate(found)
     ]

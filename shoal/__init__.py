@@ -9,6 +9,8 @@ from shoal._compile import compile, plan  # noqa: E402
 from shoal._load import load  # noqa: E402
 from shoal._program import Program  # noqa: E402
 from shoal._sdfg_program import SdfgProgram  # noqa: E402
+from shoal._training.optimizers import SGD, Adam  # noqa: E402
+from shoal._training.trainer import Trainer  # noqa: E402
 from transforms.sharding import Hardware, Plan  # noqa: E402
 
-__all__ = ["Error", "Hardware", "Plan", "Program", "SdfgProgram", "compile", "load", "plan"]
+__all__ = ["SGD", "Adam", "Error", "Hardware", "Plan", "Program", "SdfgProgram", "Trainer", "compile", "load", "plan"]

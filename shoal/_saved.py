@@ -74,7 +74,7 @@ class Saved:
                 stored = json.loads(member.read(_LARGEST_MANIFEST))
             if (version := stored["version"]) == VERSION:
                 return cls(path, list(map(tuple, stored["devices"])), stored["needs"], dict(stored["files"]))
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise _damaged(path, error) from error
         raise InputError(f"'{path}' has the format {version}, and this Shoal reads up to {VERSION}. Upgrade Shoal.")
 
@@ -102,7 +102,7 @@ class Saved:
                 with (folder / name).open("wb") as file:
                     try:
                         member = archive.open(_FILES + name)
-                    except _DAMAGE as error:
+                    except DAMAGE as error:
                         raise _damaged(self.path, error) from error
                     try:
                         shutil.copyfileobj(member, file, 1 << 22)
@@ -112,7 +112,7 @@ class Saved:
                     raise _damaged(self.path, f"{name} has changed")
 
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError)
 
 
 def _damaged(path: Path, reason: object) -> InputError:

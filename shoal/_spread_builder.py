@@ -40,7 +40,7 @@ class SpreadBuilder:
         """As :meth:`ModelBuilder.folder`."""
         report("Reading the model")
         single, expansions = self.single, _identity.expansions()
-        machine = [*map(self._identity_of, self.devices), hardware_of(self.devices)]
+        machine = [*(identity_of(device, self.devices) for device in self.devices), hardware_of(self.devices)]
         if single.passes is None and expansions is not None and not registry.outside_lowerings():
             options = (single.precision, single.shapes, _digest(values), sorted(overridden), self.options.key)
             key = cache.key(machine, single._source_digest(), expansions, *options)
@@ -48,11 +48,7 @@ class SpreadBuilder:
         else:  # the user's own code may have changed, so only its outcome can be the key
             built = self._built(values, overridden, report)
             key, prepare = cache.key(machine, _model_digest(built[0]), built[1].to_json(), built[2]), lambda: built
-        return cache.entry("models", f"ranks-{key}", lambda folder: _store(folder, *prepare()))
-
-    def _identity_of(self, device: Device) -> list:
-        library = transport_of(device, self.devices).build()
-        return [_identity.environment(device.architecture()), _identity.compilers(device.is_gpu), str(library)]
+        return cache.entry("models", f"ranks-{key}", lambda folder: store(folder, *prepare()))
 
     def _built(
         self, values: Mapping[str, np.ndarray], overridden: frozenset[str], report: Report
@@ -76,7 +72,13 @@ class SpreadBuilder:
         return dataclasses.replace(model, sdfg=sdfg), job, plan
 
 
-def _store(folder: Path, model: Model, job: Job, plan: Plan | None) -> None:
+def identity_of(device: Device, devices: Sequence[Device]) -> list:
+    """All of the machine on which the build for one of ``devices`` depends."""
+    library = transport_of(device, devices).build() if len(devices) > 1 else None
+    return [_identity.environment(device.architecture()), _identity.compilers(device.is_gpu), str(library)]
+
+
+def store(folder: Path, model: Model, job: Job, plan: Plan | None) -> None:
     names = {build.folder: Path(build.folder).name for build in job.builds}
     for code, name in names.items():
         shutil.copytree(code, folder / name, ignore=shutil.ignore_patterns("contents.json"), copy_function=link_or_copy)

@@ -17,7 +17,12 @@ from sdfg_frontend.tensor import Tensor
 def _moments(r: Reduction) -> tuple[Tensor, Tensor]:
     wide = dtypes.widened(r.x.dtype)
     mean = r.result(lambda at: r.fold("add", at) / r.count, wide)
-    return mean, r.result(lambda at: r.fold("add", at, lambda v, *_: (v - mean[at]) * (v - mean[at])) / r.count, wide)
+
+    def variance(at: Sequence[Expr]) -> Expr:
+        centre = call("detach", mean[at])  # the deviations sum to zero, and with them the mean's gradient here
+        return r.fold("add", at, lambda v, *_: (v - centre) * (v - centre)) / r.count
+
+    return mean, r.result(variance, wide)
 
 
 @lowering("BatchNormalization", since=7)
@@ -39,14 +44,25 @@ def batch_normalization(
         g.require_shape(tensor, channels or [1], f"its {what}")
     wide = dtypes.widened(x.dtype)
     running: tuple[Tensor, ...] = ()
-    if training_mode:
-        r = Reduction(g, x, [0, *range(2, x.rank)], keepdims=0)
-        old = (mean, variance)
-        mean, variance = _moments(r)
-        running = tuple(
-            g.elementwise(lambda before, now: before * momentum + cast(now, before.dtype) * (1 - momentum), *pair)
-            for pair in zip(old, (mean, variance), strict=True)
+
+    def moved(before: Tensor, now: Tensor, factor: Callable[[str], Expr | int] = lambda dtype: 1) -> Tensor:
+        return g.elementwise(
+            lambda a, b: a * momentum + cast(b, a.dtype) * factor(a.dtype) * (1 - momentum), before, now
         )
+
+    if training_mode or mean in g.statistics:
+        r = Reduction(g, x, [0, *range(2, x.rank)] if spatial else [0], keepdims=0)
+        old = (mean, variance)
+        mean, variance = (g.reshape(moment, mean.shape) for moment in _moments(r))
+        running = (moved(old[0], mean), moved(old[1], variance))
+        if old[0] in g.statistics:
+            g.require(g.region is g.sdfg, "its statistics cannot be learned inside a branch or a loop. Freeze them")
+
+            def unbiased(dtype: str) -> Expr:
+                return expression.literal(r.count, dtype) / expression.literal(sizes.maximum(r.count - 1, 1), dtype)
+
+            g.statistics[old[0]] = moved(g.statistics[old[0]], mean)
+            g.statistics[old[1]] = moved(g.statistics[old[1]], variance, unbiased)
     factor = g.elementwise(
         lambda s, v: cast(s, "float64") / call("sqrt", cast(v, "float64") + epsilon), scale, variance, dtype=wide
     )

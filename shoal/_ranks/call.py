@@ -51,6 +51,8 @@ class Call:
     layouts: dict[str, Layout]
     #: The type of each scalar argument.
     scalars: dict[str, str] = field(default_factory=dict)
+    #: Symbols that the rank in this process takes in place of those that all share.
+    own: dict[str, int] = field(default_factory=dict)
 
 
 class Executor(Protocol):
@@ -61,7 +63,7 @@ class Executor(Protocol):
     def bytes_sent(self) -> list[int]:
         """What each rank sent to the others in the last call."""
 
-    def agreed(self, value: int) -> int:
+    def agreed(self, value: Any) -> Any:
         """The ``value`` of the first of the processes that make each call."""
 
     def close(self) -> None: ...

@@ -17,17 +17,17 @@ _GPU_ALIGNMENT = 16
 
 class InProcess:
     def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+        self.rank = rank
 
     @property
     def bytes_sent(self) -> list[int]:
         return [0]
 
-    def agreed(self, value: int) -> int:
+    def agreed(self, value: Any) -> Any:
         return value
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
-        rank, staged, places = self._rank, {}, {}
+        rank, staged, places = self.rank, {}, {}
         with rank.memory.current():
             for name, layout in call.layouts.items():
                 array, gpu = arrays[name], gpu_of(arrays[name])
@@ -45,11 +45,11 @@ class InProcess:
                 import cupy
 
                 cupy.cuda.get_current_stream().synchronize()  # the rank may have a stream of its own
-            rank.bind(call.symbols, places, shared=False)
+            rank.bind(call.symbols | call.own, places, shared=False)
             rank.run(values)
             for name, array in staged.items():
                 if call.layouts[name].is_written:
                     assign(arrays[name], array)
 
     def close(self) -> None:
-        self._rank.close()
+        self.rank.close()

@@ -1,11 +1,12 @@
 """Ranks that an mpiexec or srun started: each runs the user's script, and each ends a call with the whole result."""
 
 import atexit
+import contextlib
 import os
 import socket
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from shoal._ranks.job import Job
 from shoal._ranks.rank import Rank
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LONGEST_MESSAGE = 1 << 27  # MPI counts in int
 
 
 def launched_size() -> int:
@@ -52,7 +54,7 @@ class JoinedRanks(InProcess):
         os.environ.update(added)
         try:
             super().__init__(Rank(job, world.rank, device))
-            self._rank.connect(world.bcast(self._rank.unique_id() if uses_nccl and world.rank == 0 else None))
+            self.rank.connect(world.bcast(self.rank.unique_id() if uses_nccl and world.rank == 0 else None))
         except BaseException:
             self._fail()
             raise
@@ -60,15 +62,21 @@ class JoinedRanks(InProcess):
             for name in added:
                 del os.environ[name]
         self._closed = threading.Event()
-        arguments = (watch.Watch([self._rank.status], timeout, world.rank), self._closed, world)
+        arguments = (watch.Watch([self.rank.status], timeout, world.rank), self._closed, world)
         threading.Thread(target=_abort_if_stuck, args=arguments, daemon=True).start()
 
     @property
     def bytes_sent(self) -> list[int]:
         return self._sent
 
-    def agreed(self, value: int) -> int:
-        return int(self._share(value, "the start of a call")[0])
+    def agreed(self, value: Any) -> Any:
+        return self._share(value, "the start of a call")[0]
+
+    def broadcast(self, vector: np.ndarray) -> None:
+        """Overwrites ``vector`` with that of rank 0."""
+        with self._waiting("a broadcast"):
+            for start in range(0, vector.size, _LONGEST_MESSAGE):
+                self._world.Bcast(vector[start : start + _LONGEST_MESSAGE])
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
         if self._failed:
@@ -82,25 +90,29 @@ class JoinedRanks(InProcess):
                 fault = None
             except InputError as error:
                 fault = str(error)
-            outcomes = self._share((self._rank.status.bytes_sent, fault), "the end of a call")
+            outcomes = self._share((self.rank.status.bytes_sent, fault), "the end of a call")
         except InputError:  # every rank raises it
             raise
         except BaseException as error:
             self._fail()
             if isinstance(error, MachineError):
-                raise MachineError(f"Rank {self._rank.index} ({self._rank.device}) failed. {error}") from error
+                raise MachineError(f"Rank {self.rank.index} ({self.rank.device}) failed. {error}") from error
             raise
         self._sent = [sent for sent, _ in outcomes]
         if faults := [fault for _, fault in outcomes if fault]:
             raise InputError(faults[0])
 
     def _share(self, value: Any, where: str) -> list:
-        status = self._rank.status
+        with self._waiting(where):
+            return list(self._world.allgather(value))
+
+    @contextlib.contextmanager
+    def _waiting(self, where: str) -> Iterator[None]:
+        status = self.rank.status
         status.waiting_in = where.encode()
         status.entered += 1
-        values: list = self._world.allgather(value)
+        yield
         status.left += 1
-        return values
 
     def _fail(self) -> None:
         """The other ranks may be waiting for this one, so its exit must end them."""

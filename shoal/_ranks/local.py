@@ -72,7 +72,7 @@ class LocalRanks:
     def bytes_sent(self) -> list[int]:
         return [status.bytes_sent for status in self._statuses]
 
-    def agreed(self, value: int) -> int:
+    def agreed(self, value: Any) -> Any:
         return value
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:

@@ -41,6 +41,7 @@ class _Worker:
         self._rank = Rank(Job.from_json(job), index, Device(gpu), status)
         self._rank.release_packed_weights()
         self._gpu: GpuMapping | None = None
+        self._blocks: dict[str, Any] = {}
         return {"unique_id": self._rank.unique_id().hex() if name_group else None}
 
     def connect(self, files: list[int], unique_id: str | None) -> dict:
@@ -59,6 +60,26 @@ class _Worker:
         bases = (self._host.ctypes.data, self._gpu.address if self._gpu else 0)
         self._rank.bind(symbols, {name: (bases[side] + at, side) for name, (at, side) in places.items()}, shared=True)
         self._scalars = np.dtype([(name, dtypes.to_numpy(dtype)) for name, dtype in scalars.items()])
+        return {}
+
+    def map(self, files: list[int], block: str, start: int = 0, handle: str | None = None) -> dict:
+        """Takes memory that is this rank's alone, in place of an earlier block of that name."""
+        if handle is None:
+            self._blocks[block] = map_file(files[0])[start:]
+            return {}
+        with self._rank.memory.current():
+            if block in self._blocks:
+                self._blocks.pop(block).close()
+            self._blocks[block] = GpuMapping(handle)
+        return {}
+
+    def place(self, files: list[int], symbols: dict, places: dict) -> dict:
+        """As :meth:`arrange`, for arrays in blocks."""
+        on_gpu = self._rank.device.is_gpu
+        bases = {name: block.address if on_gpu else block.ctypes.data for name, block in self._blocks.items()}
+        self._rank.bind(
+            symbols, {name: (bases[block] + at, on_gpu) for name, (block, at) in places.items()}, shared=False
+        )
         return {}
 
     def run(self, scalars: bytes) -> None:

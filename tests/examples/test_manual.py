@@ -85,6 +85,16 @@ def test_the_snippets_on_tuning_work(command):
 
 
 @pytest.mark.slow
+def test_the_snippet_on_training_works(command):
+    graph = "(float[n, 4] images) => (float[n, 3] y) { y = MatMul(images, w) }"
+    onnx.save(parse(graph, **randoms(0, w=(4, 3))), "model.onnx")
+    (names,) = snippets_of("training.md", **randoms(1, images=(3, 4)), labels=np.arange(3))
+    found = onnx_runtime("trained.onnx", {"images": np.eye(4, dtype=np.float32)})["y"]
+    assert_close(found, names["weights"]["w"])
+    assert np.all(found != randoms(0, w=(4, 3))["w"])
+
+
+@pytest.mark.slow
 def test_the_snippets_on_spreading_work(command):
     graph = '(float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, "encoder.weight")  [head_node] y = MatMul(a, head) }'
     onnx.save(model := parse(graph, **randoms(0, head=(8, 3), **{"encoder.weight": (4, 8)})), "bert.onnx")
@@ -135,7 +145,7 @@ def test_the_example_of_an_own_pass_and_expansion():
 def test_the_public_names_stay():
     """Programs that were written against a release must keep working. Add to these; never take away."""
     pinned = {
-        shoal: "Error Hardware Plan Program SdfgProgram compile load plan",
+        shoal: "Adam Error Hardware Plan Program SGD SdfgProgram Trainer compile load plan",
         sdfg_frontend: "Model import_onnx lowering",
         libnodes: """
             Attention Compute Conv Error Gemm LayerNorm Operator Pool RANKS Reshape Routine Softmax allgather

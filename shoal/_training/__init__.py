@@ -1,0 +1,1 @@
+"""Training: the step's build, its state on the ranks, optimizers and checkpoints."""

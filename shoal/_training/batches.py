@@ -1,0 +1,104 @@
+"""Checks a batch, and hands each rank its share."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from libnodes import sizes
+from libnodes.errors import InputError
+from sdfg_frontend.model import Port
+from shoal import _shapes
+from shoal._arrays import as_array, on_host
+from shoal._ranks.call import Layout, assign
+from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot, aligned
+from shoal._training.step import Step
+from transforms.training.split_batch import FIRST, TOTAL
+from transforms.training.update import REPORT
+
+_BLOCK = "batch"
+
+
+class Batches:
+    def __init__(self, replicas: OwnReplica | LocalReplicas, step: Step) -> None:
+        self._replicas, self._step = replicas, step
+        self._blocks: list[Any] = []
+        self._capacity = 0
+
+    def checked(self, inputs: Any, labels: Any) -> tuple[dict[str, int], dict[Port, Any]]:
+        """The sizes of the whole batch, and its arrays."""
+        ports, wanted = self._step.signature.inputs, self._step.labels
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"The inputs must be a dict by name, with the keys {list(ports)}.")
+        if different := sorted(map(str, inputs.keys() ^ ports.keys())):
+            problem = (
+                f"The input {different[0]!r} is missing"
+                if different[0] in ports
+                else f"The model has no input {different[0]!r}"
+            )
+            raise InputError(f"{problem}. Give exactly {list(ports)}.")
+        if (labels is None) != (wanted is None):
+            raise InputError(
+                "This loss needs labels. Give them after the inputs."
+                if wanted
+                else "The loss is an output of the model, which takes no labels. Put them among its inputs."
+            )
+        arrays = {port: as_array(name, inputs[name], port.dtype) for name, port in ports.items()}
+        symbols, _ = _shapes.solve(self._step.signature, {name: arrays[port].shape for name, port in ports.items()})
+        if wanted is not None:
+            array = arrays[wanted] = as_array("labels", labels, wanted.dtype)
+            if array.shape != (shape := _shapes.shape_of(wanted, symbols)):
+                raise InputError(
+                    f"For these inputs the labels must have the shape {list(shape)}, but have {list(array.shape)}. "
+                    "Cross entropy takes one class number for each row of logits, and mse an array like the output."
+                )
+        return symbols, arrays
+
+    def run(
+        self,
+        symbols: dict[str, int],
+        arrays: Mapping[Port, Any],
+        extras: Mapping[str, np.ndarray],
+        state: dict[str, Slot],
+    ) -> list[float]:
+        """Runs a step, in which every rank gets all of ``extras``. Gives its report."""
+        own = self._shares(symbols)
+        shares = [
+            {port.array: self._cut(port, array, symbols, mine) for port, array in arrays.items()} | dict(extras)
+            for mine in own
+        ]
+        slots, end = (
+            {REPORT: Slot(_BLOCK, 0, Layout.row_major(np.dtype(np.float64), (2,), is_output=True))},
+            aligned(16),
+        )
+        for name, first in shares[0].items():  # the first share is the largest
+            slots[name] = Slot(_BLOCK, end, Layout.row_major(first.dtype, first.shape, is_output=False))
+            end += aligned(slots[name].layout.size)
+        if end > self._capacity:
+            self._blocks, self._capacity = self._replicas.allocate(_BLOCK, end), end
+        for block, share in zip(self._blocks, shares, strict=True):
+            for name, array in share.items():
+                if array.size:
+                    assign(Layout.row_major(array.dtype, array.shape, False).on(block, slots[name].offset), array)
+        self._replicas.run(symbols, own, slots | state)
+        return list(on_host(slots[REPORT].layout.on(self._blocks[0])).tolist())
+
+    def _shares(self, symbols: Mapping[str, int]) -> list[dict[str, int]]:
+        """The symbols that say which samples each rank of this process gets."""
+        if (batch := self._step.batch) is None:
+            return [{}]
+        total, count = symbols[batch], len(self._step.job.builds)
+        counts = [total // count + (rank < total % count) for rank in range(count)]
+        firsts = list(itertools.accumulate(counts, initial=0))
+        return [{batch: counts[rank], FIRST.name: firsts[rank], TOTAL.name: total} for rank in self._replicas.ranks]
+
+    def _cut(self, port: Port, array: Any, symbols: Mapping[str, int], own: Mapping[str, int]) -> Any:
+        batch, parts = self._step.batch, []
+        for extent in port.shape:
+            if batch in sizes.names(extent):
+                each = int(sizes.evaluate(extent, {**symbols, str(batch): 1}))
+                parts.append(slice(own[FIRST.name] * each, (own[FIRST.name] + own[str(batch)]) * each))
+            else:
+                parts.append(slice(None))
+        return array[(*parts, ...)]

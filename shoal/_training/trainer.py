@@ -1,0 +1,232 @@
+"""``shoal.Trainer``."""
+
+import contextlib
+import math
+import numbers
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import dace
+import numpy as np
+
+from libnodes.errors import Error, InputError
+from sdfg_frontend import loading
+from sdfg_frontend.trainable import Trainable
+from shoal import _devices
+from shoal._files import replacing
+from shoal._progress import reporting
+from shoal._ranks.replicas import replicate
+from shoal._spread_builder import GRAPH
+from shoal._training.batches import Batches
+from shoal._training.checkpoint import Checkpoint
+from shoal._training.optimizers import SGD, Adam, checked
+from shoal._training.state import State
+from shoal._training.step import STATISTICS, StepBuilder
+from transforms.training.update import SETTINGS, WEIGHTS
+
+
+class Trainer:
+    """Trains an ONNX model. Forward pass, backward pass, gradient allreduce and optimizer are one compiled program.
+
+    It is a context manager that calls :meth:`close`. Threads may share one; their calls take turns.
+
+    :param model: The path of an ONNX file, its bytes, or an ``onnx.ModelProto``. It is not changed.
+    :param loss: ``"cross_entropy"`` or ``"mse"`` of the first output, or the name of an output, whose mean is the loss.
+    :param optimizer: A :class:`SGD` or an :class:`Adam`. The default is ``Adam()``.
+    :param devices: As for :func:`shoal.compile`, but all CPUs or all GPUs. Each gets a share of every batch.
+    :param precision: ``"tf32"`` or ``"bf16"`` for products and what lies between them. The weights stay in float32.
+    :param clip_norm: Scales the gradient down so that its norm, over all weights, is at most this.
+    :param frozen: Names or shell patterns of initializers that keep their values.
+    :param trainable: Names or shell patterns of the initializers to train, in place of those that look like weights.
+    :param shapes: As for :func:`shoal.compile`, as are ``timeout`` and ``progress``.
+    :param seed: What dropout and other random operators draw from.
+    :raises shoal.Error: If the model or an argument cannot be used, as when an operator has no gradient.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        loss: str = "cross_entropy",
+        optimizer: SGD | Adam | None = None,
+        devices: Any = None,
+        precision: str | None = None,
+        clip_norm: float | None = None,
+        frozen: Collection[str] = (),
+        trainable: Collection[str] | None = None,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        seed: int = 0,
+        timeout: float = 300.0,
+        progress: bool | None = None,
+    ) -> None:
+        self._optimizer = optimizer = Adam() if optimizer is None else optimizer
+        ranks = _devices.parse(devices)
+        _check_arguments(model, optimizer, ranks, precision, shapes, seed)
+        for name, value in (("clip_norm", clip_norm), ("timeout", timeout)):
+            if value is not None and not checked(name, value):
+                raise InputError(f"`{name}` must be above 0.")
+        self._clip_norm, self._seed, self._lr = clip_norm or math.inf, int(seed), float(optimizer.lr)
+        self._lock = threading.RLock()
+        with reporting(progress) as report:
+            report("Reading the model")
+            source = loading.frozen(model)
+            self._source = Trainable(source, trainable, frozen)
+            builder = StepBuilder(self._source, loss, optimizer, ranks, precision, dict(shapes or {}))
+            self._step = builder.build(loading.fingerprint(source), report)
+        self._replicas = replicate(self._step.job, ranks, timeout)
+        try:
+            self._open: tuple[State, Batches] | None = (
+                State(self._replicas, self._step, optimizer._moments, self._source.values),
+                Batches(self._replicas, self._step),
+            )
+        except BaseException:
+            self._replicas.close()
+            raise
+
+    def _parts(self) -> tuple[State, Batches]:
+        if self._open is None:
+            raise InputError("The trainer is closed. Save or export it first, and make a new one to go on.")
+        return self._open
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next step. Set it at any time; nothing is built again."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = checked("lr", value)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps so far, with those before a checkpoint that was loaded."""
+        return self._parts()[0].position[0]
+
+    @property
+    def sdfg(self) -> dace.SDFG:
+        """The step of one rank, after all passes. Changing it does not change the trainer."""
+        return dace.SDFG.from_file(str(self._step.folder / GRAPH))
+
+    def step(self, inputs: Mapping[str, Any], labels: Any = None) -> float:
+        """Learns from one batch, and gives the mean loss that it had before. Arrays are as for ``Program.run``.
+
+        :raises shoal.Error: If the batch cannot be used, the loss or the gradient is not finite, or a rank fails.
+            The trainer is then as it was before the call.
+        """
+        with self._lock:
+            state, batches = self._parts()
+            symbols, arrays = batches.checked(inputs, labels)
+            number = self.steps + 1
+            extras = {
+                SETTINGS: np.array([*self._optimizer._settings(self._lr, number).values(), self._clip_norm], float)
+            }
+            if self._step.signature.seed:
+                extras[self._step.signature.seed] = np.random.SeedSequence([self._seed, number]).generate_state(
+                    1, np.uint64
+                )
+            loss, norm = batches.run(symbols, arrays, extras, state.slots())
+            if not math.isfinite(loss) or not math.isfinite(norm):
+                problem = f"loss is {loss}" if not math.isfinite(loss) else f"gradient's norm is {norm}"
+                raise InputError(
+                    f"The {problem} in step {number}, so the weights were left as they were. Look for an empty batch "
+                    "or for NaN in it, or go back to a checkpoint with a lower learning rate."
+                )
+            state.advance(number)
+            return loss
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """A copy of each trained weight and each running statistic, by the name of its initializer."""
+        with self._lock:
+            state = self._parts()[0]
+            found = state.read(WEIGHTS) | (state.read(STATISTICS) if STATISTICS in state.shapes else {})
+        return {name: found[name] for name in self._source.values if name in found}
+
+    def export(self, path: str | os.PathLike) -> None:
+        """Writes the trained model for inference. Weights of over 2 GB go into a second file, ``<path>.data``.
+
+        :raises shoal.Error: If it cannot be written. An earlier file then stays as it was.
+        """
+        path, values = Path(path), self.weights()
+
+        def write() -> None:
+            with replacing(path) as partial, contextlib.ExitStack() as stack:
+                data = None
+                if self._source.is_large():
+                    beside = path.with_name(f"{path.name}.data")
+                    data = (stack.enter_context(stack.enter_context(replacing(beside)).open("wb")), beside.name)
+                partial.write_bytes(self._source.export(values, data))
+
+        self._on_first_rank(write)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes a checkpoint, for :meth:`load`. Raises as :meth:`export` does."""
+        with self._lock:
+            state = self._parts()[0]
+            contents = {vector: state.read(vector) for vector in state.shapes}
+            self._on_first_rank(lambda: Checkpoint(self.steps, self._seed, self._lr, contents).write(Path(path)))
+
+    def load(self, path: str | os.PathLike) -> None:
+        """Goes on from a checkpoint, which any number of any devices may have written.
+
+        :raises shoal.Error: If it is damaged, or is of another model or kind of optimizer. Nothing is then changed.
+        """
+        with self._lock:
+            state, found = self._parts()[0], [Checkpoint(0, 0, 0.0, {})]
+
+            def read() -> tuple[int, int, float]:
+                found[0] = Checkpoint.read(Path(path), state.shapes)
+                return found[0].steps, found[0].seed, found[0].lr
+
+            steps, seed, lr = self._on_first_rank(read)
+            state.write(found[0].contents, steps)
+            self._seed, self._lr = seed, lr
+
+    def _on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """Under an mpiexec, one process does ``action``, and all get its result or its error."""
+        outcome = None
+        with self._lock:
+            if self._replicas.ranks[0] == 0:
+                try:
+                    outcome = action()
+                except Error as error:
+                    outcome = error
+            if isinstance(outcome := self._replicas.agreed(outcome), Error):
+                raise outcome
+        return outcome
+
+    def close(self) -> None:
+        """Ends the ranks and frees the weights."""
+        with self._lock:
+            if self._open is not None:
+                self._open = None
+                self._replicas.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _check_arguments(
+    model: Any, optimizer: Any, ranks: Sequence[_devices.Device], precision: Any, shapes: Any, seed: Any
+) -> None:
+    if not loading.is_source(model):
+        raise InputError(f"Cannot train a {type(model).__name__}. Give an ONNX model or its path.")
+    if not isinstance(optimizer, SGD | Adam):
+        raise InputError(f"`optimizer` must be a shoal.SGD(...) or a shoal.Adam(...), not {optimizer!r}.")
+    if len({device.architecture() for device in ranks}) > 1:
+        raise InputError(
+            "Devices of different kinds round differently, so their weights would drift apart. Use one kind."
+        )
+    if precision not in (None, "tf32", "bf16"):
+        raise InputError(
+            f"Training has no precision {precision!r}. Use 'bf16', whose range holds small gradients, 'tf32' or None."
+        )
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise InputError("`shapes` must be a dict by input name.")
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+        raise InputError(f"`seed` must be an integer from 0, not {seed!r}.")

@@ -1,0 +1,1 @@
+"""Turns the SDFG of a loss into that of a training step."""

@@ -1,0 +1,62 @@
+"""Loops that only count, and the values that the backward pass needs from each of their iterations."""
+
+import ast
+from dataclasses import dataclass
+
+import dace
+from dace.sdfg.state import LoopRegion
+
+from libnodes import Compute, dataflow, expression, sizes
+from libnodes.expression import Expr
+from libnodes.sizes import Size
+from libnodes.space import output_axes
+from transforms.training.program import operand, restrict
+
+
+@dataclass(frozen=True)
+class Counting:
+    """A loop in which ``counter`` goes from 0 to before ``count``."""
+
+    counter: Size
+    count: Size
+
+    @classmethod
+    def of(cls, loop: LoopRegion) -> "Counting | None":
+        """None unless ``loop`` has the head ``go != 0 and counter < count``, where only ``counter`` ever changes."""
+        assigned: dict[str, set[str]] = {}
+        for edge in loop.sdfg.all_interstate_edges():
+            for name, value in edge.data.assignments.items():
+                assigned.setdefault(name, set()).add(value)
+        match ast.parse(loop.loop_condition.as_string, mode="eval").body:
+            case ast.BoolOp(
+                ast.And(),
+                [
+                    ast.Compare(ast.Name(go), [ast.NotEq()], [ast.Constant(0)]),
+                    ast.Compare(ast.Name(name), [ast.Lt()], [end]),
+                ],
+            ) if assigned.get(go) == {"1"} and assigned.get(name) == {"0", f"{name} + 1"}:
+                count = dace.symbolic.pystr_to_symbolic(ast.unparse(end))
+                if not (names := sizes.names(count)) & assigned.keys():
+                    return cls(sizes.symbol(name), sizes.substitute(count, {n: sizes.symbol(n) for n in names}))
+        return None
+
+
+def loops_around(state: dace.SDFGState) -> list[LoopRegion]:
+    """Outermost first."""
+    found, region = [], state.parent_graph
+    while region is not state.sdfg:
+        found += [region] * isinstance(region, LoopRegion)
+        region = region.parent_graph
+    return found[::-1]
+
+
+def record(state: dace.SDFGState, name: str, loops: list[Counting]) -> Expr:
+    """Keeps the value that ``state`` gives the array in each iteration of ``loops``. Gives a load of it."""
+    x, counters = operand(state.sdfg, name), [loop.counter for loop in loops]
+    tape = dataflow.add_array(state, f"{name}_tape", [*(loop.count for loop in loops), *x.shape], x.dtype)
+    source = next(access for access in state.data_nodes() if access.data == name)
+    node = Compute(expression.load("_x", output_axes(len(loops) + len(x.shape))[len(loops) :], x.dtype), name)
+    dataflow.add_operator(state, node, {"_x": source}, tape)
+    tape.desc(state.sdfg).location = {}
+    restrict(state.in_edges(tape)[0].data, {dim: (counter, counter + 1) for dim, counter in enumerate(counters)})
+    return expression.load(tape.data, [*counters, *output_axes(len(x.shape))], x.dtype)
