@@ -38,7 +38,9 @@ class Backward:
 
         ``is_result`` says that the node's result holds the formula's values, so that they need not be computed again.
         """
-        known = {formula: self.whole(operands[RESULT])} if is_result and formula.op != "load" else {}
+        # The result may be stored rounded, and then no longer tells which element was the largest.
+        is_known = is_result and formula.op != "load" and not is_extreme(formula)
+        known = {formula: self.whole(operands[RESULT])} if is_known else {}
 
         def recalled(value: Expr) -> Expr:
             return expression.replaced(value, known)
@@ -99,6 +101,10 @@ class Backward:
             "_updates": stored(term.guarded(term.weight)),
         }
         return self.add(Routine("scatter", list(counts), "add", "gradient"), inputs, shape, wide)[places(x.shape)]
+
+
+def is_extreme(value: Expr) -> bool:
+    return value.op == "reduce" and value.value[0] in ("max", "min")
 
 
 def _factors(value: Expr) -> list[Expr]:

@@ -17,6 +17,17 @@ def _share_of_larger(g: Expr, a: Expr, b: Expr) -> Expr:
     return select(a > b, g, select(equal(a, b), g / 2, 0))
 
 
+def _clip(g: Expr, y: Expr, x: Expr, low: Expr, high: Expr) -> tuple[Expr, ...]:
+    """The result may be stored in bfloat16. It then equals a bound only if that type holds the bound."""
+    if all(end.is_constant and expression.literal(end.value, "bfloat16").value == end.value for end in (low, high)):
+        x = y
+    return (
+        select((x > low) & (x < high), g, 0),
+        select((x <= low) & (low < high), g, 0),
+        select(call("max", x, low) < high, 0, g),
+    )
+
+
 def _gelu_tanh(g: Expr, x: Expr) -> Expr:
     factor = math.sqrt(2 / math.pi)
     t = call("tanh", factor * (x + 0.044715 * x * x * x))
@@ -59,11 +70,7 @@ _RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "atanh": lambda g, y, x: (g / (1 - x * x),),
     "relu": lambda g, y, x: (select(y > 0, g, 0),),
     "leaky_relu": lambda g, y, x, slope: (select(x > 0, g, g * slope), select(x > 0, 0, g * x)),
-    "clip": lambda g, y, x, low, high: (
-        select((y > low) & (y < high), g, 0),
-        select((y <= low) & (y < high), g, 0),
-        select(y < high, 0, g),
-    ),
+    "clip": _clip,
     "sigmoid": lambda g, y, x: (g * y * (1 - y),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "gelu": lambda g, y, x: (

@@ -128,7 +128,8 @@ class Pool(Windowed):
         kind = "uint8" if sizes.is_static(count) and count < 256 else "int64"
         steps = sizes.dense_strides(list(kernel.values()))
         number = expression.cast(expression.index(sum(k * step for k, step in zip(kernel, steps, strict=True))), kind)
-        is_maximum = expression.select(inside, expression.equal(element, s.whole(operands[RESULT])), False)
+        largest = s.compute(dy.shape, lambda *_: self.define(operands))  # the result may be stored rounded
+        is_maximum = expression.select(inside, expression.equal(element, s.whole(largest)), False)
         first = s.compute(
             dy.shape, lambda *_: expression.reduce("min", kernel, expression.select(is_maximum, number, count))
         )

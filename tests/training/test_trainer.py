@@ -72,6 +72,21 @@ def test_cross_entropy_finds_the_classes_and_skips_ignored_labels(shape, axis, d
         assert_close(logits - trainer.weights()["w"], gradient, 1e-12)
 
 
+def test_bf16_does_not_round_away_which_element_was_chosen(device):
+    """Products round the results of these operators, but not their operands."""
+    graph = """() => (float y) {
+        p = MaxPool<kernel_shape = [2]>(pooled) q = ReduceMax(reduced, last) r = Clip(clipped, , high)
+        a = MatMul(p, one) b = MatMul(q, one) c = MatMul(r, ones) y = Sum(a, b, c)
+    }"""
+    weights = dict.fromkeys(("pooled", "reduced", "clipped"), np.float32([[[0.301, 0.903]]]))
+    others = {"high": np.float32(0.7), "one": np.ones((1, 1), np.float32), "ones": np.ones((2, 1), np.float32)}
+    options = {"loss": "y", "optimizer": shoal.SGD(1), "trainable": weights, "precision": "bf16", "devices": device}
+    with shoal.Trainer(parse(graph, **weights, **others, last=[2]), **options) as trainer:
+        trainer.step({})
+        found = {name: (weights[name] - value).ravel().round(5).tolist() for name, value in trainer.weights().items()}
+    assert found == {"pooled": [0, 1], "reduced": [0, 1], "clipped": [1, 0]}
+
+
 def test_a_step_that_fails_changes_nothing(device):
     inputs, labels = images(0)
     with shoal.Trainer(cnn(), devices=device) as trainer, shoal.Trainer(cnn(), devices=device) as undisturbed:

@@ -3,7 +3,7 @@
 from dace import properties
 
 from libnodes import Compute, dtypes, expression, sizes
-from libnodes.backward import outermost_reductions
+from libnodes.backward import is_extreme, outermost_reductions
 from libnodes.expression import Expr
 from libnodes.sizes import Size
 from libnodes.space import output_axes
@@ -29,9 +29,14 @@ class NarrowActivations(GraphPass):
         count = 0
         for node in graph.operators():
             result = graph.result(node)
-            if isinstance(node, Compute) and graph.is_private(result) and graph.dtype(result) == "float32":
-                size = _guess(graph.desc(result).total_size)
-                floats = [x for x in graph.inputs(node).values() if graph.dtype(x) in dtypes.FLOATS]
+            is_free = isinstance(node, Compute) and not is_extreme(node.body)  # gradients compare with extremes
+            if is_free and graph.is_private(result) and graph.dtype(result) == "float32":
+                size, rank = _guess(graph.desc(result).total_size), len(graph.shape(result))
+                floats = [
+                    x
+                    for x in graph.inputs(node).values()
+                    if graph.dtype(x) in dtypes.FLOATS and len(graph.shape(x)) >= rank
+                ]
                 large = {x: n for x in floats if (n := _guess(graph.desc(x).total_size)) * _ALIKE > size}
                 if large and all(graph.dtype(x) == "bfloat16" and n < size * _ALIKE for x, n in large.items()):
                     graph.desc(result).dtype = dtypes.to_dace("bfloat16")
