@@ -78,14 +78,15 @@ _LOSSES = {"cross_entropy": _cross_entropy, "mse": _mean_squared_error, "mean_sq
 def import_loss(
     source: Trainable, loss: str, dtype: str, shapes: Mapping[str, Sequence[int | None]], open_batch: bool
 ) -> Loss:
-    """``dtype`` is that of the new statistics. With ``open_batch``, a fixed first dimension is left open."""
+    """``dtype`` is that of the new statistics. ``open_batch`` readies the inputs to be shared among ranks."""
     model = source.load()
     outputs = {str(value.name): value for value in model.graph.outputs}
     if not isinstance(loss, str) or (loss not in _LOSSES and loss not in outputs):
         raise InputError(
             f"There is no loss {loss!r}. Use 'cross_entropy', 'mse', or one of the outputs {list(outputs)}."
         )
-    _name_batch([value for value in model.graph.inputs if value.const_value is None], open_batch)
+    if open_batch:
+        _name_batch([value for value in model.graph.inputs if value.const_value is None])
     for node in model.graph.all_nodes():
         if node.op_type == "Dropout":  # or every step would drop the same elements
             node.attributes.pop("seed", None)
@@ -131,11 +132,11 @@ def import_loss(
     return Loss(imported, array, port, used, updates, y.shape)
 
 
-def _name_batch(inputs: list[ir.Value], open_batch: bool) -> None:
-    """First dimensions that have no name are one batch. So are fixed ones, if no other can be and one must be open."""
+def _name_batch(inputs: list[ir.Value]) -> None:
+    """First dimensions that have no name are one batch. So are fixed ones, if no dimension is open."""
     shapes = [(value, list(value.shape)) for value in inputs if value.shape]
     has_open = any(not isinstance(dim, int) for _, dims in shapes for dim in dims)
-    fixed = shapes[0][1][0] if shapes and open_batch and not has_open else None
+    fixed = shapes[0][1][0] if shapes and not has_open else None
     for value, (first, *others) in shapes:
         if first == fixed if isinstance(first, int) else first.value in NO_NAME:
             value.shape = ir.Shape(["batch", *others])

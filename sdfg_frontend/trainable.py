@@ -39,9 +39,11 @@ class Trainable:
         self.statistics = list(dict.fromkeys(str(name) for pair in live for name in pair))
         for name in self.statistics:
             _check_own(values[name])
-        chosen = filter(self._looks_learned, floats) if trainable is None else _matching(trainable, floats, "trainable")
-        kept = set(chosen) - excluded - {name for pair in pairs for name in pair}
-        self.weights = [name for name in floats if name in kept]
+        learned, stored = set(filter(self._looks_learned, floats)), {name for pair in pairs for name in pair}
+        chosen = learned if trainable is None else _matching(trainable, floats, "trainable")
+        self.weights = [name for name in floats if name in chosen and name not in excluded and name not in stored]
+        #: All weights and statistics, also those that stay as they are.
+        self.parameters = list(filter((learned | chosen | stored | excluded).__contains__, floats))
         if self._is_marked and (merged := next(filter(self._looks_merged, self.weights), None)):
             warnings.warn(
                 f"Several nodes read the weight {merged!r}, and will go on sharing it. {_MERGED}", stacklevel=3

@@ -77,7 +77,8 @@ class LocalReplicas(LocalRanks):
         super().__init__(job, devices, timeout)
 
     def _forget_memory(self) -> None:
-        self._mapped: set[str] = set()
+        #: What the ranks have open. CUDA forbids freeing it before they let go.
+        self._mapped: dict[str, list[Any]] = {}
 
     def allocate(self, block: str, size: int) -> list[Any]:
         size = aligned(size)
@@ -88,7 +89,6 @@ class LocalReplicas(LocalRanks):
             segments = [HostSegment(size * len(self.ranks))]
             parts = [segments[0].bytes[rank * size : (rank + 1) * size] for rank in self.ranks]
         self._blocks[block] = (segments, size)
-        self._mapped.discard(block)
         return parts
 
     def broadcast(self, array: np.ndarray) -> None:
@@ -97,15 +97,16 @@ class LocalReplicas(LocalRanks):
     def run(self, symbols: dict[str, int], own: Sequence[dict[str, int]], slots: Mapping[str, Slot]) -> None:  # type: ignore[override]
         if self.processes.closed:
             self._start()
-        for block in self._blocks.keys() - self._mapped:
-            segments, size = self._blocks[block]
+        for block, (segments, size) in self._blocks.items():
+            if self._mapped.get(block) is segments:
+                continue
             if self._all_gpus:
                 self.processes.ask([{"do": "map", "block": block, "handle": one.handle} for one in segments])
             else:
                 self.processes.ask(
                     [{"do": "map", "block": block, "start": r * size} for r in self.ranks], [segments[0].file]
                 )
-            self._mapped.add(block)
+            self._mapped[block] = segments
         places = {name: (slot.block, slot.offset) for name, slot in slots.items()}
         self.processes.ask([{"do": "place", "symbols": symbols | mine, "places": places} for mine in own])
         self.processes.run(b"", Watch(self._statuses, self._timeout).stuck)

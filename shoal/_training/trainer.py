@@ -73,7 +73,7 @@ class Trainer:
         with reporting(progress) as report:
             report("Reading the model")
             source = loading.frozen(model)
-            self._source = Trainable(source, trainable, frozen)
+            self._source = Trainable(source, trainable, frozen or ())
             builder = StepBuilder(self._source, loss, optimizer, ranks, precision, dict(shapes or {}))
             self._step = builder.build(loading.fingerprint(source), report)
         self._replicas = replicate(self._step.job, ranks, timeout)
@@ -138,11 +138,13 @@ class Trainer:
             return loss
 
     def weights(self) -> dict[str, np.ndarray]:
-        """A copy of each trained weight and each running statistic, by the name of its initializer."""
+        """A copy of each weight and each running statistic, frozen or not, by the name of its initializer."""
         with self._lock:
             state = self._parts()[0]
             found = state.read(WEIGHTS) | (state.read(STATISTICS) if STATISTICS in state.shapes else {})
-        return {name: found[name] for name in self._source.values if name in found}
+        return {
+            name: found[name] if name in found else self._source.values[name].copy() for name in self._source.parameters
+        }
 
     def export(self, path: str | os.PathLike) -> None:
         """Writes the trained model for inference. Weights of over 2 GB go into a second file, ``<path>.data``.

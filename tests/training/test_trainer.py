@@ -83,7 +83,11 @@ def test_bf16_does_not_round_away_which_element_was_chosen(device):
     options = {"loss": "y", "optimizer": shoal.SGD(1), "trainable": weights, "precision": "bf16", "devices": device}
     with shoal.Trainer(parse(graph, **weights, **others, last=[2]), **options) as trainer:
         trainer.step({})
-        found = {name: (weights[name] - value).ravel().round(5).tolist() for name, value in trainer.weights().items()}
+        found = {
+            name: (weights[name] - value).ravel().round(5).tolist()
+            for name, value in trainer.weights().items()
+            if name in weights
+        }
     assert found == {"pooled": [0, 1], "reduced": [0, 1], "clipped": [1, 0]}
 
 
@@ -147,7 +151,7 @@ def test_frozen_weights_and_statistics_stay(tmp_path):
         logits = onnx_runtime(tmp_path / "before.onnx", inputs)["y"]
         expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(7), labels])
         assert trainer.step(inputs, labels) == pytest.approx(expected, rel=1e-5)
-        assert list(trainer.weights()) == ["u", "head", "bias"]
+        np.testing.assert_array_equal(trainer.weights()["w"], initializers(model)["w"])
         trainer.export(tmp_path / "after.onnx")
     before, after = (initializers(onnx.load(tmp_path / name)) for name in ("before.onnx", "after.onnx"))
     assert [name for name in before if np.any(before[name] != after[name])] == ["u", "head", "bias"]
@@ -162,7 +166,12 @@ def test_numbers_masks_and_settings_are_no_weights():
     assert trainable.Trainable(model, None, ()).weights == ["gain", "w", "unused"]
     with shoal.Trainer(model, loss="y", trainable=["half", "unused"], optimizer=shoal.SGD(1), devices="cpu") as trainer:
         trainer.step({"x": [[3.0, 1.0]]})
-        assert trainer.weights() == {"half": 0.5 - 3}
+        assert {n: v.tolist() for n, v in trainer.weights().items()} == {
+            "half": -2.5,
+            "gain": [2],
+            "w": [1, 2],
+            "unused": [1, 1],
+        }
 
 
 IF = """y = If(c) <then_branch = a () => (float[2, 2] p) { [inner] p = Neg(w) },
