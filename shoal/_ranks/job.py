@@ -92,6 +92,12 @@ def build_job(
     report: Report,
 ) -> tuple[Job, dace.SDFG]:
     """Gives the job, and the graph that rank 0 runs. ``place`` readies a copy of ``sdfg`` for a GPU or for the CPU."""
+    unreceived = [spread.label for spread in lowered.maps if spread.only_sends]
+    if unreceived and transport_of(devices[0], devices) is transport.NCCL:
+        raise InputError(
+            f"The multi-device map {unreceived[0]} sends messages but receives none. NCCL could take them for parts of "
+            "arrays that move between maps. Receive them in the same map."
+        )
     builds: dict[str | None, Build] = {}
     graphs = []
     for architecture, device in {device.architecture(): device for device in devices}.items():

@@ -17,6 +17,9 @@ import pytest
 import libnodes
 import shoal
 from libnodes.collectives import mpi
+from shoal._devices import Device
+from shoal._progress import silent
+from shoal._recipe import Recipe
 from tests.ranks import on
 from transforms import GPUMultiTransformMap
 
@@ -210,3 +213,19 @@ def test_only_halo_rows_move_in_a_time_step(devices):
     assert not sent[0].any()
     assert (sent[11] - sent[10] == 2 * neighbours * 50 * 8).all()
     assert (sent[10] <= 10 * (sent[11] - sent[10])).all()
+
+
+def test_a_message_may_outlast_its_map_on_cpus_but_not_with_nccl():
+    @dace.program
+    def late(x: dace.float64[2, 3]):
+        for g in dace.map[0:2] @ dace.ScheduleType.GPU_Multidevice:
+            libnodes.send(x[g], 1 - g)
+            x[g] = 0
+        for g in dace.map[0:2] @ dace.ScheduleType.GPU_Multidevice:
+            x[g] = libnodes.recv(x[g], 1 - g)
+
+    with shoal.compile(late, devices=["cpu", "cpu"], timeout=30) as program:
+        program(x=(x := np.arange(6.0).reshape(2, 3).copy()))
+    assert x[:, 0].tolist() == [3, 0]
+    with pytest.raises(shoal.Error, match="sends messages but receives none"):
+        shoal.SdfgProgram(late, [Device(0, "90"), Device(1, "90")], 1.0, silent, Recipe())

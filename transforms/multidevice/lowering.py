@@ -38,6 +38,8 @@ class Spread:
     #: Whether its iterations talk to each other or take up values from an earlier map, so
     #: that they cannot run one after another.
     communicates: bool
+    #: Whether it sends messages and receives none, so that they outlast it.
+    only_sends: bool = False
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,8 @@ def _spread(state: dace.SDFGState, entry: dace.nodes.MapEntry, kept: set[str]) -
     has_collective = any(isinstance(node, Collective) for node in inside)
     takes_up = any(n.data in kept and all(e.data.is_empty() for e in state.in_edges(n)) for n in state.data_nodes())
     communicates = has_collective or takes_up or any(isinstance(node, Message) for node in inside)
-    return Spread(entry.label, first, last, step, has_collective, communicates)
+    only_sends = {type(node) for node in inside if isinstance(node, Message)} == {Send}
+    return Spread(entry.label, first, last, step, has_collective, communicates, only_sends)
 
 
 def _shared(sdfg: dace.SDFG, accesses: Accesses, spread: dict) -> tuple[str, ...]:
