@@ -27,6 +27,7 @@ def onnx_runtime(path, threads):
 
 
 def openvino(path, threads):
+    os.environ["CI"] = "true"  # which switches its telemetry off
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
