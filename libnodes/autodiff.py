@@ -1,13 +1,14 @@
-"""Importing this lets ``dace.autodiff.add_backward_pass`` differentiate the functions of :mod:`libnodes.functions`.
+"""DaCe's ``add_backward_pass``, with the gradients of the functions of :mod:`libnodes.functions` registered.
 
 ``libnodes`` does not import it, since ``dace.autodiff`` loads PyTorch, ONNX and ONNX Runtime where they are installed.
 """
 
 import copy
+import importlib.util
+import sys
 
 import dace
 from dace import Memlet, subsets
-from dace.autodiff import BackwardContext, BackwardImplementation, BackwardResult
 from dace.registry import autoregister_params
 from dace.sdfg import nodes
 
@@ -16,6 +17,17 @@ from libnodes.compute import Compute
 from libnodes.differentiable import DATA, Differentiable
 from libnodes.space import RESULT, output_axes
 from libnodes.staged import Stages
+
+# With onnx but no PyTorch, importing DaCe's own ONNX frontend crashes. ``dace.autodiff`` can do without it.
+_FRONTEND = "dace.frontend.ml.onnx"
+_is_hidden = importlib.util.find_spec("torch") is None and sys.modules.setdefault(_FRONTEND, None) is None  # type: ignore[arg-type]
+try:
+    from dace.autodiff import BackwardContext, BackwardImplementation, BackwardResult, add_backward_pass
+finally:
+    if _is_hidden:
+        del sys.modules[_FRONTEND]
+
+__all__ = ["add_backward_pass"]
 
 _GIVEN, _FOUND = "_y_gradient", "_data_gradient"
 

@@ -55,9 +55,7 @@ def iterated(x: dace.float64[2, 3, 3], loss: dace.float64[1]):
 @contextlib.contextmanager
 def differentiated(source, names, device):
     """A function from the arguments to the loss and its gradients."""
-    from dace.autodiff import add_backward_pass  # here, since it loads PyTorch
-
-    import libnodes.autodiff  # noqa: F401
+    from libnodes.autodiff import add_backward_pass  # here, since it loads PyTorch
 
     sdfg = source.to_sdfg()
     add_backward_pass(sdfg, outputs=["loss"], inputs=names)

@@ -84,7 +84,7 @@ class _Reverse(Backward):
             self._in_reverse(block)
         elif found := [node for node, state in steps_of(block) if result_of(node, state) in self._active]:
             if (counting := self._loops.get(block)) is None:
-                raise NoGradientError(found[-1].origin, " through a branch, or a loop whose length depends on data")
+                raise NoGradientError(found[-1].origin, " through a branch, or a loop whose course depends on data")
             self._loop(block, counting)
 
     def _in_reverse(self, region: ControlFlowRegion) -> None:

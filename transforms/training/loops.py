@@ -10,7 +10,7 @@ from libnodes import Compute, dataflow, expression, sizes
 from libnodes.expression import Expr
 from libnodes.sizes import Size
 from libnodes.space import output_axes
-from transforms.training.program import operand, restrict
+from transforms.training.program import operand, restrict, steps_of
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,18 @@ class Counting:
 
     @classmethod
     def of(cls, loop: LoopRegion) -> "Counting | None":
-        """None unless ``loop`` has the head ``go != 0 and counter < count``, where only ``counter`` ever changes."""
+        """None unless ``loop`` has the head ``go != 0 and counter < count``, where only ``counter`` ever changes.
+
+        Its nodes may use no symbol that it assigns, other than counters, since earlier values of those are lost.
+        """
         assigned: dict[str, set[str]] = {}
         for edge in loop.sdfg.all_interstate_edges():
             for name, value in edge.data.assignments.items():
                 assigned.setdefault(name, set()).add(value)
+        inner = {name for edge in loop.all_interstate_edges() for name in edge.data.assignments}
+        changing = {name for name in inner if assigned[name] != {"0", f"{name} + 1"}}
+        if any(changing & node.free_symbols for node, _ in steps_of(loop)):
+            return None
         match ast.parse(loop.loop_condition.as_string, mode="eval").body:
             case ast.BoolOp(
                 ast.And(),
