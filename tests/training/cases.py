@@ -148,3 +148,24 @@ RECURRENT = {
         {"a": (2,), "x": (2, 3, 2), "w": (2,)},
     ),
 }
+
+
+def _on_open_sizes(body, **others):
+    """``x`` is as much of a weight as the input ``given`` is large."""
+    cut = "ends = Shape(given) x = Slice(whole, starts, ends)"
+    return f"{cut} {body}", {"whole": (3, 3, 6), "starts": fixed([0, 0, 0]), **others}
+
+
+OPEN = {
+    "Slice": _on_open_sizes("y = Slice(x, a, b, a, c)", a=fixed([-1]), b=fixed([-(2**63)]), c=fixed([-2])),
+    "Concat": _on_open_sizes("s = Sin(x) y = Concat<axis=2>(x, s, x)"),
+    "Reshape": _on_open_sizes("t = Transpose(x) y = Flatten<axis=2>(t)"),
+    "Pad": _on_open_sizes('y = Pad<mode="reflect">(x, p)', p=fixed([0, 1, 2, 1, 0, 1])),
+    "Tile": _on_open_sizes("y = Tile(x, s)", s=fixed([2, 1, 2])),
+    "CumSum": _on_open_sizes("y = CumSum<reverse=1>(x, a)", a=fixed(1)),
+    "MatMul": _on_open_sizes("t = Transpose<perm=[0,2,1]>(x) p = MatMul(x, t) y = Softmax(p)"),
+    "MaxPool": _on_open_sizes("y = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x)"),
+    "AveragePool": _on_open_sizes('y = AveragePool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)'),
+    "Conv": _on_open_sizes('y = Conv<strides=[2], auto_pad="SAME_LOWER">(x, w)', w=(2, 3, 2)),
+    "ReduceMax": _on_open_sizes("y = ReduceMax(x, a)", a=fixed([0, 2])),
+}

@@ -10,7 +10,8 @@ from libnodes import derivatives, primitives
 from tests.models import parse
 from tests.training import cases
 
-FAMILIES = {name.lower(): getattr(cases, name) for name in ("ELEMENTWISE", "MOVES", "LAYERS", "RECURRENT")}
+FAMILIES = {name.lower(): getattr(cases, name) for name in ("ELEMENTWISE", "MOVES", "LAYERS", "RECURRENT", "OPEN")}
+INPUTS = {"given": np.zeros((2, 3, 5))}
 
 
 def prefixed(graph, prefix):
@@ -18,7 +19,7 @@ def prefixed(graph, prefix):
         part.name = prefix + part.name
     for node in graph.node:
         for names in (node.input, node.output):
-            names[:] = [name and prefix + name for name in names]
+            names[:] = [name if name in ("", *INPUTS) else prefix + name for name in names]
         for attribute in node.attribute:
             prefixed(attribute.g, prefix)
     return graph
@@ -41,7 +42,7 @@ def differentiated(family, device):
     rng = np.random.default_rng(0)
     graphs = {name: scored(f"c{n}_", *case, rng) for n, (name, case) in enumerate(FAMILIES[family].items())}
     weights = {name: value for _, own in graphs.values() for name, value in own.items()}
-    model = parse("() => (double total) {}", 24)
+    model = parse("(double[A, B, C] given) => (double total) {}", 24)
     for graph, _ in graphs.values():
         model.graph.node.extend(graph.node)
         model.graph.initializer.extend(graph.initializer)
@@ -49,7 +50,7 @@ def differentiated(family, device):
     model.graph.node.append(helper.make_node("Sum", [output.name for output in model.graph.output[1:]], ["total"]))
     options = {"loss": "total", "optimizer": shoal.SGD(lr=1), "trainable": list(weights), "devices": device}
     with shoal.Trainer(model, **options) as trainer:
-        trainer.step({})
+        trainer.step(INPUTS)
         gradients = {name: weights[name] - value for name, value in trainer.weights().items() if name in weights}
 
     kept = [tensor for tensor in model.graph.initializer if tensor.name not in weights]
@@ -71,7 +72,9 @@ def test_gradients_match_central_differences(family, device):
             for at in np.ndindex(value.shape):
                 step = np.zeros(value.shape)
                 step[at] = 1e-6
-                ends = [forward.run(weights | {name: value + way})[graph.output[0].name] for way in (step, -step)]
+                ends = [
+                    forward.run(INPUTS | weights | {name: value + way})[graph.output[0].name] for way in (step, -step)
+                ]
                 expected[at] = (ends[0] - ends[1]) / 2e-6
             assert np.any(expected), f"{case} does not test {name}"
             if not np.allclose(gradients[name], expected, rtol=1e-6, atol=1e-8):
