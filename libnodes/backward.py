@@ -11,8 +11,8 @@ from libnodes.derivatives import Reversal, Term
 from libnodes.expression import Expr, cast, index
 from libnodes.routine import START, Routine
 from libnodes.sizes import Size
-from libnodes.space import RESULT, Operand, Operands
-from libnodes.transposition import over_result, places, solved
+from libnodes.space import RESULT, Operand, Operands, places
+from libnodes.transposition import over_result, solved
 
 
 class Backward:

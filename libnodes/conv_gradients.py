@@ -13,8 +13,8 @@ from libnodes.environments import CuDNN, OneDNN
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, Axis, Operands
-from libnodes.transposition import over_result, places, solved
+from libnodes.space import RESULT, Axis, Operands, places
+from libnodes.transposition import over_result, solved
 from libnodes.vendor import VendorExpansion
 from libnodes.window import Windowed
 

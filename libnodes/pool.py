@@ -126,8 +126,7 @@ class Pool(Windowed):
         kernel, at, inside = self.window(operands)
         element, count = operands["_x"][(*output_axes(2), *at)], sizes.product(kernel.values())
         kind = "uint8" if sizes.is_static(count) and count < 256 else "int64"
-        steps = sizes.dense_strides(list(kernel.values()))
-        number = expression.cast(expression.index(sum(k * step for k, step in zip(kernel, steps, strict=True))), kind)
+        number = expression.cast(expression.index(sizes.position(list(kernel.values()), kernel)), kind)
         largest = s.compute(dy.shape, lambda *_: self.define(operands))  # the result may be stored rounded
         is_maximum = expression.select(inside, expression.equal(element, s.whole(largest)), False)
         first = s.compute(

@@ -75,10 +75,9 @@ class ExpandRoutinePure(ExpandTransformation):
             state.add_edge(start.src, start.src_conn, first, "_x", copy.deepcopy(start.data))
             state.add_edge(first, RESULT, started, None, copy.deepcopy(result.data))
             state.add_nedge(started, entries[0], Memlet())
+            # Until all inputs are there, others may use the result's memory.
             for source in dict.fromkeys(edge.src for edge in edges.values() if edge.src is not start.src):
-                state.add_nedge(
-                    source, first, Memlet()
-                )  # until all inputs are there, others may use the result's memory
+                state.add_nedge(source, first, Memlet())
         for edge in state.all_edges(node):
             if edge.data.is_empty():
                 state.add_nedge(*((edge.src, first) if edge.dst is node else (exits[-1], edge.dst)), Memlet())
@@ -144,17 +143,13 @@ def _at(x: Operand, position: Expr) -> Expr:
     return x[tuple(position // step % extent for step, extent in zip(steps, x.shape, strict=True))]
 
 
-def _position(x: Operand, at: Sequence[Size]) -> Expr:
-    return index(sum(i * step for i, step in zip(at, sizes.dense_strides(x.shape), strict=True)))
-
-
 def _running_sum_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
     """The running sum from the other end."""
     _, length, inner = node.extents
 
     def flipped(x: Operand) -> Operand:
         def element(*at: Size) -> Expr:
-            position = _position(x, at)
+            position = index(sizes.position(x.shape, at))
             return _at(x, position + (length - 1 - 2 * (position // inner % length)) * inner)
 
         return s.compute(x.shape, element, x.dtype)
@@ -166,7 +161,7 @@ def _scatter_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backwa
     offsets = operands["_offsets"]
     found = {START: s.whole(dy), "_updates": _at(dy, s.whole(offsets))}
     if node.fold == "none":  # only the last value that an element was given counts
-        numbers = s.compute(offsets.shape, lambda *at: _position(offsets, at))
+        numbers = s.compute(offsets.shape, lambda *at: index(sizes.position(offsets.shape, at)))
         inputs = {START: s.compute(dy.shape, lambda *at: index(-1)), "_offsets": offsets, "_updates": numbers}
         last = s.add(copy.deepcopy(node), inputs, dy.shape, "int64")
         found[START] = select(s.whole(last) < 0, found[START], 0)

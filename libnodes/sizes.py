@@ -114,6 +114,11 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     return tuple(strides)
 
 
+def position(shape: Sequence[Size], at: Iterable[Any]) -> Any:
+    """The row-major number of the element ``at``, whose indices are sizes or expressions."""
+    return sum(i * step for i, step in zip(at, dense_strides(shape), strict=True))
+
+
 def memory_order(strides: Sequence[Size]) -> list[int]:
     """The dimensions from the largest stride to the smallest, taking every symbol to be large."""
     large = dict.fromkeys(names(*strides), 1 << 12)
@@ -153,6 +158,11 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
         a, b = (evaluate(part, values) for part in sympy.fraction(sympy.together(size.args[0])))
         return _FUNCTIONS["int_floor" if isinstance(size, sympy.floor) else "int_ceil"](a, b)
     return functools.reduce(_FUNCTIONS[type(size).__name__], (evaluate(arg, values) for arg in size.args))
+
+
+def guess(size: Size, typical: int) -> int:
+    """The value of ``size`` if each symbol in it is ``typical``."""
+    return int(evaluate(size, dict.fromkeys(names(size), typical)))
 
 
 _CPP_FUNCTIONS = {"Max": "max", "Min": "min", "Mod": "floor_mod", "int_floor": "floor_div"}

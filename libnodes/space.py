@@ -1,7 +1,7 @@
 """Operands and iteration spaces: what passes may know about any operator."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from libnodes import expression, sizes
@@ -15,6 +15,11 @@ RESULT = "_y"
 def output_axes(rank: int) -> list[Size]:
     """The axes that run over the dimensions of a result."""
     return [sizes.symbol(f"_i{dim}") for dim in range(rank)]
+
+
+def places(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The index of the element that a formula for an array of ``shape`` gives."""
+    return tuple(0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True))
 
 
 def reduction_axes(count: int, first: int = 0) -> list[Size]:

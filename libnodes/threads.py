@@ -112,18 +112,15 @@ def _lane_count(formula: Expr, target: Expr, loops: dict[Size, Size], operands: 
 
 
 def _team_size(formula: Expr, threads: Size, operands: Operands) -> int:
-    def guess(size: Size, value: int) -> int:
-        return int(sizes.evaluate(size, dict.fromkeys(sizes.names(size), value)))
-
     team = 1
     for node in _reductions(formula):
-        length = guess(sizes.product(node.value[2]), _TYPICAL_SIZE)
+        length = sizes.guess(sizes.product(node.value[2]), _TYPICAL_SIZE)
         axes = map(sizes.symbol, node.value[1])
         is_gapless = any(stride_along(load, axis, operands) == 1 for axis in axes for load in expression.loads(node))
         is_open = not sizes.is_static(*node.value[2])
-        if guess(threads, _TYPICAL_SIZE) * _WARP < _ENOUGH_THREADS and (length >= 4 * _LARGEST_BLOCK or is_open):
-            team = _LARGEST_BLOCK if guess(threads, _TYPICAL_SIZE) <= _WARP else max(team, GPU_BLOCK)
-        elif length >= _WARP if is_gapless else length >= 4 * _WARP and guess(threads, 1) < _ENOUGH_THREADS:
+        if sizes.guess(threads, _TYPICAL_SIZE) * _WARP < _ENOUGH_THREADS and (length >= 4 * _LARGEST_BLOCK or is_open):
+            team = _LARGEST_BLOCK if sizes.guess(threads, _TYPICAL_SIZE) <= _WARP else max(team, GPU_BLOCK)
+        elif length >= _WARP if is_gapless else length >= 4 * _WARP and sizes.guess(threads, 1) < _ENOUGH_THREADS:
             team = max(team, _WARP)
     return team
 

@@ -10,15 +10,10 @@ from libnodes import expression, sizes
 from libnodes.derivatives import Term
 from libnodes.expression import Expr, equal, index
 from libnodes.sizes import Shape, Size
-from libnodes.space import is_axis, output_axes, reduction_axes
+from libnodes.space import output_axes, places, reduction_axes
 
 #: What an open size is taken to be when choosing the axis to solve for. Any choice gives the right result.
 _TYPICAL_SIZE = 64
-
-
-def places(shape: Shape) -> tuple[Size, ...]:
-    """The index of the element that a formula for an array of ``shape`` gives."""
-    return tuple(0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True))
 
 
 def over_result(term: Term, shape: Shape, new_axis: Callable[[], Size]) -> Term:
@@ -50,7 +45,7 @@ def solved(term: Term, shape: Shape, new_axis: Callable[[], Size]) -> Term | Non
 
 
 def _bound_axes(part: Expr) -> set[str]:
-    return {name for node in expression.walk(part) if node.op == "reduce" for name in node.value[1] if is_axis(name)}
+    return {name for node in expression.walk(part) if node.op == "reduce" for name in node.value[1]}
 
 
 def _solve(term: Term, dim: int, target: Size, extent: Size, new_axis: Callable[[], Size]) -> Term | None:
@@ -64,7 +59,7 @@ def _solve(term: Term, dim: int, target: Size, extent: Size, new_axis: Callable[
     value, axes = sizes.substitute(position.value, {str(axis): axis for axis in free}), dict(term.axes)
     steps = {axis: step for axis in free if (step := _step(value, axis))}
     if steps:
-        axis = max(steps, key=lambda a: sizes.evaluate(axes[a], dict.fromkeys(sizes.names(axes[a]), _TYPICAL_SIZE)))
+        axis = max(steps, key=lambda a: sizes.guess(axes[a], _TYPICAL_SIZE))
         distance = sympy.expand((target - value + steps[axis] * axis) * sympy.sign(steps[axis]))
         solution = sizes.floor_div(distance, abs(steps[axis]))
         guard = equal(index(solution) * abs(steps[axis]), distance)

@@ -12,7 +12,7 @@ from libnodes import Compute, Operator, Reshape, dtypes, expression, sizes
 from libnodes.errors import InputError
 from libnodes.expression import Expr, call, equal, index
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, Operand, output_axes, reduction_axes
+from libnodes.space import RESULT, Operand, output_axes, places, reduction_axes
 from sdfg_frontend import folding
 from sdfg_frontend.model import Requirement
 from sdfg_frontend.tensor import Tensor
@@ -69,7 +69,7 @@ class Builder(Writer):
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Tensor:
         """The tensor whose element at each index is ``element(*index)``. Halves must be asked for with ``dtype``."""
-        body = element(*(index(0 if n == 1 else axis) for n, axis in zip(shape, output_axes(len(shape)), strict=True)))
+        body = element(*map(index, places(shape)))
         dtype = dtype or body.dtype
         key = (body, tuple(shape), dtype)
         if key not in self.computed:

@@ -58,8 +58,7 @@ class Tensor:
         if not all(i.is_constant for i in at):
             if self.elements is None or not self.is_known:
                 return expression.load(self.array, at, self.dtype)
-            steps = sizes.dense_strides(self.shape)
-            return pick(self.elements, sum((i * step for i, step in zip(at, steps, strict=True)), expression.index(0)))
+            return pick(self.elements, sizes.position(self.shape, at))
         place = tuple(i.value for i in at)
         if not all(0 <= i < extent for i, extent in zip(place, self.shape, strict=True)):  # nor is this one
             return expression.literal(0, self.dtype)

@@ -17,7 +17,7 @@ from libnodes.settings import dace_settings
 from sdfg_frontend import Model, import_onnx, loading, registry
 from shoal import _compiled_model, _identity, _weights
 from shoal._build import build
-from shoal._pipeline import default_passes
+from shoal._pipeline import apply_passes, default_passes
 from shoal._progress import Report
 
 
@@ -78,9 +78,7 @@ class ModelBuilder:
                 model = import_onnx(self.source, shapes=self.shapes, values=values, override=overridden)
             _weights.check(model.sdfg, model.weights)
             passes = default_passes(model.weights, self.gpu_architecture is not None, self.precision)
-            for step in passes if self.passes is None else self.passes(passes):
-                report(f"Transforming: {type(step).__name__}")
-                step.apply_pass(model.sdfg, {})
+            apply_passes(passes if self.passes is None else self.passes(passes), model.sdfg, report)
         return model
 
 

@@ -18,7 +18,7 @@ from sdfg_frontend import Model
 from sdfg_frontend.annotations import device_annotations
 from shoal._devices import Device
 from shoal._model_builder import ModelBuilder
-from shoal._pipeline import default_passes
+from shoal._pipeline import apply_passes, default_passes
 from shoal._progress import Report
 from shoal._ranks import environment
 from transforms.multidevice.schedule import multidevice_maps
@@ -61,9 +61,7 @@ class Parallel:
         model = dataclasses.replace(builder, passes=lambda _: [])._transformed(values or {}, overridden, report)
         with dace_settings(builder.gpu_architecture):
             annotations = self._read_annotations(builder, model, ranks) if self.parallel == "annotated" else None
-            for step in halves(builder, model, machine.on_gpu)[0]:
-                report(f"Transforming: {type(step).__name__}")
-                step.apply_pass(model.sdfg, {})
+            apply_passes(halves(builder, model, machine.on_gpu)[0], model.sdfg, report)
             if multidevice_maps(model.sdfg):
                 if self != Parallel():
                     raise InputError(

@@ -1,11 +1,13 @@
 """The default pipeline."""
 
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 
+import dace
 import numpy as np
 from dace.transformation.pass_pipeline import Pass
 
 import transforms
+from shoal._progress import Report
 
 
 def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, precision: str | None) -> list[Pass]:
@@ -23,6 +25,13 @@ def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, preci
         transforms.FoldConstants(weights),
         transforms.FuseElementwise(),
         transforms.LowerMultidevice(),
+        *placing_passes(on_gpu),
+    ]
+
+
+def placing_passes(on_gpu: bool) -> list[Pass]:
+    """The passes that ready a rank's program for its device."""
+    return [
         transforms.MakeViews(),
         *([transforms.Offload()] if on_gpu else []),
         transforms.ExpandStages(),
@@ -30,3 +39,9 @@ def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, preci
         transforms.Sequence(),
         transforms.PlanMemory(),
     ]
+
+
+def apply_passes(passes: Iterable[Pass], sdfg: dace.SDFG, report: Report) -> None:
+    for step in passes:
+        report(f"Transforming: {type(step).__name__}")
+        step.apply_pass(sdfg, {})

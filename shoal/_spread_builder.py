@@ -20,6 +20,7 @@ from shoal._build import link_or_copy
 from shoal._devices import Device
 from shoal._model_builder import ModelBuilder, _digest, _model_digest
 from shoal._parallel import Parallel, halves, hardware_of
+from shoal._pipeline import apply_passes
 from shoal._progress import Report
 from shoal._ranks.job import Build, Job, build_job, transport_of
 from transforms import LowerMultidevice, Shard
@@ -58,9 +59,9 @@ class SpreadBuilder:
             raise InputError("Some of this model's sizes depend on its data, which ranks cannot share. Use one device.")
 
         def place(sdfg: dace.SDFG, on_gpu: bool) -> None:
-            for step in halves(self.single, dataclasses.replace(model, weights=dict(model.weights)), on_gpu)[1]:
-                report(f"Transforming: {type(step).__name__}")
-                step.apply_pass(sdfg, {})
+            apply_passes(
+                halves(self.single, dataclasses.replace(model, weights=dict(model.weights)), on_gpu)[1], sdfg, report
+            )
 
         with dace_settings():
             if plan is not None:

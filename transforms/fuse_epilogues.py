@@ -6,7 +6,7 @@ from libnodes import Compute, dtypes, expression, sizes
 from libnodes.contraction import Contraction
 from libnodes.expression import Expr
 from libnodes.primitives import ACTIVATIONS
-from libnodes.space import RESULT, output_axes
+from libnodes.space import RESULT, places
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
 
@@ -28,9 +28,7 @@ class FuseEpilogues(GraphPass):
 
 def element_of(graph: Graph, access: Access) -> Expr:
     """The load with which an elementwise operator of the same shape reads ``access``."""
-    shape = graph.shape(access)
-    at = (0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True))
-    return expression.load(access.data, at, graph.dtype(access))
+    return expression.load(access.data, places(graph.shape(access)), graph.dtype(access))
 
 
 def _fuse_next(graph: Graph, node: Contraction) -> bool:

@@ -7,7 +7,7 @@ import ml_dtypes
 from libnodes import Compute, Operator, Reshape, dtypes, expression, sizes
 from libnodes.expression import Expr
 from libnodes.sizes import Size
-from libnodes.space import output_axes
+from libnodes.space import output_axes, places
 from transforms.graph import Access, Graph
 
 
@@ -20,7 +20,7 @@ class Reader:
 
     def axes(self, access: Access) -> list[Size]:
         shape = self.graph.shape(access)
-        return [0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True)]
+        return list(places(shape))
 
     def element(self, access: Access, at: Sequence[Size] | None = None) -> Expr:
         self.arrays[access.data] = access

@@ -138,6 +138,10 @@ def _chain(state: dace.SDFGState) -> list[set[str]] | None:
     return [set(touched(first)) for first in firsts]
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def place(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     """Offsets for buffers given as (bytes, first step, last step), and the size of the arena that holds them.
 
@@ -149,7 +153,7 @@ def place(buffers: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
     held: list[list[tuple[int, int]]] = [[] for _ in starts]
     for n in sorted(range(len(buffers)), key=lambda n: (-buffers[n][0], buffers[n][1])):
         size, first, last = buffers[n]
-        size = sizes.ceil_div(size, ALIGNMENT) * ALIGNMENT
+        size = aligned(size)
         during = held[bisect.bisect_left(starts, first) : bisect.bisect_right(starts, last)]
         offset = 0
         for start, end in sorted(set().union(*during)):

@@ -39,10 +39,9 @@ def _uniforms(g: Builder, shape: Sequence[Size], seed: float | None) -> Callable
         state = _mixed(g.seed.item(), zlib.crc32(g.label("stream").encode()))
     for step in g.steps:
         state = _mixed(state, step)
-    steps = sizes.dense_strides(shape)
 
     def draw(at: Sequence[Expr]) -> Expr:
-        bits = _mixed(state, sum((i * step for i, step in zip(at, steps, strict=True)), index(0)))
+        bits = _mixed(state, sizes.position(shape, at))
         return cast(call("shift_right", bits, 11), "float64") * 2.0**-53
 
     return draw

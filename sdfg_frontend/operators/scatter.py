@@ -34,10 +34,6 @@ def scattered(g: Builder, x: Tensor, offsets: Tensor, updates: Tensor, reduction
     return g.add(node, {START: x, "_offsets": offsets, "_updates": updates}, x.shape, x.dtype)
 
 
-def _offset(x: Tensor, at: Sequence[Expr]) -> Expr:
-    return sum((i * step for i, step in zip(at, sizes.dense_strides(x.shape), strict=True)), index(0))
-
-
 @lowering("Scatter", since=9)
 @lowering("ScatterElements", since=11)
 def scatter_elements(
@@ -49,7 +45,7 @@ def scatter_elements(
 
     def offset(*at: Expr) -> Expr:
         position, is_valid = from_front(indices[at], x.shape[dim])
-        return g.check(is_valid, _offset(x, replaced(at, dim, position)), out_of_range(x, dim))
+        return g.check(is_valid, sizes.position(x.shape, replaced(at, dim, position)), out_of_range(x, dim))
 
     order = [*range(dim), *range(dim + 1, x.rank), dim]
     return scattered(g, x, g.transpose(g.compute(indices.shape, offset), order), g.transpose(updates, order), reduction)
@@ -65,7 +61,7 @@ def scatter_nd(g: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
 
     def offset(i: Expr, n: Expr) -> Expr:
         found = [from_front(rows[n, dim], x.shape[dim]) for dim in range(depth)]
-        value = _offset(x, [*(position for position, _ in found), *[index(0)] * (x.rank - depth)]) + i
+        value = sizes.position(x.shape, [*(position for position, _ in found), *[index(0)] * (x.rank - depth)]) + i
         for dim, (_, is_valid) in enumerate(found):
             value = g.check(is_valid, value, out_of_range(x, dim))
         return value

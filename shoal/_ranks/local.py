@@ -17,7 +17,7 @@ from shoal._ranks.job import Job
 from shoal._ranks.processes import Processes
 from shoal._ranks.segments import GpuSegment, HostSegment
 from shoal._ranks.watch import Status, Watch
-from transforms.plan_memory import ALIGNMENT
+from transforms.plan_memory import aligned
 
 
 class LocalRanks:
@@ -102,7 +102,7 @@ class LocalRanks:
         for name, layout in call.layouts.items():
             side = name in on_gpu
             places[name] = (ends[side], side)
-            ends[side] += -(-layout.size // ALIGNMENT) * ALIGNMENT
+            ends[side] += aligned(layout.size)
         host, gpu = self._host, self._gpu
         if host is None or host.bytes.size < ends[False]:
             host = HostSegment(ends[False])

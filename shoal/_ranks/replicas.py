@@ -15,7 +15,7 @@ from shoal._ranks.job import Job
 from shoal._ranks.local import LocalRanks
 from shoal._ranks.segments import GpuSegment, HostSegment
 from shoal._ranks.watch import Watch
-from transforms.plan_memory import ALIGNMENT
+from transforms.plan_memory import aligned
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,6 @@ class Slot:
     block: str
     offset: int
     layout: Layout
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class OwnReplica:

@@ -12,8 +12,9 @@ from sdfg_frontend.model import Port
 from shoal import _shapes
 from shoal._arrays import as_array, on_host
 from shoal._ranks.call import Layout, assign
-from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot, aligned
+from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot
 from shoal._training.step import Step
+from transforms.plan_memory import aligned
 from transforms.training.split_batch import FIRST, TOTAL
 from transforms.training.update import REPORT
 

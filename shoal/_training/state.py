@@ -7,8 +7,9 @@ import numpy as np
 from libnodes import dtypes
 from shoal._arrays import on_host
 from shoal._ranks.call import Layout, assign
-from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot, aligned
+from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot
 from shoal._training.step import Step
+from transforms.plan_memory import aligned
 from transforms.training.update import WEIGHTS
 
 #: For each vector, its parts by the name of their initializer.

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from sdfg_frontend.model import Port, Signature
 from sdfg_frontend.trainable import Trainable
 from shoal import _identity, _spread_builder
 from shoal._devices import Device
+from shoal._pipeline import apply_passes, placing_passes
 from shoal._progress import Report
 from shoal._ranks.job import Job, build_job
 from shoal._training.optimizers import SGD, Adam
@@ -100,7 +100,7 @@ class StepBuilder:
                 transforms.RecognizeNorms(),
                 transforms.RecognizeAttention(),
             )
-            _apply(recognizers, model.sdfg, report)
+            apply_passes(recognizers, model.sdfg, report)
             try:
                 batch = _split(loss) if is_spread else None
                 report("Adding the backward pass")
@@ -110,10 +110,7 @@ class StepBuilder:
             offsets = self._complete(loss, gradients, dtype, report)
 
         def place(sdfg: dace.SDFG, on_gpu: bool) -> None:
-            passes = [transforms.MakeViews(), *[transforms.Offload()] * on_gpu, transforms.ExpandStages()]
-            _apply(
-                [*passes, transforms.SelectExpansions(), transforms.Sequence(), transforms.PlanMemory()], sdfg, report
-            )
+            apply_passes(placing_passes(on_gpu), sdfg, report)
 
         job, model.sdfg = build_job(model.sdfg, Lowered(), self.devices, place, report)
         return (
@@ -124,24 +121,21 @@ class StepBuilder:
 
     def _gradients(self, loss: Loss, dtype: str, is_spread: bool) -> dict[str, str]:
         """The gradient of each weight that has one, in the order in which they become ready."""
-        sdfg, arrays = (
-            loss.model.sdfg,
-            {name: loss.arguments[name] for name in self.source.weights if name in loss.arguments},
-        )
+        sdfg = loss.model.sdfg
+        names = {loss.arguments[name]: name for name in self.source.weights if name in loss.arguments}
         uses = dict.fromkeys(name for step in steps_of(sdfg) for name in reads_of(*step))
         # Every rank holds the loss, but it counts once.
         seed = expression.equal(RANK, 0) if is_spread else expression.TRUE
-        found = differentiate(sdfg, loss.array, [name for name in uses if name in set(arrays.values())], dtype, seed)
+        found = differentiate(sdfg, loss.array, [name for name in uses if name in names], dtype, seed)
         if not found:
             raise InputError(
                 "The loss depends on no weight that is trained. Weights are the model's initializers of floats; "
                 "see `trainable` and `frozen`."
             )
-        for name, array in arrays.items():
+        for array, name in names.items():
             if array not in found:
                 loss.model.weights[array] = self.source.values[name].reshape(sdfg.arrays[array].shape)
                 set_constant(sdfg.arrays[array])
-        names = {array: name for name, array in arrays.items()}
         return {names[array]: found[array] for array in reversed(found)}
 
     def _complete(self, loss: Loss, gradients: dict[str, str], dtype: str, report: Report) -> dict[str, dict[str, int]]:
@@ -154,9 +148,7 @@ class StepBuilder:
 
         for vector, names in ((WEIGHTS, gradients), (STATISTICS, loss.updates)):
             if names:
-                offsets[vector] = vectors.offsets_of(
-                    {name: math.prod(self.source.values[name].shape) for name in names}
-                )
+                offsets[vector] = vectors.offsets_of({name: self.source.values[name].size for name in names})
                 add_vector(vector, vector)
                 vectors.read_from(sdfg, vector, {loss.arguments[name]: at for name, at in offsets[vector].items()})
         passes = [
@@ -170,7 +162,7 @@ class StepBuilder:
             *[NarrowActivations()] * (self.precision == "bf16"),
             SplitColumnSums(),
         ]
-        _apply(passes, sdfg, report)
+        apply_passes(passes, sdfg, report)
         if loss.updates:
             add_vector(f"next_{STATISTICS}", STATISTICS)
             vectors.write_to(sdfg, f"next_{STATISTICS}", {loss.updates[n]: at for n, at in offsets[STATISTICS].items()})
@@ -180,12 +172,6 @@ class StepBuilder:
         optimizer = self.optimizer
         add_update(sdfg, loss.array, optimizer._moments, optimizer._update, list(optimizer._settings(1.0, 1)))
         return offsets
-
-
-def _apply(passes: Sequence[Any], sdfg: dace.SDFG, report: Report) -> None:
-    for step in passes:
-        report(f"Transforming: {type(step).__name__}")
-        step.apply_pass(sdfg, {})
 
 
 def _split(loss: Loss) -> str:

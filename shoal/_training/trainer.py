@@ -23,7 +23,7 @@ from shoal._spread_builder import GRAPH
 from shoal._training.batches import Batches
 from shoal._training.checkpoint import Checkpoint
 from shoal._training.optimizers import SGD, Adam, checked
-from shoal._training.state import State
+from shoal._training.state import Contents, State
 from shoal._training.step import STATISTICS, StepBuilder
 from transforms.training.update import SETTINGS, WEIGHTS
 
@@ -176,14 +176,17 @@ class Trainer:
         :raises shoal.Error: If it is damaged, or is of another model or kind of optimizer. Nothing is then changed.
         """
         with self._lock:
-            state, found = self._parts()[0], [Checkpoint(0, 0, 0.0, {})]
+            state = self._parts()[0]
+            contents: Contents = {}  # the other ranks get the first one's
 
             def read() -> tuple[int, int, float]:
-                found[0] = Checkpoint.read(Path(path), state.shapes)
-                return found[0].steps, found[0].seed, found[0].lr
+                nonlocal contents
+                found = Checkpoint.read(Path(path), state.shapes)
+                contents = found.contents
+                return found.steps, found.seed, found.lr
 
             steps, seed, lr = self._on_first_rank(read)
-            state.write(found[0].contents, steps)
+            state.write(contents, steps)
             self._seed, self._lr = seed, lr
 
     def _on_first_rank(self, action: Callable[[], Any]) -> Any:

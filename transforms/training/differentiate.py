@@ -17,8 +17,7 @@ from libnodes.errors import NoGradientError
 from libnodes.expression import Expr, cast
 from libnodes.operator import Operator, extents_of
 from libnodes.sizes import Size
-from libnodes.space import RESULT, Operand, axes_in, output_axes
-from libnodes.transposition import places
+from libnodes.space import RESULT, Operand, axes_in, output_axes, places
 from transforms.training.loops import Counting, loops_around, record
 from transforms.training.program import Appender, Part, blocks_of, operand, reads_of, remove_unused, result_of, steps_of
 

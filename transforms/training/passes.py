@@ -18,7 +18,7 @@ _SHORTEST_SPLIT = 512
 
 
 def _guess(size: Size) -> int:
-    return int(sizes.evaluate(size, dict.fromkeys(sizes.names(size), _TYPICAL_SIZE)))
+    return sizes.guess(size, _TYPICAL_SIZE)
 
 
 @properties.make_properties

@@ -18,8 +18,7 @@ from libnodes.collectives import Collective
 from libnodes.errors import NodeRefusedError
 from libnodes.expression import Expr, index
 from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, output_axes
-from libnodes.transposition import places
+from libnodes.space import RESULT, output_axes, places
 from transforms.multidevice.schedule import RANK
 from transforms.training.program import operand, reads_of, result_of, steps_of
 

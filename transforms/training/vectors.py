@@ -7,7 +7,7 @@ import dace
 
 from libnodes import Compute, dataflow, dtypes, expression, sizes
 from libnodes.collectives.sums import FinishSums, StartSum
-from libnodes.transposition import places
+from libnodes.space import places
 from transforms.training.program import Appender, blocks_of, operand, restrict
 
 #: Vendors' kernels are at their fastest on arrays that start at a multiple of this many elements.
@@ -28,7 +28,7 @@ def read_from(sdfg: dace.SDFG, vector: str, offsets: Mapping[str, int]) -> None:
     source, accesses = state.add_access(vector), {access.data: access for access in state.data_nodes()}
     for name, offset in offsets.items():
         x, sdfg.arrays[name].transient = operand(sdfg, name), True
-        position = offset + sum(i * step for i, step in zip(places(x.shape), sizes.dense_strides(x.shape), strict=True))
+        position = offset + sizes.position(x.shape, places(x.shape))
         node = Compute(expression.cast(expression.load("_x", [position], whole.dtype), dtypes.widened(x.dtype)), name)
         dataflow.add_operator(state, node, {"_x": source}, accesses.get(name) or state.add_access(name))
 
