@@ -72,7 +72,7 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     for code in objects:
         code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
         if code.language == "cu":
-            code.code = _with_fewer_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
+            code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
     symbols = sdfg.used_symbols(all_symbols=False)
     arguments = sdfg.arglist(free_symbols=symbols)
@@ -98,13 +98,16 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     }
 
 
-def _with_fewer_headers(cuda: str) -> str:
-    """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them."""
+def _with_own_headers(cuda: str) -> str:
+    """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them.
+
+    Otherwise it adds the atomics that those lack.
+    """
     own = SOURCES / "shoal"
     others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
     included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
     if others or included != {"cuda_runtime.h", "dace/dace.h"}:
-        return cuda
+        return cuda.replace("<dace/dace.h>", f'<dace/dace.h>\n#include "{own / "atomics.cuh"}"', 1)
     return cuda.replace("<dace/dace.h>", f'"{own / "device.h"}"')
 
 

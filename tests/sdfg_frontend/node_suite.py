@@ -30,6 +30,8 @@ DISPUTED = {
     "test_dft_inverse(_opset19)?": "the suite expects a rounding error of 1.9e-7, to within 1e-7, in place of 0",
     "test_attention_4d_causal_fp16_expanded": "2 of 192 values are two float16 steps from what NumPy's rounding gave",
 }
+#: What onnx 1.24 corrected in the suite: these cases of earlier releases are left out.
+CORRECTED = ("test_maxunpool_export_with_output_shape",) * (tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24))
 #: These run, but their expected values are those of one particular generator.
 RANDOM = "test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
 
@@ -43,7 +45,8 @@ def cases():
     return [
         case
         for case in sorted(found, key=lambda case: case.name)
-        if all(
+        if case.name not in CORRECTED
+        and all(
             value.type.tensor_type.elem_type in codes for value in (*case.model.graph.input, *case.model.graph.output)
         )
     ]

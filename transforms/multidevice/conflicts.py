@@ -52,7 +52,7 @@ def resolve(wcr: str, dtype: dace.typeclass) -> Resolution | None:
         return None
     wide = {"c": dace.complex128, "u": dace.uint64}.get(dtype.as_numpy_dtype().kind)
     wide = wide or (dace.int64 if is_integer else dace.float64)
-    if is_integer and dtype.bytes < 8:  # a double holds these exactly, and DaCe has no custom GPU atomics on int64
+    if is_integer and dtype.bytes < 8:  # a double holds these exactly
         wide = dace.float64
     start = _UNTOUCHED.get(wide.as_numpy_dtype().kind, _UNTOUCHED["f"])
     return Resolution(None, wide, start, _with_start(wcr, dtype, wide, start), wcr)

@@ -1,0 +1,90 @@
+// Write-conflict resolutions that DaCe's reduction.h lacks on a GPU. Its product is not atomic there, so it loses
+// factors, and the others compile only for the types that CUDA has an instruction for.
+#pragma once
+
+#include <cstring>
+
+#include <dace/reduction.h>
+
+namespace shoal {
+
+// Replaces *target by resolve(*target, value), and gives what it replaced. A narrow element is swapped with its word.
+template <class T, class Resolve>
+DACE_HDFI T resolve_atomically(Resolve resolve, T* target, const T& value) {
+  T old;
+#ifdef __CUDA_ARCH__
+  using Word = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
+  const auto offset = reinterpret_cast<uintptr_t>(target) % sizeof(Word);
+  Word* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(target) - offset);
+  Word seen = *word, assumed;
+  do {
+    Word changed = assumed = seen;
+    memcpy(&old, reinterpret_cast<char*>(&assumed) + offset, sizeof(T));
+    const T resolved = resolve(old, value);
+    memcpy(reinterpret_cast<char*>(&changed) + offset, &resolved, sizeof(T));
+    seen = atomicCAS(word, assumed, changed);
+  } while (seen != assumed);
+#else
+#pragma omp critical
+  *target = resolve(old = *target, value);
+#endif
+  return old;
+}
+
+}  // namespace shoal
+
+namespace dace {
+
+#define SHOAL_FIXED(T, KIND, RESULT)                                            \
+  template <>                                                                   \
+  struct _wcr_fixed<ReductionType::KIND, T> {                                   \
+    static DACE_HDFI T reduce_atomic(T* target, const T& value) {               \
+      return shoal::resolve_atomically(_wcr_fixed(), target, value);            \
+    }                                                                           \
+    DACE_HDFI T operator()(const T& a, const T& b) const { return T(RESULT); }  \
+  };
+
+#define SHOAL_PRODUCT(T) SHOAL_FIXED(T, Product, a * b)
+
+#define SHOAL_NUMBER(T)                                                         \
+  SHOAL_PRODUCT(T)                                                              \
+  SHOAL_FIXED(T, Min, b < a ? b : a)                                            \
+  SHOAL_FIXED(T, Max, b > a ? b : a)                                            \
+  template <>                                                                   \
+  struct wcr_custom<T> {                                                        \
+    template <class Resolve>                                                    \
+    static DACE_HDFI T reduce_atomic(Resolve f, T* target, const T& value) {    \
+      return shoal::resolve_atomically(f, target, value);                       \
+    }                                                                           \
+    template <class Resolve>                                                    \
+    static DACE_HDFI T reduce(Resolve f, T* target, const T& value) {           \
+      const T old = *target;                                                    \
+      *target = f(old, value);                                                  \
+      return old;                                                               \
+    }                                                                           \
+  };
+
+#define SHOAL_INTEGER(T)                                                        \
+  SHOAL_NUMBER(T)                                                               \
+  SHOAL_FIXED(T, Bitwise_And, a & b)                                            \
+  SHOAL_FIXED(T, Bitwise_Or, a | b)                                             \
+  SHOAL_FIXED(T, Bitwise_Xor, a ^ b)                                            \
+  SHOAL_FIXED(T, Logical_And, a && b)                                           \
+  SHOAL_FIXED(T, Logical_Or, a || b)                                            \
+  SHOAL_FIXED(T, Logical_Xor, a != b)
+
+#define SHOAL_NARROW_INTEGER(T) SHOAL_INTEGER(T) SHOAL_FIXED(T, Sum, a + b)
+
+SHOAL_PRODUCT(int32) SHOAL_PRODUCT(uint32) SHOAL_PRODUCT(float32) SHOAL_PRODUCT(float64)
+SHOAL_NUMBER(float16) SHOAL_NUMBER(bfloat16)
+SHOAL_INTEGER(int64) SHOAL_INTEGER(uint64)
+SHOAL_NARROW_INTEGER(int16) SHOAL_NARROW_INTEGER(uint16) SHOAL_NARROW_INTEGER(int8) SHOAL_NARROW_INTEGER(uint8)
+SHOAL_NARROW_INTEGER(bool_)
+
+#undef SHOAL_FIXED
+#undef SHOAL_PRODUCT
+#undef SHOAL_NUMBER
+#undef SHOAL_INTEGER
+#undef SHOAL_NARROW_INTEGER
+
+}  // namespace dace
