@@ -69,7 +69,12 @@ class Runner:
         instance.set_addresses(addresses)
         if values:
             instance.set_values(values)
-        self.device.launch(instance, (*addresses.values(), *map(repr, values.values() if values else ())))
+        self._latest = instance, (*addresses.values(), *map(repr, values.values() if values else ()))
+        self.repeat()
+
+    def repeat(self) -> None:
+        """Runs again, with the arguments of the latest :meth:`run`."""
+        self.device.launch(*self._latest)
         self.raise_fault()
 
     def raise_fault(self) -> None:

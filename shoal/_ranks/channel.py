@@ -4,17 +4,14 @@ import array
 import json
 import os
 import secrets
-import select
 import socket
 import struct
-import time
 from collections.abc import Sequence
 from typing import Any
 
-#: A call and its success are raw bytes, since they are all that travels in the common case.
-#: These are the first byte of raw bytes and of a message in a file. Any other message is a JSON object.
-BYTES, _IN_FILE = b"#", b"@"
-LARGEST = 1 << 15
+#: Stands for a message that travels in a file. Any other message is a JSON object.
+_IN_FILE = b"@"
+_LARGEST = 1 << 15
 _ROOM_FOR_FILES = socket.CMSG_SPACE(16)
 
 
@@ -47,7 +44,7 @@ def peer_process(connection: socket.socket) -> int | None:
 def send(connection: socket.socket, message: dict[str, Any], files: Sequence[int] = ()) -> None:
     """Sends JSON, and copies of the descriptors in ``files``. A long message travels in a file of its own."""
     text = json.dumps(message).encode()
-    if len(text) <= LARGEST:
+    if len(text) <= _LARGEST:
         return _send_with(connection, text, files)
     with open(os.memfd_create("shoal-message"), "wb") as file:
         file.write(text)
@@ -60,22 +57,12 @@ def _send_with(connection: socket.socket, text: bytes, files: Sequence[int]) -> 
     connection.sendmsg([text], rights, socket.MSG_NOSIGNAL)
 
 
-def receive(connection: socket.socket, spin: float = 0.0) -> tuple[Any, list[int]]:
-    """Bytes, a message, or None if the other end has gone; and the descriptors that came along.
-
-    It looks for ``spin`` seconds before it sleeps, since waking up takes longer than a small call does.
-    """
-    if spin:
-        poll, deadline = select.poll(), time.perf_counter() + spin
-        poll.register(connection, select.POLLIN)
-        while not poll.poll(0) and time.perf_counter() < deadline:
-            pass
+def receive(connection: socket.socket) -> tuple[Any, list[int]]:
+    """A message, or None if the other end has gone; and the descriptors that came along."""
     try:
-        text, extras, _, _ = connection.recvmsg(LARGEST, _ROOM_FOR_FILES)
+        text, extras, _, _ = connection.recvmsg(_LARGEST, _ROOM_FOR_FILES)
     except ConnectionError:
         return None, []
-    if text[:1] == BYTES:
-        return text[1:], []
     files = [file for _, _, data in extras for file in array.array("i", data)]
     if text == _IN_FILE:
         with open(files.pop(), "rb") as file:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from libnodes import dtypes
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 from shoal._arrays import gpu_of
@@ -17,7 +18,7 @@ from shoal._ranks.job import Job
 from shoal._ranks.processes import Processes
 from shoal._ranks.segments import GpuSegment, HostSegment
 from shoal._ranks.watch import Status, Watch
-from transforms.plan_memory import aligned
+from transforms.plan_memory import ALIGNMENT, aligned
 
 
 class LocalRanks:
@@ -42,6 +43,7 @@ class LocalRanks:
         self._forget_memory()
         board = HostSegment(ctypes.sizeof(Status) * count)
         self._statuses = list((Status * count).from_buffer(board.bytes.data))
+        self._watch = Watch(self._statuses, self._timeout)
         names, shares = list(map(str, devices)), environment.share_cores(devices)
         self.processes = Processes(names, None if self._all_gpus else mpi.require(), environment.of_local_ranks(count))
         threads = environment.threads(sum(not device.is_gpu for device in devices), len(os.sched_getaffinity(0)))
@@ -49,13 +51,7 @@ class LocalRanks:
         def load(rank: int) -> dict[str, Any]:
             variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
             variables |= environment.for_nccl(rank, devices) if self._all_gpus else {}
-            own: dict[str, Any] = {
-                "index": rank,
-                "gpu": devices[rank].gpu,
-                "cores": shares[rank],
-                "variables": variables,
-            }
-            own["has_spare_cores"] = count < len(os.sched_getaffinity(0))
+            own = {"gpu": devices[rank].gpu, "cores": shares[rank], "variables": variables}
             return {"do": "load", "job": self._job.to_json(), "name_group": self._all_gpus and rank == 0, **own}
 
         unique_id = self.processes.ask(list(map(load, range(count))), [board.file])[0]["unique_id"]
@@ -67,6 +63,7 @@ class LocalRanks:
         self._arranged: tuple[Call, list[str]] | None = None
         self._loads: list[tuple[str, Any]] = []
         self._stores: list[tuple[str, Any]] = []
+        self._scalars: list[tuple[str, np.ndarray]] = []
 
     @property
     def bytes_sent(self) -> list[int]:
@@ -87,8 +84,9 @@ class LocalRanks:
                 self._arrange(call, on_gpu)
             for name, view in self._loads:
                 assign(view, arrays[name])
-            scalars = b"".join([values[name].tobytes() for name in call.scalars])
-            self.processes.run(scalars, Watch(self._statuses, self._timeout).stuck)
+            for name, view in self._scalars:
+                view[0] = values[name]
+            self.processes.run(self._watch.stuck)
             for name, view in self._stores:
                 assign(arrays[name], view)
         except BaseException:
@@ -103,12 +101,14 @@ class LocalRanks:
             side = name in on_gpu
             places[name] = (ends[side], side)
             ends[side] += aligned(layout.size)
+        scalars = {name: (ends[False] + n * ALIGNMENT, dtype) for n, (name, dtype) in enumerate(call.scalars.items())}
+        ends[False] += len(scalars) * ALIGNMENT
         host, gpu = self._host, self._gpu
         if host is None or host.bytes.size < ends[False]:
             host = HostSegment(ends[False])
         if on_gpu and self._hub is not None and (gpu is None or gpu.bytes.size < ends[True]):
             gpu = GpuSegment(ends[True], self._hub)
-        message: dict[str, Any] = {"do": "arrange", "symbols": call.symbols, "places": places, "scalars": call.scalars}
+        message: dict[str, Any] = {"do": "arrange", "symbols": call.symbols, "places": places, "scalars": scalars}
         message["handle"] = gpu.handle if gpu and gpu is not self._gpu else None
         self.processes.ask([message] * len(self._devices), [] if host is self._host else [host.file])
         self._host, self._gpu = host, gpu
@@ -117,6 +117,7 @@ class LocalRanks:
         views = [(name, call.layouts[name].on(memories[side], offset)) for name, (offset, side) in places.items()]
         self._loads = [(name, view) for name, view in views if call.layouts[name].is_read and view.size]
         self._stores = [(name, view) for name, view in views if call.layouts[name].is_written and view.size]
+        self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), host.bytes, at)) for n, (at, t) in scalars.items()]
         self._arranged = (call, on_gpu)
 
     def close(self) -> None:

@@ -1,12 +1,10 @@
 """Starts the processes of local ranks, talks to them, and sees to it that none outlives its launcher."""
 
 import contextlib
-import json
 import os
 import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -19,6 +17,8 @@ from typing import Any
 from libnodes.collectives.mpi import Mpi
 from libnodes.errors import InputError, MachineError
 from shoal._ranks import channel, watch
+from shoal._ranks.bell import SPIN, Bell
+from shoal._ranks.segments import HostSegment
 
 #: Seconds that ranks may take to start. Loading CUDA from a slow file system can take minutes.
 _START_TIMEOUT = 600.0
@@ -55,11 +55,14 @@ class Processes:
         self._poll = select.poll()
         for connection in self._channels:
             self._poll.register(connection, select.POLLIN)
-            connection.setsockopt(
-                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(watch.INTERVAL * 1e6))
-            )
         if self._control is None:
             threading.Thread(target=_note_first_gone, args=(self._rank_of, self._gone), daemon=True).start()
+
+        count = len(names)
+        memory, spin = HostSegment(Bell.size(count)), SPIN if count < len(os.sched_getaffinity(0)) else 0.0
+        self._bell = Bell(memory.bytes, count, spin)
+        self._bell.prepare()
+        self._tell([{"do": "listen", "index": n, "ranks": count, "spin": spin} for n in range(count)], [memory.file])
 
     @property
     def closed(self) -> bool:
@@ -118,56 +121,48 @@ class Processes:
 
     def ask(self, messages: Sequence[dict[str, Any]], files: Sequence[int] = ()) -> list[Any]:
         """Sends each rank its message, and gives the replies in the same order."""
-        deadline = time.monotonic() + _START_TIMEOUT
+        return self._tell(messages, files, self._bell)
 
-        def overdue() -> str | None:
-            return f"The ranks were not ready after {_START_TIMEOUT:g} s." if time.monotonic() > deadline else None
-
+    def _tell(self, messages: Sequence[dict[str, Any]], files: Sequence[int], bell: Bell | None = None) -> list[Any]:
+        deadline, replies = time.monotonic() + _START_TIMEOUT, dict[int, Any]()
         try:
+            if bell:
+                bell.ring(is_call=False)
             for rank, connection in enumerate(self._channels):
                 with contextlib.suppress(OSError):  # a rank that has gone is found below
                     channel.send(connection, messages[rank], files)
-            replies = self._collect({}, overdue)
+            while len(replies) < len(self._channels):
+                replies |= self._replies(watch.INTERVAL)
+                if time.monotonic() > deadline:
+                    raise MachineError(f"The ranks were not ready after {_START_TIMEOUT:g} s.")
         except BaseException:  # also Ctrl-C: ranks in the middle of a collective cannot be used again
             self.close()
             raise
         return [replies[rank] for rank in range(len(messages))]
 
-    def run(self, scalars: bytes, stuck: Callable[[], str | None]) -> None:
+    def run(self, stuck: Callable[[], str | None]) -> None:
         """Lets every rank run its program. ``stuck`` is asked now and then for a reason to give up."""
-        request, replies = channel.BYTES + scalars, {}
+        bell, running = self._bell, len(self._channels)
+        errors: dict[int, Any] = {}
         try:
-            for connection in self._channels:
-                try:  # noqa: SIM105 (this is the path of every call)
-                    connection.send(request, socket.MSG_NOSIGNAL)
-                except OSError:
-                    pass
-            # Short calls that succeed need no poll: each read gives up after one interval.
-            for rank, connection in enumerate(self._channels):
-                try:
-                    text = connection.recv(channel.LARGEST)
-                except OSError:
-                    break
-                if text != channel.BYTES:
-                    replies[rank] = self._checked(rank, json.loads(text) if text else None)
-                    break
-                replies[rank] = None
-            if len(replies) < len(self._channels):
-                self._collect(replies, stuck)
+            bell.ring(is_call=True)
+            while running:
+                has_answered = bell.await_answer(watch.INTERVAL)
+                running -= has_answered
+                if not has_answered or bell.flags.has_failed:
+                    errors |= self._replies(0)
+                if not has_answered and (reason := stuck()):
+                    raise MachineError(reason)
         except BaseException:
             self.close()
             raise
-        for reply in filter(None, replies.values()):
-            raise InputError(reply["error"])
+        if errors:
+            raise InputError(errors[min(errors)]["error"])
 
-    def _collect(self, replies: dict[int, Any], stuck: Callable[[], str | None]) -> dict[int, Any]:
-        while len(replies) < len(self._channels):
-            ready = self._poll.poll(watch.INTERVAL * 1000)
-            if not ready and (reason := stuck()):
-                raise MachineError(reason)
-            for rank in (self._rank_of[file] for file, _ in ready):
-                replies[rank] = self._checked(rank, channel.receive(self._channels[rank])[0])
-        return replies
+    def _replies(self, seconds: float) -> dict[int, Any]:
+        """Those that are there, or the first that come within ``seconds``. Raises if a rank has failed or gone."""
+        ranks = (self._rank_of[file] for file, _ in self._poll.poll(seconds * 1000))
+        return {rank: self._checked(rank, channel.receive(self._channels[rank])[0]) for rank in ranks}
 
     def _checked(self, rank: int, reply: Any) -> Any:
         if reply is None or (reply and not reply.get("finished", True)):

@@ -41,6 +41,7 @@ class Rank:
         self._weights: Any = None
         self._symbols: dict[str, int] = {}
         self._addresses: dict[str, int] = {}
+        self._has_run = False  # since the latest `bind`
         self._stream: Any = contextlib.nullcontext()
         self._runner = runner = Runner(Path(self.build.folder), device)
         self.memory = runner.device
@@ -83,7 +84,7 @@ class Rank:
         ``shared`` says that all ranks see the same memory there.
         """
         self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.job.builds)}
-        self._sizes = hash(tuple(symbols.values()))
+        self._sizes, self._has_run = hash(tuple(symbols.values())), False
         for name, size in self.job.lowered.derived.items():
             self._symbols[name] = int(sizes.evaluate(size, self._symbols))
         self._addresses = {name: address for name, (address, _) in places.items()}
@@ -92,16 +93,22 @@ class Rank:
 
     def run(self, values: Mapping[str, Any]) -> None:
         """Raises InputError only if the program ran to its end, so that the other ranks are not left waiting."""
+        if not self.device.is_gpu:
+            return self._run(values)
         with self.memory.current(), self._stream:
-            if not self._native:
-                return self._runner.run(self._symbols, self._addresses, values)
-            self._native.shoal_ranks_begin(self._context, self._sizes)
-            try:
-                self._runner.run(self._symbols, self._addresses, values)
-            except InputError:
-                _check(self._native.shoal_ranks_end())
-                raise
-            _check(self._native.shoal_ranks_end())
+            self._run(values)
+
+    def _run(self, values: Mapping[str, Any]) -> None:
+        native, is_repeat, self._has_run = self._native, self._has_run and not values, False
+        if native:
+            native.shoal_ranks_begin(self._context, self._sizes)
+        try:
+            self._runner.repeat() if is_repeat else self._runner.run(self._symbols, self._addresses, values)
+        except InputError:
+            _check(native and native.shoal_ranks_end())
+            raise
+        _check(native and native.shoal_ranks_end())
+        self._has_run = True
 
     def close(self) -> None:
         self._runner.close()

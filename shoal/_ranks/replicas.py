@@ -14,7 +14,6 @@ from shoal._ranks.in_process import InProcess
 from shoal._ranks.job import Job
 from shoal._ranks.local import LocalRanks
 from shoal._ranks.segments import GpuSegment, HostSegment
-from shoal._ranks.watch import Watch
 from transforms.plan_memory import aligned
 
 
@@ -105,7 +104,7 @@ class LocalReplicas(LocalRanks):
             self._mapped[block] = segments
         places = {name: (slot.block, slot.offset) for name, slot in slots.items()}
         self.processes.ask([{"do": "place", "symbols": symbols | mine, "places": places} for mine in own])
-        self.processes.run(b"", Watch(self._statuses, self._timeout).stuck)
+        self.processes.run(self._watch.stuck)
 
     def close(self) -> None:
         super().close()

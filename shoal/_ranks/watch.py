@@ -20,7 +20,7 @@ class Status(ctypes.Structure):
 
 
 class Watch:
-    """Watches the ranks in ``statuses``, the first of which is rank ``first``, for the length of one call."""
+    """Watches the ranks in ``statuses``, the first of which is rank ``first``."""
 
     def __init__(self, statuses: Sequence[Status], timeout: float, first: int = 0) -> None:
         self._statuses, self._timeout, self._first = statuses, timeout, first

@@ -17,31 +17,34 @@ from libnodes import dtypes
 from libnodes.errors import Error, InputError
 from shoal._devices import Device
 from shoal._ranks import channel, pmi
+from shoal._ranks.bell import Bell
 from shoal._ranks.job import Job
 from shoal._ranks.rank import Rank
 from shoal._ranks.segments import GpuMapping, map_file
 from shoal._ranks.watch import Status
 
-#: The seconds for which a rank awaits the next call before it sleeps.
-_SPIN = 2e-4
-#: In characters. It keeps the reply to a call within one message.
+#: In characters.
 _LONGEST_ERROR = 2500
 
 
 class _Worker:
     """Each public method answers the request of its name."""
 
-    spin = 0.0
+    bell: Bell | None = None
 
-    def load(self, files: list[int], job: dict, index: int, gpu: int | None, name_group: bool, **process: Any) -> dict:
+    def listen(self, files: list[int], index: int, ranks: int, spin: float) -> dict:
+        self.bell, self.index = Bell(map_file(files[0]), ranks, spin), index
+        return {}
+
+    def load(self, files: list[int], job: dict, gpu: int | None, name_group: bool, **process: Any) -> dict:
         os.environ.update(process["variables"])  # OpenMP reads them when the program is loaded
         os.sched_setaffinity(0, process["cores"])
-        self.spin = _SPIN if process["has_spare_cores"] else 0.0
-        status = Status.from_buffer(map_file(files[0]).data, index * ctypes.sizeof(Status))
-        self._rank = Rank(Job.from_json(job), index, Device(gpu), status)
+        status = Status.from_buffer(map_file(files[0]).data, self.index * ctypes.sizeof(Status))
+        self._rank = Rank(Job.from_json(job), self.index, Device(gpu), status)
         self._rank.release_packed_weights()
         self._gpu: GpuMapping | None = None
         self._blocks: dict[str, Any] = {}
+        self._scalars: dict[str, np.ndarray] = {}
         return {"unique_id": self._rank.unique_id().hex() if name_group else None}
 
     def connect(self, files: list[int], unique_id: str | None) -> dict:
@@ -59,7 +62,7 @@ class _Worker:
                 self._gpu = GpuMapping(handle)
         bases = (self._host.ctypes.data, self._gpu.address if self._gpu else 0)
         self._rank.bind(symbols, {name: (bases[side] + at, side) for name, (at, side) in places.items()}, shared=True)
-        self._scalars = np.dtype([(name, dtypes.to_numpy(dtype)) for name, dtype in scalars.items()])
+        self._scalars = {name: np.ndarray(1, dtypes.to_numpy(t), self._host, at) for name, (at, t) in scalars.items()}
         return {}
 
     def map(self, files: list[int], block: str, start: int = 0, handle: str | None = None) -> dict:
@@ -82,32 +85,37 @@ class _Worker:
         )
         return {}
 
-    def run(self, scalars: bytes) -> None:
-        if not scalars:
-            return self._rank.run({})
-        values = np.frombuffer(scalars, self._scalars)[0]
-        self._rank.run(dict(zip(self._scalars.names or (), values, strict=True)))
+    def run(self) -> None:
+        self._rank.run(self._scalars and {name: view[0] for name, view in self._scalars.items()})
 
 
 def _serve(connection: socket.socket) -> NoReturn:
     threading.Thread(target=_end_with_launcher, args=(connection,), daemon=True).start()
     worker = _Worker()
     with contextlib.suppress(ConnectionError):
-        while (request := channel.receive(connection, worker.spin))[0] is not None:
-            message, files = request
+        while True:
+            while worker.bell and worker.bell.await_request(worker.index):
+                try:
+                    worker.run()
+                except Exception as error:
+                    _report(connection, error, finished=isinstance(error, InputError))
+                    worker.bell.flags.has_failed = True
+                worker.bell.answer()
+            message, files = channel.receive(connection)
+            if message is None:
+                break
             try:
-                if isinstance(message, bytes):
-                    worker.run(message)
-                    connection.send(channel.BYTES, socket.MSG_NOSIGNAL)
-                else:
-                    channel.send(connection, getattr(worker, message.pop("do"))(files, **message))
+                channel.send(connection, getattr(worker, message.pop("do"))(files, **message))
             except Exception as error:
-                text = str(error) if isinstance(error, Error) else traceback.format_exc()
-                finished = isinstance(message, bytes) and isinstance(error, InputError)
-                channel.send(connection, {"error": text[-_LONGEST_ERROR:], "finished": finished})
+                _report(connection, error, finished=False)
             for file in files:
                 os.close(file)
     os._exit(0)
+
+
+def _report(connection: socket.socket, error: Exception, finished: bool) -> None:
+    text = str(error) if isinstance(error, Error) else traceback.format_exc()
+    channel.send(connection, {"error": text[-_LONGEST_ERROR:], "finished": finished})
 
 
 def _end_with_launcher(connection: socket.socket) -> None:
