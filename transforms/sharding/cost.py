@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from libnodes import dtypes, expression
+from libnodes import dtypes, expression, sizes
 from libnodes.space import RESULT
 from transforms.sharding.hardware import Hardware, Link
 from transforms.sharding.network import Network, Step
@@ -14,6 +14,8 @@ from transforms.sharding.plan import Load, Placement, Split
 
 #: For one dimension of the mesh: the dimension of an array that is split, in how many blocks. None if it is whole.
 _Share = tuple[int, int] | None
+#: Kernels split longer sums among their blocks.
+_LONGEST_CHAIN = 4096
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Estimate:
         self._network, self._hardware, self._mesh, self._micro = network, hardware, mesh, micro
         ranks = np.arange(mesh[0] * mesh[1])
         self._coordinates = np.divmod(ranks, mesh[1])
-        self._rates = np.array([[p.flops, p.half_flops, p.bandwidth, p.launch] for p in hardware.processors]).T
+        self._rates = np.array([[p.flops, p.half_flops, p.bandwidth, p.launch, p.term] for p in hardware.processors]).T
         self._flops, self._sent, self._waiting, self._busy = np.zeros((4, len(ranks)))
         #: The time that stages save by working on one step at once.
         self._overlap = 0.0
@@ -116,7 +118,13 @@ class Estimate:
         flops = network.flops(step) * work
         is_half = any(operand.dtype in dtypes.HALVES for operand in step.operands.values())
         time = np.maximum(flops / self._rates[int(is_half)], traffic * step.repeats / self._rates[2])
-        time += (work > 0) * self._rates[3] * self._micro * step.repeats
+        terms = network.flops(step) / max(
+            2 * step.repeats * network.value(sizes.product(step.operands[RESULT].shape)), 1
+        )
+        for split, fraction in zip(splits, fractions, strict=True):
+            terms = terms * (fraction if split and step.axis(split.axis).reduces else 1)
+        chain = np.minimum(terms, _LONGEST_CHAIN) * (work > 0) * self._rates[4] * self._micro * step.repeats
+        time = np.maximum(time, chain) + (work > 0) * self._rates[3] * self._micro * step.repeats
         is_view = step.formula.op == "load" and not any(expression.loads(index) for index in step.formula.args)
         self.times.append(time * (not is_view))
         self._flops += flops

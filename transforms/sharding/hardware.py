@@ -13,6 +13,8 @@ class Processor:
     half_flops: float
     bandwidth: float
     launch: float
+    #: The time of one term of a sum, which follow each other however few the sums are.
+    term: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Hardware:
         return cls(name, (cpu(threads),) * count, Link(5e-6, 3e9), Link(5e-6, 1.5e9), _per_node(count, nodes), False)
 
 
-H100 = Processor(flops=40e12, half_flops=520e12, bandwidth=2.4e12, launch=3e-6)
+H100 = Processor(flops=40e12, half_flops=520e12, bandwidth=2.4e12, launch=2.8e-6, term=1.8e-9)
 
 
 def cpu(threads: int) -> Processor:
