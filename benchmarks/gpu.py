@@ -21,6 +21,7 @@ import networks
 import torch
 import torch._inductor.config
 from timing import race
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
@@ -98,6 +99,8 @@ class Case:
         self.programs["shoal"], self.seconds["shoal"] = timed(self.compile)
         for peer in filter(PEERS.get, self.peers):
             self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
+        shapes = {"x": list(self.x.shape)}
+        self.plan = shoal.plan(self.path, devices=shoal.Hardware.h100(1), precision="fp16", shapes=shapes)
 
     def tune(self):
         tuning = sum(timed(program.run, {"x": self.x})[1] for program in self.programs.values())
@@ -123,6 +126,7 @@ class Case:
         ratio = min(timings[peer].median for peer in self.peers) / timings["shoal"].median
         rate = self.flops / timings["shoal"].median / 1e9
         lines = [f"{self.name}, batch {self.batch}: {ratio:.2f}x the fastest peer, {rate:.0f} TFLOP/s"]
+        lines.append(f"  {'predicted':13}{self.plan.predicted_seconds * 1e3:.3f} ms, for an H100")
         for key, call in calls.items():
             error = (torch.as_tensor(call()) - self.expected).norm() / self.expected.norm()
             lines.append(f"  {key:13}{timings[key]} ms, error {error:.1e}")
@@ -142,8 +146,18 @@ class Case:
             yield f"    {total:7.1f} us {count:3}x " + re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
 
 
+def taking_turns(function, turn):
+    def alone(*args, **kwargs):
+        with turn:
+            return function(*args, **kwargs)
+
+    return alone
+
+
 @torch.no_grad()
 def run_case(name, batch, options, barrier, turn):
+    # Inductor chooses kernels by timing them, and another case's timings would mislead it.
+    benchmarker.benchmark_gpu = taking_turns(benchmarker.benchmark_gpu, turn)
     torch.set_num_threads(2)
     torch.backends.cudnn.allow_tf32 = False
     torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 2
@@ -173,7 +187,7 @@ def main():
     options = parser.parse_args()
     cases, context = list(itertools.product(options.networks, options.batches)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = (options, manager.Barrier(len(cases)), manager.Lock())
+        shared = (options, manager.Barrier(len(cases)), manager.RLock())
         futures = [pool.submit(run_case, *case, *shared) for case in cases]
         if failures := [future.exception() for future in futures if future.exception()]:
             raise ExceptionGroup("some cases failed", failures)

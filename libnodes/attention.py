@@ -7,6 +7,7 @@ import dace.library
 from dace import properties
 
 from libnodes import dtypes, emit, expression, sizes
+from libnodes.attention_gradient import AttentionGradient, is_fusable
 from libnodes.backward import Backward
 from libnodes.environments import Fused, Rows
 from libnodes.expression import Expr, call, cast, equal, index, select
@@ -42,8 +43,7 @@ class ExpandAttentionFused(_InOnePass):
     def limit(cls, node: "Attention", operands: Operands) -> str | None:
         if re.search(r"\b[1-7]\d\b", dace.Config.get("compiler", "cuda", "cuda_arch")):
             return "it needs a GPU of compute capability 8.0 or higher"
-        depths = [operands[connector].shape[3] for connector in ("_q", "_v")]
-        if not all(sizes.is_static(depth) and depth % 8 == 0 and depth <= 128 for depth in depths):
+        if not is_fusable(operands["_q"].shape[3], operands["_v"].shape[3]):
             return "the size of a head is not a known multiple of 8 up to 128"
         if "_mask" in operands and operands["_mask"].dtype not in ("float32", operands[RESULT].dtype):
             return "its mask is of another kind of half"
@@ -139,6 +139,9 @@ class Attention(Staged):
     def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         """The weights are computed again, so that only one layer's are in memory at a time."""
         q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
+        is_alike = is_fusable(q.shape[3]) and q.shape[3] == v.shape[3]
+        if s.half and is_alike and q.dtype in ("float32", s.half) and "_mask" not in s.wanted:
+            return self._fused_gradient(operands, dy, s)
         queries, keys, weights, values = self._factors(operands, s)
         (b, h, row, column), (r,) = output_axes(4), reduction_axes(1)
 
@@ -163,6 +166,45 @@ class Attention(Staged):
         if "_v" in s.wanted:
             found |= s.through(v[b, _group(h, q, v), row, column], operands, product(transposed(weights, s), own))
         return found
+
+    def _fused_gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        q, (b, h, row, column) = operands["_q"], output_axes(4)
+        (batch, heads, queries, depth), keys = q.shape, operands["_k"].shape[2]
+        by_head = {c: operands[c][b, _group(h, q, operands[c]), row, column] for c in ("_k", "_v")}
+        inputs, slope = {"_q": q}, s.whole(dy)
+        for connector, element in by_head.items():
+            x, shape = operands[connector], [batch, heads, keys, depth]
+            inputs[connector] = (
+                x if sizes.same(x.shape[1], heads) else s.compute(shape, lambda *_, e=element: e, s.half)
+            )
+        if self.causal or "_mask" in operands:
+            inputs["_mask"], is_seen = self._shifted_mask(operands, s)
+            slope = select(is_seen, slope, 0)
+        inputs["_dy"] = s.compute(dy.shape, lambda *_: slope, s.half)
+        shape = [batch, heads, queries + 2 * keys, depth]
+        joined = s.add(AttentionGradient(self.scale, self.origin), inputs, shape, str(s.half))
+
+        found = {"_q": joined[b, h, row, column]} if "_q" in s.wanted else {}
+        for connector, first in (("_k", queries), ("_v", queries + keys)):
+            if connector in s.wanted:
+                part = s.compute(inputs[connector].shape, lambda *_, first=first: joined[b, h, first + row, column])
+                found |= s.through(by_head[connector], operands, part)
+        return found
+
+    def _shifted_mask(self, operands: Operands, s: Backward) -> tuple[Operand, Expr]:
+        """The mask, with the causal one, less the largest of each row; and whether a query sees any key.
+
+        Shifting changes no weight, and keeps the lowest float32 from swallowing the scores or overflowing.
+        """
+        leading = operands["_mask"].shape[:2] if "_mask" in operands else (1, 1)
+        rows, keys, (r,) = [*leading, operands["_q"].shape[2]], operands["_k"].shape[2], reduction_axes(1)
+
+        def added(*at: Size) -> Expr:
+            return self._score(operands, expression.literal(0, "float32"), at)
+
+        largest = s.compute(rows, lambda *at: expression.reduce("max", {r: keys}, added(*at, r)))
+        is_seen = s.whole(largest) > -math.inf
+        return s.compute([*rows, keys], lambda *at: select(is_seen, added(*at) - s.whole(largest), 0), s.half), is_seen
 
 
 def _group(head: Size, q: Operand, k: Operand) -> Size:

@@ -96,3 +96,8 @@ class Tuned(VendorEnvironment):
 @dace.library.environment
 class Fused(VendorEnvironment):
     library = SupportLibrary("fused", None, ("attention.cu", "layer_norm.cu", "fused.cpp", *_ON_GPU))
+
+
+@dace.library.environment
+class CuDNNAttention(VendorEnvironment):
+    library = SupportLibrary("cudnn_attention", toolchain.CUDNN, ("cudnn_attention.cpp", *_ON_GPU), (Fused.library,))

@@ -3,6 +3,7 @@
 from dace import properties
 
 from libnodes import Operator
+from libnodes.sizes import Size
 from libnodes.space import RESULT, axes_in, output_axes
 from transforms.base import GraphPass
 from transforms.graph import Graph
@@ -34,12 +35,18 @@ class ChannelsLast(GraphPass):
 
 
 def _inherited(graph: Graph, node: Operator) -> list[int] | None:
-    """The layout of an input that ``node`` reads dimension for dimension, unless that is row-major."""
+    """The layout of an input that ``node`` reads dimension for dimension, or in windows, unless that is row-major."""
     axes = list(map(str, output_axes(len(graph.shape(graph.result(node))))))
     indices = node.space(graph.state).indices
     for connector, access in graph.inputs(node).items():
         at, order = indices.get(connector, ()), graph.order(access)
-        is_aligned = len(at) == len(axes) and all(i is None or axes_in(i) <= {a} for i, a in zip(at, axes, strict=True))
+        is_aligned = len(at) == len(axes) and all(
+            i is None or _follows(i, a, axes) for i, a in zip(at, axes, strict=True)
+        )
         if is_aligned and not graph.has_order(access, sorted(order)):
             return order
     return None
+
+
+def _follows(position: Size, axis: str, axes: list[str]) -> bool:
+    return not axes_in(position) or axes_in(position).intersection(axes) == {axis}

@@ -33,8 +33,7 @@ def _is_narrow(graph: Graph, node: Conv) -> bool:
     inputs = graph.inputs(node)
     channels, weights = graph.shape(inputs["_x"])[1], graph.shape(inputs["_w"])
     return (
-        graph.is_constant(inputs["_w"])
-        and sizes.is_static(channels, *weights)
+        sizes.is_static(channels, *weights)
         and channels == weights[1] < _CHANNELS
         and set(node.dilations) == {1}
         and all(size >= stride for size, stride in zip(weights[2:], node.strides, strict=True))

@@ -32,6 +32,7 @@ struct Problem {
   int heads_per_key;
   float scale;
   Scoring scoring;
+  float* statistics;
 };
 
 SHOAL_DEVICE float power_of_two(float x) {
@@ -181,6 +182,8 @@ template <class T, int depth> struct Attention {
       const float whole = fold_row(q.total[half], [](float a, float b) { return a + b; });
       const bool is_zero = keys == 0 || p.scoring.gives_zeros(whole);
       const float factor = 1 / whole;
+      if (const int row = q.query + 8 * half; p.statistics && lane % 4 == 0 && row < p.q.rows)
+        p.statistics[(int64_t(batch) * p.heads.value + head) * p.q.rows + row] = q.largest[half] * (is_plain ? p.scale : 1) + logf(whole);
 #pragma unroll
       for (int n = 0; n < depth / 8; ++n)
         *reinterpret_cast<uint32_t*>(shared + swizzled<chunks>(warp_row + lane / 4 + 8 * half, n) + lane % 4 * 4) =
@@ -212,9 +215,9 @@ template <class T, int depth> void run(cudaStream_t stream, const Problem& p, in
 }  // namespace
 
 void launch_attention(cudaStream_t stream, const Scoring& scoring, const Tensor& q, const Tensor& k, const Tensor& v,
-                      const Tensor& mask, const Tensor& y) {
+                      const Tensor& mask, const Tensor& y, float* statistics) {
   const Problem p{q, k, v, mask, y, mask.type, ceil_div(q.shape[2], queries_per_block), q.shape[1],
-                  int(q.shape[1] / k.shape[1]), float(scoring.scale), scoring};
+                  int(q.shape[1] / k.shape[1]), float(scoring.scale), scoring, statistics};
   const int blocks = q.shape[0] * q.shape[1] * p.query_blocks.value;
   const bool is_deep = std::max(q.shape[3], v.shape[3]) > 64;
   if (y.type == Type::float16) (is_deep ? run<__half, 128> : run<__half, 64>)(stream, p, blocks);

@@ -1,4 +1,6 @@
 // Convolution, its gradients and pooling on the GPU.
+#include <utility>
+
 #include "cudnn_graph.h"
 
 namespace shoal::cudnn {
@@ -30,12 +32,6 @@ std::vector<int64_t> end_pads(const Window& window, const Tensor& x, const Tenso
     pads.push_back(window.pads[d] >= needed && even / window.strides[d] + 1 == y.shape[d + 2] ? window.pads[d] : needed);
   }
   return pads;
-}
-
-Descriptor pointwise(cudnnPointwiseMode_t mode) {
-  return Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
-      .set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
-      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT);
 }
 
 std::optional<Descriptor> activation(const Options& o) {
@@ -100,7 +96,7 @@ Descriptor gradient_operation(const Window& window, Gradient which, const Operan
 
 std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const Tensor& w, const Tensor& y,
                                    std::vector<Step> steps) {
-  const auto result = [&](size_t n) { return n == steps.size() ? tensor(id_y, y) : tensor(first_virtual + n, y, true); };
+  const auto result = [&](size_t n) { return n == steps.size() ? tensor(id_y, y) : tensor(first_virtual + n, y, Type::float32); };
   const Descriptor geometry = conv_geometry(window, x, y);
   Descriptor value = result(0);
   std::vector<Descriptor> operations{Descriptor(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
@@ -112,12 +108,8 @@ std::vector<Descriptor> conv_graph(const Window& window, const Tensor& x, const 
       .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, 0.f)
       .finalize()};
   for (size_t n = 0; n < steps.size(); ++n) {
-    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
-    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {steps[n].operation.finalize()});
-    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, {value});
-    if (steps[n].operand) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, {*steps[n].operand});
-    value = result(n + 1);
-    operations.push_back(operation.set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, {value}).finalize());
+    const Descriptor operand = std::exchange(value, result(n + 1));
+    operations.push_back(pointwise_operation(steps[n].operation, operand, steps[n].operand, value));
   }
   return operations;
 }
@@ -174,22 +166,17 @@ void pool_without_graph(cudnnHandle_t handle, const Window& window, Pooling mode
 }  // namespace
 
 struct Plans {
-  cudnnHandle_t handle = nullptr;
+  Handle handle;
   PlanCache<Launch> convs;
   PlanCache<std::optional<Engine>> pools;
   Scratch scratch;
-
-  void use(cudaStream_t stream) {
-    if (!handle) check(cudnnCreate(&handle), "starting");
-    check(cudnnSetStream(handle, stream), "setting its stream");
-  }
 
   // Unless the engine is `fused`, a kernel of ours applies the epilogue.
   Launch launch_of(const Proposal& proposal, const Options& options, bool fused, int64_t largest_workspace) {
     const std::optional<Engine> engine = proposal.engine(handle);
     if (!engine || engine->workspace > largest_workspace) return {};
     return [=, this](cudaStream_t stream, const Operands& t) {
-      use(stream);
+      handle.on(stream);
       std::vector<int64_t> ids{id_x, id_w, id_y};
       std::vector<void*> data{t.x.data, t.w.data, t.y.data};
       if (fused && present(t.bias)) ids.push_back(id_bias), data.push_back(t.bias.data);
@@ -253,18 +240,13 @@ struct Plans {
 };
 
 Plans* create() { return new Plans; }
-
-void destroy(Plans* plans) {
-  const cudnnHandle_t handle = plans->handle;
-  delete plans;
-  if (handle) cudnnDestroy(handle);
-}
+void destroy(Plans* plans) { delete plans; }
 
 void conv(Plans& plans, cudaStream_t stream, const Window& given_window, const Options& options, const Tensor& given_x,
           const Tensor& given_w, const Tensor& given_bias, const Tensor& given_residual, const Tensor& given_y) {
   if (element_count(given_x) == 0 || element_count(given_y) == 0)
     return finish(stream, options, {}, given_bias, 1, given_residual, given_y);
-  plans.use(stream);
+  plans.handle.on(stream);
   const auto stage = [&](Scratch::Role role, const Tensor& t) {
     return plans.scratch.stage(stream, role, planar(t), channels_last(planar(t)));
   };
@@ -285,7 +267,7 @@ void conv_gradient(Plans& plans, cudaStream_t stream, const Window& given_window
   const bool of_input = which == Gradient::input;
   const Tensor target = planar(of_input ? x : w);
   if (element_count(x) == 0 || element_count(dy) == 0) return finish(stream, {}, {}, {}, 0, {}, target);
-  plans.use(stream);
+  plans.handle.on(stream);
   const auto stage = [&](Scratch::Role role, const Tensor& t) {
     return plans.scratch.stage(stream, role, planar(t), channels_last(planar(t)));
   };
@@ -300,7 +282,7 @@ void conv_gradient(Plans& plans, cudaStream_t stream, const Window& given_window
 void pool(Plans& plans, cudaStream_t stream, const Window& given_window, Pooling mode, const Tensor& given_x,
           const Tensor& given_y) {
   if (element_count(given_y) == 0) return;
-  plans.use(stream);
+  plans.handle.on(stream);
   const Window window = planar(given_window);
   const auto layout = [](Tensor t) {  // cuDNN 9.19 accepts a pool of bfloat16, but gives wrong values
     t.type = t.type == Type::bfloat16 ? Type::float32 : t.type;

@@ -70,17 +70,61 @@ class Descriptor {
   std::vector<Descriptor> parts_;
 };
 
-// A graph's tensor with the layout of `t`. A virtual one passes float32 values from one operation to the next.
-inline Descriptor tensor(int64_t id, const Tensor& t, bool is_virtual = false) {
+// A graph's tensor with the layout of `t`. With a type for `passed`, it only passes values between operations.
+inline Descriptor tensor(int64_t id, const Tensor& t, std::optional<Type> passed = {}) {
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
-      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, is_virtual ? CUDNN_DATA_FLOAT : data_type(t.type))
-      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, is_virtual ? int64_t(16) : alignment(t))
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(passed.value_or(t.type)))
+      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, passed ? int64_t(16) : alignment(t))
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, t.shape, t.rank)
       .set(CUDNN_ATTR_TENSOR_STRIDES, t.strides, t.rank)
-      .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, is_virtual)
+      .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, passed.has_value())
       .finalize();
 }
+
+// A float32 that a run gives by its address on the host.
+inline Descriptor scalar(int64_t id) {
+  const int64_t ones[] = {1, 1, 1, 1};
+  return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, int64_t(4))
+      .set(CUDNN_ATTR_TENSOR_DIMENSIONS, ones, 4)
+      .set(CUDNN_ATTR_TENSOR_STRIDES, ones, 4)
+      .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, true)
+      .finalize();
+}
+
+inline Descriptor pointwise(cudnnPointwiseMode_t mode) {
+  return Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+      .set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT);
+}
+
+inline Descriptor pointwise_operation(Descriptor how, const Descriptor& x, const std::optional<Descriptor>& b, const Descriptor& y) {
+  Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {how.finalize()}).set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, {x});
+  if (b) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, {*b});
+  return operation.set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, {y}).finalize();
+}
+
+// Starts cuDNN when it is first used. Declare it before the plans that it must outlive.
+class Handle {
+ public:
+  cudnnHandle_t on(cudaStream_t stream) {
+    if (!raw_) {
+      cudnnHandle_t created;
+      check(cudnnCreate(&created), "starting");
+      raw_.reset(created, cudnnDestroy);
+    }
+    check(cudnnSetStream(raw_.get(), stream), "setting its stream");
+    return raw_.get();
+  }
+  operator cudnnHandle_t() const { return raw_.get(); }
+
+ private:
+  std::shared_ptr<cudnnContext> raw_;
+};
 
 // An execution plan for a graph.
 struct Engine {

@@ -13,18 +13,14 @@ Plans* create() { return new Plans; }
 void destroy(Plans* plans) { delete plans; }
 
 void attention(Plans& plans, cudaStream_t stream, const Scoring& scoring, const Tensor& q, const Tensor& k,
-               const Tensor& v, const Tensor& mask, const Tensor& y) {
+               const Tensor& v, const Tensor& mask, const Tensor& y, float* statistics) {
   if (element_count(y) == 0) return;
-  const auto has_aligned_rows = [](const Tensor& t) {
-    for (int d = 0; d < 3; ++d)
-      if (t.shape[d] != 1 && t.strides[d] % 8 != 0) return false;
-    return t.strides[3] == 1 && alignment(t) == 16;
-  };
   const auto stage = [&](Scratch::Role role, const Tensor& t) {
     return has_aligned_rows(t) ? t : plans.scratch.duplicate(stream, role, t);
   };
   const Tensor room = has_aligned_rows(y) ? y : plans.scratch.spare(Scratch::y, y);
-  launch_attention(stream, scoring, stage(Scratch::x, q), stage(Scratch::w, k), stage(Scratch::residual, v), mask, room);
+  launch_attention(stream, scoring, stage(Scratch::x, q), stage(Scratch::w, k), stage(Scratch::residual, v), mask, room,
+                   statistics);
   if (room.data != y.data) copy(stream, room, y);
 }
 

@@ -8,7 +8,7 @@ namespace shoal::fused {
 
 // Rows of q, k, v and y are gapless and aligned to 16 bytes.
 void launch_attention(cudaStream_t, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
-                      const Tensor& y);
+                      const Tensor& y, float* statistics);
 
 // All operands are row-major.
 void launch_layer_norm(cudaStream_t, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias,

@@ -2,6 +2,7 @@
 // A library links either staging_cpu.cpp or staging_gpu.cu.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "shoal/primitives.h"
@@ -141,9 +142,11 @@ class Scratch {
     return result;
   }
 
-  // An aligned, row-major copy of `t`.
-  Tensor duplicate(CUstream_st* stream, Role role, const Tensor& t) {
-    const Tensor result = spare(role, t);
+  // An aligned, row-major copy of `t`, of another type if one is given.
+  Tensor duplicate(CUstream_st* stream, Role role, const Tensor& t, std::optional<Type> type = {}) {
+    Tensor result = t;
+    result.type = type.value_or(t.type);
+    result = spare(role, result);
     copy(stream, t, result);
     return result;
   }

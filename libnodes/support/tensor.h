@@ -19,6 +19,13 @@ int64_t element_count(const Tensor&);
 // The greatest power of two, up to 16, that divides the address.
 int64_t alignment(const Tensor&);
 
+// Whether the last of four dimensions of halves is gapless, and each row starts on a multiple of 16 bytes.
+inline bool has_aligned_rows(const Tensor& t) {
+  for (int d = 0; d < 3; ++d)
+    if (t.shape[d] != 1 && t.strides[d] % 8 != 0) return false;
+  return t.strides[3] == 1 && alignment(t) == 16;
+}
+
 // The same shape and data with gapless strides: row-major, or with dimension 1 innermost.
 Tensor row_major(Tensor);
 Tensor channels_last(Tensor);

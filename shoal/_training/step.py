@@ -10,7 +10,7 @@ from typing import Any
 import dace
 
 import transforms
-from libnodes import cache, dtypes, expression, sizes
+from libnodes import attention_gradient, cache, dtypes, expression, sizes, toolchain
 from libnodes.errors import InputError, NodeRefusedError
 from libnodes.operator import set_constant
 from libnodes.settings import dace_settings
@@ -126,7 +126,7 @@ class StepBuilder:
         uses = dict.fromkeys(name for step in steps_of(sdfg) for name in reads_of(*step))
         # Every rank holds the loss, but it counts once.
         seed = expression.equal(RANK, 0) if is_spread else expression.TRUE
-        found = differentiate(sdfg, loss.array, [name for name in uses if name in names], dtype, seed)
+        found = differentiate(sdfg, loss.array, [name for name in uses if name in names], dtype, seed, self._half())
         if not found:
             raise InputError(
                 "The loss depends on no weight that is trained. Weights are the model's initializers of floats; "
@@ -137,6 +137,10 @@ class StepBuilder:
                 loss.model.weights[array] = self.source.values[name].reshape(sdfg.arrays[array].shape)
                 set_constant(sdfg.arrays[array])
         return {names[array]: found[array] for array in reversed(found)}
+
+    def _half(self) -> str | None:
+        has_kernels = self.devices[0].architecture() in attention_gradient.ARCHITECTURES and toolchain.CUDNN.find()
+        return "bfloat16" if self.precision == "bf16" and has_kernels else None
 
     def _complete(self, loss: Loss, gradients: dict[str, str], dtype: str, report: Report) -> dict[str, dict[str, int]]:
         """Puts the state into vectors, optimizes both passes and adds the update. Gives the vectors' offsets."""
@@ -154,6 +158,7 @@ class StepBuilder:
         passes = [
             transforms.FoldScales(),
             transforms.FuseEpilogues(),
+            *[transforms.PackPatches()] * (self.precision == "bf16" and self.devices[0].is_gpu),
             *([transforms.LowerPrecision(self.precision)] if self.precision else []),
             transforms.ChannelsLast(),
             transforms.LayOutMatrices(),

@@ -22,13 +22,17 @@ from transforms.training.loops import Counting, loops_around, record
 from transforms.training.program import Appender, Part, blocks_of, operand, reads_of, remove_unused, result_of, steps_of
 
 
-def differentiate(sdfg: dace.SDFG, loss: str, weights: Sequence[str], dtype: str, seed: Expr) -> dict[str, str]:
+def differentiate(
+    sdfg: dace.SDFG, loss: str, weights: Sequence[str], dtype: str, seed: Expr, half: str | None = None
+) -> dict[str, str]:
     """Gives the new argument that holds the gradient of each of ``weights``, as a vector of type ``dtype``.
 
     ``seed`` is the gradient of ``loss``, which has one element. Weights that the loss does not depend on are left out.
+    ``half`` is :attr:`Backward.half`.
     Raises NoGradientError if there is no way back from the loss to one that it does depend on.
     """
     reverse = _Reverse(sdfg, weights)
+    reverse.half = half
     reverse.shares[loss].append(cast(seed, dtypes.widened(operand(sdfg, loss).dtype)))
     reverse.block(sdfg)
     found = {}

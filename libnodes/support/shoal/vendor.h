@@ -138,10 +138,19 @@ namespace fused {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
+// If `statistics` is given, it gets the log-sum-exp of each query's scores.
 void attention(Plans&, CUstream_st*, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v,
-               const Tensor& mask, const Tensor& y);
+               const Tensor& mask, const Tensor& y, float* statistics = nullptr);
 void layer_norm(Plans&, CUstream_st*, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias,
                 const Tensor& y);
 }  // namespace fused
+
+namespace cudnn_attention {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void gradient(Plans&, CUstream_st*, double scale, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+              const Tensor& dy, const Tensor& result);
+}  // namespace cudnn_attention
 
 }  // namespace shoal
