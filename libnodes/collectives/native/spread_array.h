@@ -1,6 +1,8 @@
 // Keeps the ranks' windows of one array coherent, moving only the parts that a rank lacks.
 #pragma once
 
+#include <numeric>
+
 #include "rank.h"
 #include "shoal_ranks.h"
 
@@ -34,6 +36,9 @@ class SpreadArray {
     std::copy(window.global_shape.begin(), window.global_shape.end(), whole.end.begin());
     if (known_ && whole == whole_) return;
     whole_ = whole;
+    const int64_t* strides = window.global_strides.begin();
+    std::iota(order_.begin(), order_.end(), 0);
+    std::stable_sort(order_.begin(), order_.begin() + whole.dims, [&](int a, int b) { return strides[a] > strides[b]; });
     known_ = true;
     loaded_ = false;
     // A transient starts undefined, which is as good on one rank as on another.
@@ -154,10 +159,11 @@ class SpreadArray {
 
   Block block(const void* data, bool on_gpu, const int64_t* origin, const int64_t* strides, const Box& box) const {
     Block result{static_cast<char*>(const_cast<void*>(data)), on_gpu, window_->itemsize, box.dims, {}, {}};
-    for (int d = 0; d < box.dims; ++d) {
-      result.extents[d] = box.end[d] - box.begin[d];
-      result.strides[d] = strides[d] * window_->itemsize;
-      result.data += (box.begin[d] - origin[d]) * result.strides[d];
+    for (int n = 0; n < box.dims; ++n) {
+      const int d = order_[n];
+      result.extents[n] = box.end[d] - box.begin[d];
+      result.strides[n] = strides[d] * window_->itemsize;
+      result.data += (box.begin[d] - origin[d]) * result.strides[n];
     }
     return result;
   }
@@ -176,6 +182,7 @@ class SpreadArray {
   bool is_argument_ = false, argument_on_gpu_ = false, argument_shared_ = false;
   bool known_ = false, loaded_ = false, prepared_ = false;
   Box whole_;
+  std::array<int, kMaxDims> order_;  // the dimensions as they lie in memory, so that messages are packed in long runs
   Directory directory_;
   std::vector<Overlap> overlaps_;
 };

@@ -2,11 +2,19 @@
 // factors, and the others compile only for the types that CUDA has an instruction for.
 #pragma once
 
-#include <cstring>
-
 #include <dace/reduction.h>
 
 namespace shoal {
+
+// Not memcpy, which goes byte by byte for halves: ptxas 13.0 then converts a half's value in place of taking its bits.
+template <class To, class From>
+DACE_HDFI To with_bits_of(From from) {
+  union Both {
+    From from;
+    To to;
+  } both{from};
+  return both.to;
+}
 
 // Replaces *target by resolve(*target, value), and gives what it replaced. A narrow element is swapped with its word.
 template <class T, class Resolve>
@@ -14,15 +22,16 @@ DACE_HDFI T resolve_atomically(Resolve resolve, T* target, const T& value) {
   T old;
 #ifdef __CUDA_ARCH__
   using Word = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
-  const auto offset = reinterpret_cast<uintptr_t>(target) % sizeof(Word);
+  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, Word>>;
+  const unsigned offset = reinterpret_cast<uintptr_t>(target) % sizeof(Word), shift = 8 * offset;
   Word* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(target) - offset);
   Word seen = *word, assumed;
   do {
-    Word changed = assumed = seen;
-    memcpy(&old, reinterpret_cast<char*>(&assumed) + offset, sizeof(T));
-    const T resolved = resolve(old, value);
-    memcpy(reinterpret_cast<char*>(&changed) + offset, &resolved, sizeof(T));
-    seen = atomicCAS(word, assumed, changed);
+    assumed = seen;
+    const Bits before = assumed >> shift;
+    old = with_bits_of<T>(before);
+    const Bits after = with_bits_of<Bits>(T(resolve(old, value)));
+    seen = atomicCAS(word, assumed, assumed ^ (Word(before ^ after) << shift));
   } while (seen != assumed);
 #else
 #pragma omp critical
