@@ -1,5 +1,6 @@
 """The object through which a compiled model is run."""
 
+import functools
 import os
 import threading
 from collections import OrderedDict
@@ -16,7 +17,7 @@ from shoal import _saved, _shapes
 from shoal._arrays import as_array, gpu_of
 from shoal._compiled_model import CompiledModel
 from shoal._devices import Device
-from shoal._stream import stream
+from shoal._stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
 #: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
@@ -73,9 +74,16 @@ class Program:
     def map(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """Gives what :meth:`run` gives for each of ``batches``, in order. Batches may differ in size.
 
-        One thread reads a few batches ahead and another runs them, while the caller uses earlier results.
+        One thread reads a few batches ahead and another runs them, while the caller uses earlier results. On
+        one GPU, the copies of NumPy arrays overlap the kernels too.
         """
-        return stream(self.run, batches)
+        return stream(self.run, batches, self._transfers)
+
+    @functools.cached_property
+    def _transfers(self) -> Transfers:
+        """Kept, since CuPy reuses memory only on the stream that allocated it."""
+        gpu = self._devices[0].gpu if len(self._devices) == 1 else None
+        return Transfers() if gpu is None else GpuTransfers(gpu, self.inputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the model, and gives its outputs by their ONNX names once they are ready.

@@ -41,7 +41,8 @@ class JoinedRanks(InProcess):
         if world.size != len(devices):
             raise InputError(
                 f"`devices` has {len(devices)} entries, but MPI sees {world.size} of the {launched_size()} processes "
-                "that were started. List one device for each process, and use the launcher of the MPI that mpicc names."
+                "that were started. List one device for each process, and use the launcher of the MPI that mpicc "
+                "names. Give srun that MPI's interface, as in --mpi=pmi2 for MPICH."
             )
         self._timeout, self._sent, self._failed = timeout, [0] * world.size, False
         device, uses_nccl = devices[world.rank], all(device.is_gpu for device in devices)

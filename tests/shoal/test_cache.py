@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -107,7 +108,11 @@ def used_bytes(device):
         return np.array([host])
     import cupy
 
-    return np.array([host, cupy.get_default_memory_pool().total_bytes()])
+    # In a container the driver may know this process by another number. Then the GPU must be otherwise idle.
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    own = re.search(rf"^{os.getpid()}, (\d+)$", subprocess.check_output(query, text=True), re.MULTILINE)
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return np.array([host, int(own[1]) << 20 if own else total - free])
 
 
 @pytest.mark.slow

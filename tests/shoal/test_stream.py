@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal._stream import stream
+from shoal._stream import Transfers, stream
 from tests.models import parse
+from tests.ranks import on
 
 
-@pytest.mark.parametrize("devices", ["cpu", pytest.param("cpu,cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", on("cpu", "~cpu cpu", "cuda"))
 def test_batches_come_back_in_order_with_a_short_last_one(devices):
     data, buffer = np.arange(46, dtype=np.float32).reshape(23, 2), np.empty((4, 2), np.float32)
 
@@ -19,7 +20,13 @@ def test_batches_come_back_in_order_with_a_short_last_one(devices):
             yield {"x": buffer[: len(part)]}
 
     with shoal.compile(parse("(float[n, 2] x) => (float[n, 2] y) { y = Mul(x, x) }"), devices=devices) as program:
-        np.testing.assert_array_equal(np.concatenate([found["y"] for found in program.map(batches())]), data**2)
+        for _ in range(20):  # later passes meet addresses again, and replay
+            results = [found["y"] for found in program.map(batches())]
+            assert {type(y) for y in results} == {np.ndarray}
+            np.testing.assert_array_equal(np.concatenate(results), data**2)
+            data += 1
+        others = [{"x": data.astype(np.float64)}, {"x": data[::-2]}, {"x": data[:0]}]
+        np.testing.assert_equal(list(program.map(others)), [{"y": batch["x"] ** 2} for batch in others])
         results = program.map([{"x": data}, {"z": data}])
         assert next(results)["y"].shape == (23, 2)
         with pytest.raises(shoal.Error, match="no input 'z'"):
@@ -34,4 +41,5 @@ def test_the_next_batch_loads_while_one_runs():
         second_is_loaded.set()
         yield 2
 
-    assert list(stream(lambda batch: (batch, second_is_loaded.wait(30)), batches())) == [(1, True), (2, True)]
+    results = stream(lambda batch: (batch, second_is_loaded.wait(30)), batches(), Transfers())
+    assert list(results) == [(1, True), (2, True)]

@@ -39,7 +39,7 @@ def test_a_transformer_is_split(parallel, devices):
     [
         ("spatial", ["cpu"] * 3),
         *(pytest.param(name, ["cpu"] * 2, marks=pytest.mark.slow) for name in ("tensor", "pipeline", "auto")),
-        pytest.param("spatial", ["cuda"] * 2, marks=pytest.mark.gpu),
+        *(pytest.param(name, ["cuda"] * 2, marks=pytest.mark.gpu) for name in ("spatial", "tensor", "auto")),
     ],
     ids=str,
 )
