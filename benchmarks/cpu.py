@@ -35,21 +35,23 @@ def openvino(path, threads):
     return lambda x: model(x)[0]
 
 
-def compiled(path, precision):
+def compiled(path, **options):
     import shoal
 
-    program = shoal.compile(path, devices="cpu", precision=precision)
+    program = shoal.compile(path, devices="cpu", **options)
     return lambda x: program.run({"x": x})["y"]
 
 
 def measure(path, examples, threads, options):
-    functions = {"onnxruntime": onnx_runtime(path, threads), "shoal": compiled(path, None)}
+    functions = {"onnxruntime": onnx_runtime(path, threads), "shoal": compiled(path)}
     if importlib.util.find_spec("openvino"):
         functions["openvino"] = openvino(path, threads)
     if options.bf16:
-        functions["shoal bf16"] = compiled(path, "bf16")
+        functions["shoal bf16"] = compiled(path, precision="bf16")
     ratios = []
     for x in examples:
+        if options.fixed:
+            functions["shoal fixed"] = compiled(path, shapes={"x": x.shape})
         outputs = {name: function(x) for name, function in functions.items()}
         calls = {name: lambda function=function, x=x: function(x) for name, function in functions.items()}
         # Each runtime's idle threads spin for a while, and would take cores from the next.
@@ -73,6 +75,7 @@ def main():
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, len(os.sched_getaffinity(0))}))
     parser.add_argument("--seconds", type=float, default=2, help="for each contender in each case")
     parser.add_argument("--bf16", action="store_true", help="also time Shoal in bf16")
+    parser.add_argument("--fixed", action="store_true", help="also time Shoal with fixed shapes")
     options, ratios = parser.parse_args(), []
     for name in options.networks:
         with tempfile.TemporaryDirectory() as folder:

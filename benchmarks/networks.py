@@ -42,7 +42,7 @@ class Bert(nn.Module):
         self.layers = nn.Sequential(nn.LayerNorm(WIDTH, eps=1e-12), *(Layer(norm_first=False) for _ in range(LAYERS)))
 
     def forward(self, tokens):
-        return self.layers(self.words(tokens) + self.positions)
+        return self.layers(self.words(tokens) + self.positions[: tokens.shape[1]])
 
 
 class Vit(nn.Module):
@@ -98,9 +98,10 @@ def module(name):
 
 
 def export(network, name, folder):
-    """The path of ``network`` as ONNX, from the input ``x`` to the output ``y``, with an open batch size."""
+    """The path of ``network`` as ONNX, from the input ``x`` to the output ``y``, with an open batch and length."""
     path = Path(folder) / f"{name}.onnx"
-    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}}}
+    open_sizes = {0: "batch", 1: "tokens"} if isinstance(network, Bert) else {0: "batch"}
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": open_sizes}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, (example(name, 2),), path, opset_version=20, dynamo=False, **names)
     return path
