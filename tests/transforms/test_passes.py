@@ -123,6 +123,26 @@ def test_packed_patches_give_the_same_convolution():
     assert [node.operands(state)["_x"].shape[1] for node, state in operators(sdfg, Conv)] == [16, 16]
 
 
+def test_patches_are_packed_for_weights_that_change_too():
+    model = parse(
+        "(float[n, 3, 9, 9] x, float[4, 3, 3, 3] w) => (float[n, 4, 4, 4] y) { y = Conv<strides=[2, 2]>(x, w) }"
+    )
+    given = randoms(1, x=(2, 3, 9, 9), w=(4, 3, 3, 3))
+    sdfg = run_and_compare(model, given, passes=lambda p: [transforms.PackPatches(), *p])
+    assert [node.operands(state)["_x"].shape[1] for node, state in operators(sdfg, Conv)] == [16]
+
+
+def test_a_formula_over_windows_keeps_the_channels_innermost():
+    graph = """(float[2, 3, 8, 8] x) => (float[2, 8, 7, 7] y) {
+        c = Conv(x, w)
+        p = LpPool<kernel_shape = [2, 2]>(c)
+        y = Softmax(p)
+    }"""
+    model = parse(graph, **randoms(0, w=(8, 3, 1, 1)))
+    sdfg = run_and_compare(model, randoms(1, x=(2, 3, 8, 8)), passes=lambda _: [transforms.ChannelsLast()])
+    assert {desc.strides[1] for desc in sdfg.arrays.values() if desc.transient and desc.shape == (2, 8, 7, 7)} == {1}
+
+
 def test_weights_that_are_left_unfolded_may_share_an_address():
     graph = """(float[2, 64] x) => (float[2, 64] y) {
         first = Exp(a)
