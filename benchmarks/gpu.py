@@ -92,14 +92,12 @@ class Case:
         return shoal.compile(self.path, devices="cuda", precision="fp16", **options)
 
     def build(self):
+        shapes = {"x": list(self.x.shape)}
         # Cases of one network share the build with open shapes, so only the fixed one shows a whole compile.
-        self.programs["shoal fixed"], self.seconds["shoal fixed"] = timed(
-            self.compile, shapes={"x": list(self.x.shape)}
-        )
+        self.programs["shoal fixed"], self.seconds["shoal fixed"] = timed(self.compile, shapes=shapes)
         self.programs["shoal"], self.seconds["shoal"] = timed(self.compile)
         for peer in filter(PEERS.get, self.peers):
             self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
-        shapes = {"x": list(self.x.shape)}
         self.plan = shoal.plan(self.path, devices=shoal.Hardware.h100(1), precision="fp16", shapes=shapes)
 
     def tune(self):

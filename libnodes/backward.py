@@ -86,7 +86,7 @@ class Backward:
         # A point that a guard leaves out adds zero to the first element of its row, which must exist.
         shape = [n if dim in own else sizes.maximum(n, 1) for dim, n in enumerate(x.shape)]
         strides = sizes.dense_strides(shape)
-        offset = sum((i * stride for i, stride in zip(term.load.args, strides, strict=True)), index(0))
+        offset = sizes.position(shape, term.load.args)
         first = index(sum(axis * strides[dim] for dim, axis in own.items()))
 
         def stored(value: Expr) -> Operand:

@@ -115,16 +115,16 @@ class Estimate:
             elif array in self._held:
                 self._fetch(array, here, size, step.repeats)
 
-        flops = network.flops(step) * work
+        total = network.flops(step)
+        flops = total * work
         is_half = any(operand.dtype in dtypes.HALVES for operand in step.operands.values())
         time = np.maximum(flops / self._rates[int(is_half)], traffic * step.repeats / self._rates[2])
-        terms = network.flops(step) / max(
-            2 * step.repeats * network.value(sizes.product(step.operands[RESULT].shape)), 1
-        )
+        terms = total / max(2 * step.repeats * network.value(sizes.product(step.operands[RESULT].shape)), 1)
         for split, fraction in zip(splits, fractions, strict=True):
             terms = terms * (fraction if split and step.axis(split.axis).reduces else 1)
-        chain = np.minimum(terms, _LONGEST_CHAIN) * (work > 0) * self._rates[4] * self._micro * step.repeats
-        time = np.maximum(time, chain) + (work > 0) * self._rates[3] * self._micro * step.repeats
+        launches = (work > 0) * self._micro * step.repeats
+        chain = np.minimum(terms, _LONGEST_CHAIN) * launches * self._rates[4]
+        time = np.maximum(time, chain) + launches * self._rates[3]
         is_view = step.formula.op == "load" and not any(expression.loads(index) for index in step.formula.args)
         self.times.append(time * (not is_view))
         self._flops += flops
