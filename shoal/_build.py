@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import dace.library
-from dace import config
+from dace import config, subsets
 from dace.codegen import codegen, compiler, exceptions
 from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
@@ -63,6 +63,7 @@ def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report =
 
 def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
+    _shorten_view_edges(sdfg)
     try:
         objects = codegen.generate_code(sdfg)
     except InvalidSDFGError as error:
@@ -96,6 +97,20 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         "faults": faults,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
     }
+
+
+def _shorten_view_edges(sdfg: dace.SDFG) -> None:
+    """Has the edge of each view on a GPU name its first element alone, which is all that the generated code uses.
+
+    DaCe examines such an edge as if it were a copy, and that takes seconds for a model with open sizes.
+    """
+    for state in sdfg.states():
+        for edge in state.edges():
+            if edge.dst_conn == "views" and isinstance(edge.src, nodes.AccessNode) and edge.data.data == edge.src.data:
+                view = edge.dst.desc(sdfg)
+                if view.storage == dace.StorageType.GPU_Global and 0 not in (*view.shape, *edge.data.subset.size()):
+                    edge.data.subset = subsets.Range.from_indices([start for start, _, _ in edge.data.subset.ranges])
+                    edge.data.other_subset = subsets.Range.from_indices([0] * len(view.shape))
 
 
 def _with_own_headers(cuda: str) -> str:

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <stdexcept>
 
+#define SHOAL_WITHOUT_COMPLEX  // see thrust/complex.h in this folder
 #include <dace/types.h>
 #include <dace/vector.h>
 #include <dace/intset.h>
