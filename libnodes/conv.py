@@ -42,8 +42,6 @@ class ExpandConvTiled(_VendorConv):
             return "it is grouped, dilated along lines, or not two-dimensional"
         if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % 16 == 0):
             return "its filters are not constants, or their number is no multiple of 16"
-        if node.activation not in ("none", "relu", "clip"):
-            return f"it ends in {node.activation}"
         return super().limit(node, operands)
 
 

@@ -68,7 +68,7 @@ class OneDNN(VendorEnvironment):
 
 @dace.library.environment
 class Tiled(VendorEnvironment):
-    library = SupportLibrary("tiled", None, ("tiled_cpu.cpp", "max_pool_cpu.cpp", *_ON_CPU))
+    library = SupportLibrary("tiled", None, ("tiled_cpu.cpp", "gemm_cpu.cpp", "max_pool_cpu.cpp", *_ON_CPU))
 
 
 @dace.library.environment

@@ -2,10 +2,10 @@
 
 import dace.library
 
-from libnodes import dtypes, expression, sizes
+from libnodes import dtypes, expression, processor, sizes
 from libnodes.backward import Backward
 from libnodes.contraction import Contraction
-from libnodes.environments import CuBLASLt, OneDNN, Tuned
+from libnodes.environments import CuBLASLt, OneDNN, Tiled, Tuned
 from libnodes.expression import Expr
 from libnodes.pure import pure_expansion
 from libnodes.reshape import Reshape
@@ -20,6 +20,26 @@ class _VendorGemm(VendorExpansion):
     @classmethod
     def arguments(cls, node: "Gemm", operands: Operands) -> list[str]:
         return [node.options_cpp()]
+
+
+@dace.library.expansion
+class ExpandGemmTiled(_VendorGemm):
+    environments = [Tiled]
+    types = ("float32",)
+
+    @classmethod
+    def limit(cls, node: "Gemm", operands: Operands) -> str | None:
+        w = operands["_w"]
+        if not (w.constant and sizes.is_static(*w.shape) and sizes.product(w.shape[:-2]) == 1):
+            return "its second factor is not one constant matrix"
+        return "the number of its columns is no multiple of 16" if w.shape[-1] % 16 else None
+
+    @classmethod
+    def drawback(cls) -> str | None:
+        # With AVX2 alone, oneDNN packs the weights anew in each call.
+        if processor.switches() & {"AVX2", "AVX512F"} == {"AVX2"} or OneDNN.library.missing():
+            return None
+        return "oneDNN has kernels for this processor that keep the weights packed"
 
 
 @dace.library.expansion
@@ -52,6 +72,7 @@ class Gemm(Contraction):
     implementations = {
         "tuned": ExpandGemmTuned,
         "cuBLASLt": ExpandGemmCuBLASLt,
+        "tiled": ExpandGemmTiled,
         "oneDNN": ExpandGemmOneDNN,
         "pure": ExpandGemmPure,
     }

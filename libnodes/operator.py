@@ -178,8 +178,11 @@ class Operator(nodes.LibraryNode):
                 raise InputError(f"{self.label} has no expansion {self.implementation!r}. Use one of: {known}.")
             return self.implementation
         defaults = (self.default_implementation, dace.library.get_library("shoal").default_implementation)
-        for name in (*defaults, *self.implementations):
+        for name in defaults:
             if name in self.implementations and self.obstacle(state, name) is None:
+                return name
+        for name in self.implementations:
+            if self.objection(state, name) is None:
                 return name
         return "pure"
 
@@ -187,6 +190,11 @@ class Operator(nodes.LibraryNode):
         """Why the expansion called ``name`` cannot be used here, or None if it can."""
         expansion = self.implementations[name]
         return expansion.obstacle(self, state) if issubclass(expansion, Expansion) else None
+
+    def objection(self, state: dace.SDFGState, name: str) -> str | None:
+        """Why Shoal does not take that expansion unless it is asked to, or None."""
+        expansion = self.implementations[name]
+        return (expansion.obstacle(self, state) or expansion.drawback()) if issubclass(expansion, Expansion) else None
 
     def on_gpu(self, state: dace.SDFGState) -> bool:
         return state.sdfg.arrays[self.edges(state)[RESULT].data.data].storage == dace.StorageType.GPU_Global
@@ -212,6 +220,11 @@ class Expansion(ExpandTransformation):
     @classmethod
     def obstacle(cls, node: Any, state: dace.SDFGState) -> str | None:
         """Why ``node`` cannot be expanded this way, or None if it can."""
+        return None
+
+    @classmethod
+    def drawback(cls) -> str | None:
+        """Why this expansion is taken only if it is asked for, or None."""
         return None
 
     def matched(self, state: dace.SDFGState) -> Any:

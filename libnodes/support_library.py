@@ -10,7 +10,7 @@ import dace
 from dace.codegen.compiler import host_isa_id
 from dace.config import Config
 
-from libnodes import cache, toolchain
+from libnodes import cache, processor, toolchain
 from libnodes.errors import MachineError
 
 SOURCES = Path(__file__).parent / "support"
@@ -24,15 +24,13 @@ class Tools:
     cxx: Path
     nvcc: Path | None
     targets: tuple[str, ...]
-    #: Those of DaCe's flags that choose the processor's instructions.
     instructions: tuple[str, ...]
 
     @classmethod
     def current(cls) -> "Tools":
         chosen = Config.get("compiler", "cuda", "cuda_arch").replace(",", " ").split()
         targets = tuple(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in chosen)
-        instructions = tuple(flag for flag in Config.get("compiler", "cpu", "args").split() if flag.startswith("-m"))
-        return cls(toolchain.cxx(), toolchain.find_nvcc(), targets or ("-arch=all-major",), instructions)
+        return cls(toolchain.cxx(), toolchain.find_nvcc(), targets or ("-arch=all-major",), processor.flags())
 
 
 @dataclass(frozen=True)

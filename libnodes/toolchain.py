@@ -16,7 +16,7 @@ from dace.config import Config
 
 from libnodes.errors import MachineError
 
-CXX_REMEDY = "Install g++ 10 or newer (for example `apt install g++`), or set CXX to a C++20 compiler."
+CXX_REMEDY = "Install g++ 11 or newer (for example `apt install g++`), or set CXX to a C++20 compiler."
 NVCC_REMEDY = "Install the CUDA toolkit or load its module, and put nvcc on PATH or set CUDA_HOME."
 GPU_EXTRA = "Install Shoal's extra `cuda13` (or `cuda12`, to match your toolkit): pip install '.[cuda13]'"
 

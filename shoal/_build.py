@@ -179,7 +179,7 @@ def _compile(
     built.rename(folder / LIBRARY)
     (work / "src").rename(folder / "src")
     shutil.rmtree(work)
-    features = _machine.features_used(list(Tools.current().instructions))
+    features = _machine.features_used()
     (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support, "features": features}))
 
 

@@ -3,12 +3,11 @@
 import json
 import platform
 import re
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from libnodes import toolchain
+from libnodes import processor, toolchain
 from libnodes.errors import MachineError
 from shoal._native import DESCRIPTION
 
@@ -23,12 +22,10 @@ def _features() -> dict[str, str]:
     return {_plain(name): name for name in (listed[1].split() if listed else ())}
 
 
-def features_used(flags: list[str]) -> list[str]:
-    """The features of this processor that the C++ compiler may use when it is given ``flags``."""
-    command = [str(toolchain.cxx()), *flags, "-dM", "-E", "-x", "c++", "/dev/null"]
-    macros = re.findall(r"#define __(\w+)__ 1", subprocess.run(command, capture_output=True, text=True).stdout)
+def features_used() -> list[str]:
+    """The features of this processor that the C++ compiler may use."""
     known = _features()
-    return sorted(known[name] for name in set(map(_plain, macros)) if name in known)
+    return sorted(known[name] for name in set(map(_plain, processor.switches())) if name in known)
 
 
 def needs(folder: Path) -> dict[str, Any]:

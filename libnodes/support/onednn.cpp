@@ -1,7 +1,5 @@
 // Convolution and its gradients, pooling and matrix products on the CPU.
 #include <omp.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <memory>
@@ -42,15 +40,6 @@ Tensor typed(Tensor t, Type type) {
 
 Operands typed(const Operands& t, Type type) {
   return {typed(t.x, type), typed(t.w, type), typed(t.bias, type), typed(t.residual, type), typed(t.y, type)};
-}
-
-// A read-only mapping of a file of weights. Its pages need not stay in memory once they are packed.
-uintptr_t mapped_begin = 0, mapped_end = 0;
-
-void release_pages(const Tensor& w) {
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(w.data), page = sysconf(_SC_PAGESIZE);
-  const uintptr_t first = begin / page * page, end = begin + element_count(w) * element_bytes(w.type);
-  if (mapped_begin <= begin && end <= mapped_end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
 struct Plan {
@@ -240,9 +229,6 @@ struct Plans {
     run(cache.get(key, make), t);
   }
 };
-
-// Only for a mapping that starts on a page and lasts as long as the process.
-extern "C" void shoal_weights_are_mapped(uintptr_t begin, uintptr_t size) { mapped_begin = begin, mapped_end = begin + size; }
 
 Plans* create() { return new Plans; }
 void destroy(Plans* plans) { delete plans; }

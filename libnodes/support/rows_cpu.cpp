@@ -2,7 +2,6 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
-#include <bit>
 #include <stdexcept>
 
 #include "staging.h"
@@ -10,16 +9,8 @@
 namespace shoal::rows {
 namespace {
 
-// exp(x) for x <= 0, to about one unit in the last place, in a form that compilers vectorize.
-inline float exp_of_negative(float x) {
-  constexpr float rounder = 12582912.f;  // 1.5 * 2^23, so that the low bits of a sum with it are an integer
-  const float shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-  float series = 1.f / 5040;
-  for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
-  const float power = std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
-  return x < -87.f ? 0.f : series * power;
-}
+// Weights that are too small to be normal numbers would slow down the product that follows.
+inline float exp_of_negative(float x) { return x < -87.f ? 0.f : elementary::shifted_exp(x); }
 
 // Turns scores into weights that are yet to be divided by their sum, which it gives.
 float exponentiate(float* scores, int64_t count) {

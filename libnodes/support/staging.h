@@ -20,6 +20,8 @@ struct Combination {
 void run(const Combination&, CUstream_st*);
 void* allocate(size_t bytes);
 void release(void*);
+// On the CPU only. If `w` is mapped from a file, its pages need not stay in memory once they are packed.
+void release_pages(const Tensor& w);
 
 template <class T> SHOAL_INLINE T activate(T x, const Options& o) {
   switch (o.activation) {

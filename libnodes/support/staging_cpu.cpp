@@ -1,4 +1,6 @@
 #include <dace/types.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <stdexcept>
@@ -21,5 +23,16 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* buffer) { std::free(buffer); }
+
+static uintptr_t mapped_begin = 0, mapped_end = 0;
+
+// Only for a read-only mapping of a file, which starts on a page and lasts as long as the process.
+extern "C" void shoal_weights_are_mapped(uintptr_t begin, uintptr_t size) { mapped_begin = begin, mapped_end = begin + size; }
+
+void release_pages(const Tensor& w) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(w.data), page = sysconf(_SC_PAGESIZE);
+  const uintptr_t first = begin / page * page, end = begin + element_count(w) * element_bytes(w.type);
+  if (mapped_begin <= begin && end <= mapped_end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
 
 }  // namespace shoal

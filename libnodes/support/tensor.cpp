@@ -113,6 +113,12 @@ void add_batch(Tensor& t) {
   t.rank = 3;
 }
 
+// A matrix of a `Product` as an image of one line, with its columns as channels.
+Tensor as_image(const Tensor& t) {
+  if (!present(t)) return t;
+  return Tensor(t.data, t.type, {1, t.shape[2], 1, t.shape[1]}, {0, t.strides[2], 0, t.strides[1]}, t.constant);
+}
+
 }  // namespace
 
 Product::Product(const Tensor& x_, const Tensor& w_, const Tensor& residual_, const Tensor& y_)
@@ -127,6 +133,13 @@ Product::Product(const Tensor& x_, const Tensor& w_, const Tensor& residual_, co
   }
   if (y.rank == 2)
     for (Tensor* t : {&x, &w, &residual, &y}) add_batch(*t);
+}
+
+Operands as_convolution(const Operands& t) {
+  const Product p(t.x, t.w, t.residual, t.y);
+  if (p.y.rank != 3 || p.y.shape[0] != 1) return {};
+  const Tensor w(p.w.data, p.w.type, {p.w.shape[2], p.w.shape[1], 1, 1}, {p.w.strides[2], p.w.strides[1], 0, 0}, p.w.constant);
+  return {as_image(p.x), w, t.bias, as_image(p.residual), as_image(p.y)};
 }
 
 void Key::add(const Tensor& t) {

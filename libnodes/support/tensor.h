@@ -55,6 +55,9 @@ struct Operands {
   Tensor x, w, bias, residual, y;
 };
 
+// A product's operands as those of a convolution with a kernel of one pixel, or none if it has to keep a batch.
+Operands as_convolution(const Operands&);
+
 // The bytes that identify a problem. Addresses are not among them.
 class Key {
  public:

@@ -25,18 +25,37 @@ struct Problem {
   int64_t batch, channels, height, width, filters, rows, columns;  // the last two are the result's
   Window window;
   float low, high;
+  Options curve;  // an activation that does more than clamp
 
   bool is_small() const { return batch * rows * columns * filters * channels * window.kernel[0] * window.kernel[1] < 1 << 20; }
   int64_t panels() const { return ceil_div(filters, panel); }
   int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
 };
 
+// Each kind gets a loop of its own, which the compiler can vectorize.
+template <Activation... kinds> void activate_as(const Options& options, float* values, int count) {
+  const auto loop = [=](Options known) __attribute__((always_inline)) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) values[i] = activate(values[i], known);
+  };
+  ((options.activation == kinds ? loop({kinds, options.alpha}) : void()), ...);
+}
+
+// Applies the curve to panel `n` of `count` pixels, while they are still in the cache.
+void apply_curve(const Problem& p, int64_t first, int64_t count, int64_t n) {
+  using enum Activation;
+  for (int64_t pixel = first; pixel < first + count && p.curve.activation != none; ++pixel)
+    activate_as<leaky_relu, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish>(p.curve, p.y + pixel * p.filters + n * panel, p.width_of(n));
+}
+
 // Calls `work(first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
 template <class Work> void share_out(const Problem& p, int64_t items, int64_t most, Work work) {
   const int64_t threads = p.is_small() ? 1 : omp_get_max_threads(), panels = p.panels();
   int64_t blocks = ceil_div(items, most);
   // Splitting the panels shares out the weights, which is better when they are the larger part.
-  const int64_t groups = blocks >= 4 * threads ? 1 : std::gcd(panels, threads), rest = threads / groups;
+  int64_t groups = blocks >= 4 * threads ? 1 : std::gcd(panels, threads);
+  if (items * groups < most_rows * threads) groups = std::min(panels, threads);  // too few items to give each a tile
+  const int64_t rest = threads / groups;
   blocks = std::min(ceil_div(blocks, rest) * rest, items);
 #pragma omp parallel for collapse(2) if (threads > 1)
   for (int64_t block = 0; block < blocks; ++block)
@@ -60,7 +79,7 @@ void direct(const Problem& p, const float* weights) {
       const int64_t column = take(image, p.columns), row = take(image, p.rows);
       starts[i] = p.x + ((image * p.height + row * p.window.strides[0]) * p.width + column * p.window.strides[1]) * p.channels;
     }
-    for (int64_t n = begin; n < end; ++n)
+    for (int64_t n = begin; n < end; apply_curve(p, first, count, n++))
       for (int64_t line = 0; line < lines; line += lines_at_once)
         for (int64_t k = 0; k < length; k += part) {
           const int64_t place = first * p.filters + n * panel;
@@ -160,6 +179,8 @@ class Winograd {
           at(p.y + place) = clamp(sum, p.low, p.high);
         }
     }
+    for (int64_t row = top; row < std::min(top + 2, p.rows); ++row)
+      apply_curve(p, (patch * p.rows + row) * p.columns + left, std::min<int64_t>(2, p.columns - left), n);
   }
 
   const Problem& p_;
@@ -187,6 +208,7 @@ std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winogr
             for_winograd ? Winograd::weight(tap, weight) : weight(tap / w.shape[3], tap % w.shape[3]);
       }
   entry = result;
+  release_pages(w);
   return result;
 }
 
@@ -219,12 +241,12 @@ void conv(Plans& plans, const Window& window, const Options& options, const Tens
   const Tensor x = scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x));
   const Tensor y = scratch.room(Scratch::y, given_y, channels_last(given_y));
   const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
-  const bool clips = options.activation == Activation::clip;
+  const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
   Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
             floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
             x.shape[0], x.shape[1], x.shape[2], x.shape[3], y.shape[1], y.shape[2], y.shape[3], window,
-            clips ? float(options.alpha) : options.activation == Activation::relu ? 0 : -INFINITY,
-            clips ? float(options.beta) : INFINITY};
+            clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
+            clips || rectifies ? Options() : options};
   const Winograd winograd(p);
   const bool pays = winograd.pays();
   const float* weights = plans.weights.get(Key(w.data, w, pays), [&] { return packed(p, w, pays); }).get();

@@ -22,19 +22,6 @@ Tensor as_matrix(const Tensor& t) {
   return Tensor(t.data, t.type, {element_count(t) / t.shape[1], t.shape[1]}, {t.shape[1], 1}, t.constant);
 }
 
-// A matrix of a `Product` as an image of one line, with its columns as channels.
-Tensor as_image(const Tensor& t) {
-  if (!present(t)) return t;
-  return Tensor(t.data, t.type, {1, t.shape[2], 1, t.shape[1]}, {0, t.strides[2], 0, t.strides[1]}, t.constant);
-}
-
-Operands as_convolution(const Operands& t) {
-  const Product p(t.x, t.w, t.residual, t.y);
-  if (p.y.rank != 3 || p.y.shape[0] != 1) return {};
-  const Tensor w(p.w.data, p.w.type, {p.w.shape[2], p.w.shape[1], 1, 1}, {p.w.strides[2], p.w.strides[1], 0, 0}, p.w.constant);
-  return {as_image(p.x), w, t.bias, as_image(p.residual), as_image(p.y)};
-}
-
 bool is_product(const Window& window, const Operands& t) {
   for (int d = 0; d < window.rank; ++d)
     if (window.kernel[d] != 1 || window.strides[d] != 1 || window.pads[d] != 0 || t.x.shape[d + 2] != t.y.shape[d + 2])

@@ -169,7 +169,7 @@ def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> S
         result = ", ".join(dtypes.from_dace(desc.dtype) for desc in written)
         return Step(node.label, kind, result, chosen, "", isinstance(node, Communication), reads)
     names = list(node.implementations)
-    earlier = {name: node.obstacle(state, name) for name in names[: names.index(chosen)]}
+    earlier = {name: node.objection(state, name) for name in names[: names.index(chosen)]}
     reasons = [f"not {name}: {why}" for name, why in earlier.items() if why and "needs its operands on" not in why]
     if None in earlier.values():
         reasons = ["chosen by the recipe"]

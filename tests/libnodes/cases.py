@@ -57,11 +57,11 @@ class Cases:
         self.nodes.append(helper.make_node(op_type, [name for name, _ in inputs], [name], **attributes))
         return name, function(*(value for _, value in inputs))
 
-    def epilogue(self, y, activations=None):
+    def epilogue(self, y):
         if self.pick(False, True):
             y = self.apply("Add", np.add, y, self.random(y[1].shape))
         if self.pick(False, True, True):
-            op_type, attributes, limits, function = self.pick(*ACTIVATIONS[:activations])
+            op_type, attributes, limits, function = self.pick(*ACTIVATIONS)
             limits = [self.given(limit, True) for limit in limits]
             y = self.apply(op_type, lambda x, *_: function(x), y, *limits, **attributes)
         return y

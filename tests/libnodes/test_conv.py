@@ -50,7 +50,7 @@ def test_tiled_convolutions_match_numpy():
         x = cases.random([cases.pick(1, 3), channels, *space])
         w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)
-        cases.expect(cases.epilogue(y, activations=4), f"{x[1].shape} {w[1].shape} {attributes}")
+        cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape} {attributes}")
     cases.check(Conv, "cpu", "tiled")
 
 

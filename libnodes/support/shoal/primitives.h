@@ -11,6 +11,7 @@
 #ifdef __CUDACC__
 #define SHOAL_INLINE __host__ __device__ __forceinline__
 #else
+#include "elementary.h"
 #define SHOAL_INLINE inline __attribute__((always_inline))
 #endif
 
@@ -120,13 +121,20 @@ template <class T> SHOAL_INLINE T shift_right(T x, T n) { return uint64_t(n) < 8
     if constexpr (std::is_floating_point_v<T>) return std::name(x); \
     else return cast<T>(std::name(double(x)));                      \
   }
-SHOAL_FROM_CMATH(erf) SHOAL_FROM_CMATH(floor) SHOAL_FROM_CMATH(ceil) SHOAL_FROM_CMATH(rint) SHOAL_FROM_CMATH(sqrt)
-SHOAL_FROM_CMATH(exp) SHOAL_FROM_CMATH(expm1) SHOAL_FROM_CMATH(log) SHOAL_FROM_CMATH(log1p)
+SHOAL_FROM_CMATH(floor) SHOAL_FROM_CMATH(ceil) SHOAL_FROM_CMATH(rint) SHOAL_FROM_CMATH(sqrt)
+SHOAL_FROM_CMATH(expm1) SHOAL_FROM_CMATH(log) SHOAL_FROM_CMATH(log1p)
 SHOAL_FROM_CMATH(sin) SHOAL_FROM_CMATH(cos) SHOAL_FROM_CMATH(tan)
 SHOAL_FROM_CMATH(asin) SHOAL_FROM_CMATH(acos) SHOAL_FROM_CMATH(atan)
-SHOAL_FROM_CMATH(sinh) SHOAL_FROM_CMATH(cosh) SHOAL_FROM_CMATH(tanh)
+SHOAL_FROM_CMATH(sinh) SHOAL_FROM_CMATH(cosh)
 SHOAL_FROM_CMATH(asinh) SHOAL_FROM_CMATH(acosh) SHOAL_FROM_CMATH(atanh)
+SHOAL_FROM_CMATH(exp) SHOAL_FROM_CMATH(erf) SHOAL_FROM_CMATH(tanh)
 #undef SHOAL_FROM_CMATH
+
+#ifndef __CUDACC__
+template <> SHOAL_INLINE float exp(float x) { return elementary::exp(x); }
+template <> SHOAL_INLINE float erf(float x) { return elementary::erf(x); }
+template <> SHOAL_INLINE float tanh(float x) { return elementary::tanh(x); }
+#endif
 
 template <class T> SHOAL_INLINE T relu(T x) { return is_negative(x) ? T(0) : x; }
 template <class T> SHOAL_INLINE T leaky_relu(T x, T slope) { return x < T(0) ? x * slope : x; }

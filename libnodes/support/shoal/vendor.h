@@ -86,9 +86,12 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For float32, one group, a multiple of 16 constant filters, no dilation along lines, and activations that clamp.
+// For float32, one group, a multiple of 16 constant filters and no dilation along lines.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
+// For float32, and one constant matrix with a multiple of 16 columns.
+void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
+          const Tensor& y);
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
 }  // namespace tiled
 
