@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
 
 #pragma GCC visibility push(hidden)
 namespace shoal::tiled {
@@ -25,13 +28,17 @@ inline const Vector& at(const float* address) { return *reinterpret_cast<const V
 
 // Comparisons with NaN are false, so it passes through.
 inline Vector clamp(Vector v, float low, float high) {
-  v = v < low ? Vector{} + low : v;
-  return v > high ? Vector{} + high : v;
+  const Vector least = low - Vector{}, most = high - Vector{};
+#if defined(__AVX__) && !defined(__AVX512F__)  // GCC would blend, which takes twice as long
+  return _mm256_min_ps(most, _mm256_max_ps(least, v));
+#else
+  v = v < least ? least : v;
+  return v > most ? most : v;
+#endif
 }
 
 // result = clamp(rows times weights + bias + addend). Each row is `runs` runs of `length` values, `gap` apart.
 struct Tile {
-  const float* rows[most_rows];
   int64_t runs, length, gap;
   const float* weights;  // a row of the tile's width for each value
   const float *bias, *addend;  // may be null; the addend lies like the result
@@ -42,59 +49,64 @@ struct Tile {
   int wanted_step;
 };
 
-template <int rows, int vectors> void multiply(const Tile& t) {
-  Vector sums[rows][vectors];
+// Runs `tiles` tiles from the row `first` on. `t` is a copy, as stores through its pointers could change the original,
+// for all that the compiler knows.
+template <int rows, int vectors, class Row> __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row row) {
+  constexpr int vectors_per_line = 16 / lanes;
+  for (; tiles > 0; --tiles, first += rows) {
+    float* result = t.result + first * t.pitch;
+    const float* addend = t.addend ? t.addend + first * t.pitch : nullptr;
+    const float *weights = t.weights, *values[rows];
+    Vector sums[rows][vectors];
 #pragma GCC unroll 8
-  for (int m = 0; m < rows; ++m)
+    for (int m = 0; m < rows; ++m) {
+      values[m] = row(first + m);
 #pragma GCC unroll 8
-    for (int n = 0; n < vectors; ++n) {
-      sums[m][n] = Vector{};
-      __builtin_prefetch(t.result + m * t.pitch + n * lanes, 1, 2);
-      if (t.addend) __builtin_prefetch(t.addend + m * t.pitch + n * lanes, 0, 2);
+      for (int n = 0; n < vectors; ++n) {
+        sums[m][n] = Vector{};
+        if (n % vectors_per_line) continue;
+        __builtin_prefetch(result + m * t.pitch + n * lanes, 1, 2);
+        if (addend) __builtin_prefetch(addend + m * t.pitch + n * lanes, 0, 2);
+      }
     }
-  const float* weights = t.weights;
-  const char* wanted = t.wanted;
-  for (int64_t run = 0; run < t.runs; ++run)
-    for (int64_t k = run * t.gap, end = k + t.length; k < end; ++k, weights += vectors * lanes, wanted += t.wanted_step) {
-      __builtin_prefetch(wanted, 0, 2);
+    for (int64_t run = 0; run < t.runs; ++run)
+      for (int64_t k = run * t.gap, end = k + t.length; k < end; ++k, weights += vectors * lanes, t.wanted += t.wanted_step) {
+        __builtin_prefetch(t.wanted, 0, 2);
 #pragma GCC unroll 8
-      for (int m = 0; m < rows; ++m)
+        for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
-        for (int n = 0; n < vectors; ++n) sums[m][n] += t.rows[m][k] * at(weights + n * lanes);
-    }
-  const Tile end = t;  // stores through `result` could change `t`, for all that the compiler knows
+          for (int n = 0; n < vectors; ++n) sums[m][n] += values[m][k] * at(weights + n * lanes);
+      }
 #pragma GCC unroll 8
-  for (int m = 0; m < rows; ++m)
+    for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
-    for (int n = 0; n < vectors; ++n) {
-      Vector sum = sums[m][n];
-      if (end.bias) sum += at(end.bias + n * lanes);
-      if (end.addend) sum += at(end.addend + m * end.pitch + n * lanes);
-      at(end.result + m * end.pitch + n * lanes) = clamp(sum, end.low, end.high);
-    }
+      for (int n = 0; n < vectors; ++n) {
+        if (t.bias) sums[m][n] += at(t.bias + n * lanes);
+        if (addend) sums[m][n] += at(addend + m * t.pitch + n * lanes);
+        at(result + m * t.pitch + n * lanes) = clamp(sums[m][n], t.low, t.high);
+      }
+  }
 }
 
-template <int rows = most_rows, int vectors = most_vectors> void multiply(const Tile& t, int row_count, int vector_count) {
+template <int rows = most_rows, int vectors = most_vectors, class Row>
+void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, int tiles, Row row) {
   if constexpr (rows > 1)
-    if (row_count < rows) return multiply<rows - 1, vectors>(t, row_count, vector_count);
+    if (row_count < rows) return multiply_as<rows - 1, vectors>(row_count, vector_count, t, first, tiles, row);
   if constexpr (vectors > 1)
-    if (vector_count < vectors) return multiply<rows, vectors - 1>(t, row_count, vector_count);
-  multiply<rows, vectors>(t);
+    if (vector_count < vectors) return multiply_as<rows, vectors - 1>(row_count, vector_count, t, first, tiles, row);
+  if (tiles > 0) multiply<rows, vectors>(t, first, tiles, row);
 }
 
 // Runs `t` for `count` rows, which `row(i)` gives, in tiles of even height. Meanwhile it fetches as many weights
 // again, since those that follow in memory are needed next.
-template <class Row> void multiply_rows(Tile t, int64_t count, int width, Row row) {
-  const int64_t tiles = (count + most_rows - 1) / most_rows, values = t.runs * t.length;
+template <class Row> void multiply_rows(Tile t, int count, int width, Row row) {
+  const int tiles = (count + most_rows - 1) / most_rows, height = count / tiles, taller = count % tiles;
+  const int64_t values = t.runs * t.length;
   t.wanted = reinterpret_cast<const char*>(t.weights + values * width);
-  t.wanted_step = std::min<int64_t>(64, (width * sizeof(float) + tiles - 1) / tiles);
-  for (int64_t n = 0, first = 0; n < tiles; ++n) {
-    const int height = (count - first) / (tiles - n);
-    for (int m = 0; m < height; ++m) t.rows[m] = row(first + m);
-    multiply(t, height, width / lanes);
-    first += height, t.result += height * t.pitch, t.wanted += values * t.wanted_step;
-    if (t.addend) t.addend += height * t.pitch;
-  }
+  t.wanted_step = std::min(64, (width * int(sizeof(float)) + tiles - 1) / tiles);
+  multiply_as(height + 1, width / lanes, t, 0, taller, row);
+  t.wanted += taller * values * t.wanted_step;
+  multiply_as(height, width / lanes, t, taller * (height + 1), tiles - taller, row);
 }
 
 }  // namespace shoal::tiled

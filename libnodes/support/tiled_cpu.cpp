@@ -33,19 +33,21 @@ struct Problem {
 };
 
 // Each kind gets a loop of its own, which the compiler can vectorize.
-template <Activation... kinds> void activate_as(const Options& options, float* values, int count) {
-  const auto loop = [=](Options known) __attribute__((always_inline)) {
-#pragma omp simd
-    for (int i = 0; i < count; ++i) values[i] = activate(values[i], known);
-  };
-  ((options.activation == kinds ? loop({kinds, options.alpha}) : void()), ...);
+template <Activation kind, Activation... others> void apply_curve_as(const Problem& p, int64_t first, int64_t count, int64_t n) {
+  if constexpr (sizeof...(others) > 0)
+    if (p.curve.activation != kind) return apply_curve_as<others...>(p, first, count, n);
+  const Options known{kind, p.curve.alpha};
+  for (int64_t pixel = first; pixel < first + count; ++pixel)
+    for (float *values = p.y + pixel * p.filters + n * panel, *end = values + p.width_of(n); values < end; values += lanes) {
+#pragma omp simd simdlen(lanes)
+      for (int i = 0; i < lanes; ++i) values[i] = activate(values[i], known);
+    }
 }
 
 // Applies the curve to panel `n` of `count` pixels, while they are still in the cache.
 void apply_curve(const Problem& p, int64_t first, int64_t count, int64_t n) {
   using enum Activation;
-  for (int64_t pixel = first; pixel < first + count && p.curve.activation != none; ++pixel)
-    activate_as<leaky_relu, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish>(p.curve, p.y + pixel * p.filters + n * panel, p.width_of(n));
+  if (p.curve.activation != none) apply_curve_as<leaky_relu, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish>(p, first, count, n);
 }
 
 // Calls `work(first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
@@ -74,23 +76,25 @@ void direct(const Problem& p, const float* weights) {
   const int64_t most = std::clamp<int64_t>(cached_input / p.channels, 60, most_pixels);
   share_out(p, p.batch * p.rows * p.columns, most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
+    uint64_t image = first;
+    int64_t column = take(image, p.columns), row = take(image, p.rows);
     for (int64_t i = 0; i < count; ++i) {
-      uint64_t image = first + i;
-      const int64_t column = take(image, p.columns), row = take(image, p.rows);
       starts[i] = p.x + ((image * p.height + row * p.window.strides[0]) * p.width + column * p.window.strides[1]) * p.channels;
+      if (++column == p.columns) column = 0, ++row;
+      if (row == p.rows) row = 0, ++image;
     }
     for (int64_t n = begin; n < end; apply_curve(p, first, count, n++))
       for (int64_t line = 0; line < lines; line += lines_at_once)
         for (int64_t k = 0; k < length; k += part) {
           const int64_t place = first * p.filters + n * panel;
-          Tile t{{}, std::min(lines_at_once, lines - line), std::min(part, length - k), gap};
+          Tile t{std::min(lines_at_once, lines - line), std::min(part, length - k), gap};
           t.weights = weights + n * panel * terms + (line * length + k) * p.width_of(n);
           t.result = p.y + place, t.pitch = p.filters;
           t.addend = line + k > 0 ? t.result : p.residual ? p.residual + place : nullptr;
           const bool is_last = line + t.runs == lines && k + t.length == length;
           t.bias = is_last && p.bias ? p.bias + n * panel : nullptr;
           t.low = is_last ? p.low : -INFINITY, t.high = is_last ? p.high : INFINITY;
-          multiply_rows(t, count, p.width_of(n), [&](int64_t i) { return starts[i] + line * gap + k; });
+          multiply_rows(t, count, p.width_of(n), [&starts, offset = line * gap + k](int64_t i) { return starts[i] + offset; });
         }
   });
 }
@@ -127,8 +131,8 @@ class Winograd {
       for (int64_t n = begin; n < end; ++n) {
         for (int point = 0; point < 16; ++point) {
           const float* own = weights + (n * panel * 16 + point * p_.width_of(n)) * p_.channels;
-          const Tile t{{}, 1, p_.channels, 0, own, nullptr, nullptr, products + point * out_step, panel, -INFINITY, INFINITY};
-          multiply_rows(t, count, p_.width_of(n), [&](int64_t i) { return points + point * in_step + i * p_.channels; });
+          const Tile t{1, p_.channels, 0, own, nullptr, nullptr, products + point * out_step, panel, -INFINITY, INFINITY};
+          multiply_rows(t, count, p_.width_of(n), [start = points + point * in_step, step = p_.channels](int64_t i) { return start + i * step; });
         }
         for (int64_t i = 0; i < count; ++i) gather(first + i, products + i * panel, out_step, n);
       }
