@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import dace.library
 
-from libnodes import dtypes, sizes
+from libnodes import dtypes, processor, sizes
 from libnodes.backward import Backward
 from libnodes.contraction import Contraction
 from libnodes.conv_gradients import ConvInputGradient, ConvWeightGradient
@@ -40,8 +40,8 @@ class ExpandConvTiled(_VendorConv):
         x, w = operands["_x"], operands["_w"]
         if len(node.strides) != 2 or node.dilations[1] != 1 or not sizes.same(x.shape[1], w.shape[1]):
             return "it is grouped, dilated along lines, or not two-dimensional"
-        if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % 16 == 0):
-            return "its filters are not constants, or their number is no multiple of 16"
+        if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % processor.lanes() == 0):
+            return f"its filters are not constants, or their number is no multiple of {processor.lanes()}"
         return super().limit(node, operands)
 
 

@@ -97,13 +97,13 @@ void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, 
   if (tiles > 0) multiply<rows, vectors>(t, first, tiles, row);
 }
 
-// Runs `t` for `count` rows, which `row(i)` gives, in tiles of even height. Meanwhile it fetches as many weights
-// again, since those that follow in memory are needed next.
-template <class Row> void multiply_rows(Tile t, int count, int width, Row row) {
+// Runs `t` for `count` rows, which `row(i)` gives, in tiles of even height. Meanwhile it fetches `wanted` floats from
+// `t.wanted`. By default those are as many weights again, since the ones that follow in memory are needed next.
+template <class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
   const int tiles = (count + most_rows - 1) / most_rows, height = count / tiles, taller = count % tiles;
-  const int64_t values = t.runs * t.length;
-  t.wanted = reinterpret_cast<const char*>(t.weights + values * width);
-  t.wanted_step = std::min(64, (width * int(sizeof(float)) + tiles - 1) / tiles);
+  const int values = t.runs * t.length;
+  if (!t.wanted) t.wanted = reinterpret_cast<const char*>(t.weights + values * width), wanted = values * width;
+  t.wanted_step = std::min<int64_t>(64, (wanted * sizeof(float) + tiles * values - 1) / (tiles * values));
   multiply_as(height + 1, width / lanes, t, 0, taller, row);
   t.wanted += taller * values * t.wanted_step;
   multiply_as(height, width / lanes, t, taller * (height + 1), tiles - taller, row);

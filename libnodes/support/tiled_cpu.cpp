@@ -73,9 +73,13 @@ void direct(const Problem& p, const float* weights) {
   const int64_t step = cached_weights / panel, lines_at_once = std::max<int64_t>(step / length, 1);
   const int64_t part = ceil_div(length, ceil_div(length, step)), gap = p.window.dilations[0] * p.width * p.channels;
   constexpr int64_t most_pixels = 240;
-  const int64_t most = std::clamp<int64_t>(cached_input / p.channels, 60, most_pixels);
+  // Few weights stay in the cache by themselves. If they narrow the input, its next block is what to fetch.
+  const bool streams = lines * p.window.strides[0] * p.window.strides[1] == 1 && p.filters <= p.channels &&
+                       terms * p.filters <= cached_weights;
+  const int64_t most = std::clamp<int64_t>(cached_input / (streams ? 2 : 1) / p.channels, 60, most_pixels);
   share_out(p, p.batch * p.rows * p.columns, most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
+    const int64_t share = count * p.channels / (end - begin);
     uint64_t image = first;
     int64_t column = take(image, p.columns), row = take(image, p.rows);
     for (int64_t i = 0; i < count; ++i) {
@@ -94,7 +98,9 @@ void direct(const Problem& p, const float* weights) {
           const bool is_last = line + t.runs == lines && k + t.length == length;
           t.bias = is_last && p.bias ? p.bias + n * panel : nullptr;
           t.low = is_last ? p.low : -INFINITY, t.high = is_last ? p.high : INFINITY;
-          multiply_rows(t, count, p.width_of(n), [&starts, offset = line * gap + k](int64_t i) { return starts[i] + offset; });
+          if (streams) t.wanted = reinterpret_cast<const char*>(starts[0] + count * p.channels + (n - begin) * share);
+          const auto start = [&starts, offset = line * gap + k](int64_t i) { return starts[i] + offset; };
+          multiply_rows(t, count, p.width_of(n), start, share);
         }
   });
 }

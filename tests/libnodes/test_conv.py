@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from libnodes import Conv
+from libnodes import Conv, processor
 from tests.libnodes import references
 from tests.libnodes.cases import Cases, expansions
 
@@ -46,7 +46,7 @@ def test_tiled_convolutions_match_numpy():
         if n % 2:  # large enough for Winograd's form
             space, kernel = cases.integers(11, 19, 2), [3, 3]
             attributes |= {"strides": [1, 1], "dilations": [1, 1]}
-        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(16, 48, 64, 144)
+        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(1, 3, 4, 9) * processor.lanes()
         x = cases.random([cases.pick(1, 3), channels, *space])
         w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)

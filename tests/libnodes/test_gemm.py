@@ -4,7 +4,7 @@ import dace
 import numpy as np
 import pytest
 
-from libnodes import Gemm, toolchain
+from libnodes import Gemm, processor, toolchain
 from sdfg_frontend import import_onnx
 from tests.libnodes.cases import Cases, expansions
 
@@ -58,7 +58,7 @@ def test_drawn_products_match_numpy(device, expansion, lays_out):
 def test_tiled_products_match_numpy(lays_out):
     cases = Cases(seed=5 + lays_out)
     for _ in range(40):
-        m, n, k = cases.pick(1, 5, 64, 251), cases.pick(16, 48, 208), cases.pick(1, 7, 768, 2100)
+        m, n, k = cases.pick(1, 5, 64, 251), cases.pick(1, 3, 13) * processor.lanes(), cases.pick(1, 7, 768, 2100)
         batch = cases.integers(1, 3, cases.pick(0, 1, 2))
         x = cases.random([*batch, m, k])
         if cases.pick(False, True):  # no dimension of it is then where a matrix has it
@@ -72,13 +72,13 @@ def test_tiled_products_match_numpy(lays_out):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not toolchain.ONEDNN.find(), reason="needs x86 and oneDNN")
-@pytest.mark.parametrize(("processor", "chosen"), [("x86-64-v3", "tiled"), ("x86-64-v4", "oneDNN")])
-def test_the_processor_decides_between_the_expansions(processor, chosen):
+@pytest.mark.parametrize(("target", "chosen"), [("x86-64-v3", "tiled"), ("x86-64-v4", "oneDNN")])
+def test_the_processor_decides_between_the_expansions(target, chosen):
     cases = Cases(seed=0)
     cases.expect(cases.apply("MatMul", np.matmul, cases.random([4, 8]), cases.random([8, 16], True)), "")
     sdfg = import_onnx(cases.model()).sdfg
     ((node, state),) = [(node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Gemm)]
-    with dace.config.set_temporary("compiler", "cpu", "args", value=f"-march={processor}"):
+    with dace.config.set_temporary("compiler", "cpu", "args", value=f"-march={target}"):
         assert node.choose_expansion(state) == chosen
         assert node.obstacle(state, "tiled") is None
 

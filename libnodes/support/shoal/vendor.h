@@ -86,10 +86,10 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For float32, one group, a multiple of 16 constant filters and no dilation along lines.
+// For float32, one group, constant filters that fill whole vectors, and no dilation along lines.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
-// For float32, and one constant matrix with a multiple of 16 columns.
+// For float32, and one constant matrix whose columns fill whole vectors.
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
