@@ -17,12 +17,14 @@ from libnodes.bounds import last_index
 from libnodes.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
+from libnodes.lanes import LaneEmitter, stride_along
 from libnodes.operator import Expansion, Operator
 from libnodes.sizes import Size
 from libnodes.space import RESULT, IterationSpace, Operand, Operands, output_axes
 
 #: Below this many points, starting OpenMP threads costs more than it saves.
 _SMALLEST_PARALLEL_SPACE = 1 << 14
+_CPU_LANES = 16
 
 
 def pure_expansion(name: str) -> type[Expansion]:
@@ -46,10 +48,32 @@ class _Pure(Expansion):
             pinned: Pinned = {}
             kernel = threads.kernel(formula, at, loops, operands, node.block_size)
             maps, code = _gpu_maps(node.label, kernel), kernel.code
+        elif not node.on_gpu(state) and _reduces_columns(formula, loops, operands):
+            pinned, (*_, (axis, extent)) = {}, loops.items()
+            emitter = LaneEmitter(operands, axis, extent, _CPU_LANES)
+            emitter.store(operands[RESULT][tuple(at)], formula)
+            blocks = {**dict(list(loops.items())[:-1]), "_block": sizes.ceil_div(extent, _CPU_LANES)}
+            maps = [_cpu_map(node, blocks, formula, shape)]
+            maps[0].collapse = len(blocks)
+            code = [f"const int64_t {axis} = int64_t(_block) * {_CPU_LANES};", *emitter.lines]
         else:
             pinned = _pinned(formula, at, operands, loops)
             maps, code = [_cpu_map(node, loops, formula, shape)], _body(formula, at, operands, pinned)
         _replace(state, node, maps, "\n".join(code), pinned, formula)
+
+
+def _reduces_columns(formula: Expr, loops: dict[Size, Size], operands: Operands) -> bool:
+    """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
+    parts = list(expression.walk(formula))
+    if not loops or any(part.op in ("select", "check") for part in parts):  # see SHOAL_CONDITIONAL_LOAD
+        return False
+    *_, (axis, extent) = loops.items()
+    reduced = (load for part in parts if part.op == "reduce" for load in expression.loads(part))
+    return (
+        {stride_along(load, axis, operands) for load in reduced} - {0} == {1}
+        and operands[RESULT].strides[output_axes(len(operands[RESULT].shape)).index(axis)] == 1
+        and sizes.guess(extent, _CPU_LANES) >= _CPU_LANES
+    )
 
 
 def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> Pinned:

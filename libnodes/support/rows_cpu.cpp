@@ -10,7 +10,7 @@ namespace shoal::rows {
 namespace {
 
 // Weights that are too small to be normal numbers would slow down the product that follows.
-inline float exp_of_negative(float x) { return x < -87.f ? 0.f : elementary::shifted_exp(x); }
+inline float exp_of_negative(float x) { return x < -87.f ? 0.f : elementary::normal_exp(x); }
 
 // Turns scores into weights that are yet to be divided by their sum, which it gives.
 float exponentiate(float* scores, int64_t count) {

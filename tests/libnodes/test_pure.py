@@ -38,13 +38,14 @@ def test_drawn_elementwise_operators_and_reductions_match_numpy(device):
 
 def test_open_sizes_that_do_not_fill_a_vector_or_a_warp(device):
     graph = """(float[m, n] x, float[n] row, int64[m] picks)
-        => (float[m, n] y, float[m] sums, float total, float[m] z) {
+        => (float[m, n] y, float[m] sums, float total, float[m] z, float[n] columns) {
         y = Mul(x, row)
         sums = ReduceSum <keepdims = 0> (x, last)
         total = ReduceMax <keepdims = 0> (x)
+        columns = ReduceSum <keepdims = 0> (x, first)
         z = Gather(row, picks)
     }"""
-    with shoal.compile(parse(graph, last=[1]), devices=device) as program:
+    with shoal.compile(parse(graph, first=[0], last=[1]), devices=device) as program:
         for m, n in [(1, 1), (3, 5), (4, 8), (33, 1025), (2, 0)]:
             given = randoms(n, x=(m, n), row=n) | {"picks": np.arange(m if n else 0) % max(n, 1)}
             x = given["x"] = given["x"][: len(given["picks"])]
@@ -52,4 +53,16 @@ def test_open_sizes_that_do_not_fill_a_vector_or_a_warp(device):
             np.testing.assert_array_equal(results["y"], x * given["row"])
             np.testing.assert_array_equal(results["z"], given["row"][given["picks"]])
             assert_close(results["sums"], x.sum(1, np.float64))
+            assert_close(results["columns"], x.sum(0, np.float64))
             assert results["total"] == x.max(initial=-np.inf)
+
+
+def test_columns_are_reduced_side_by_side(device):
+    cases = Cases(seed=1)
+    for shape in ([9, 16], [3, 7, 17], [2, 5000, 40], [2, 3, 4, 100]):
+        for op_type, fold in {"ReduceSum": np.sum, "ReduceMin": np.min, "ReduceL2": np.linalg.norm}.items():
+            cases.begin("float32", "float32", "float16", "bfloat16", "float64")
+            cases.weights[name := f"axes{len(cases.nodes)}"] = np.array([-2])
+            y = cases.apply(op_type, lambda x, _, f=fold: f(x, axis=-2), cases.random(shape), (name, -2), keepdims=0)
+            cases.expect(cases.apply("Mul", np.multiply, y, cases.random(shape[-1:])), f"{op_type} {shape}")
+    cases.check(Compute, device, "pure")

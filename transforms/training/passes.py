@@ -5,9 +5,9 @@ from dace import properties
 from libnodes import Compute, dtypes, expression, sizes
 from libnodes.backward import is_extreme, outermost_reductions
 from libnodes.expression import Expr
+from libnodes.lanes import stride_along
 from libnodes.sizes import Size
 from libnodes.space import output_axes
-from libnodes.threads import stride_along
 from transforms.base import GraphPass
 from transforms.graph import Graph
 

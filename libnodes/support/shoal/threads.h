@@ -1,10 +1,7 @@
-// What generated kernels use to move 16 bytes at a time, and to share a reduction between threads.
+// What generated code uses to compute neighbouring elements together, and to share a reduction between a GPU's threads.
 #pragma once
 
 #include "primitives.h"
-
-#ifdef __CUDACC__
-#define SHOAL_EACH_LANE(count) _Pragma("unroll") for (int _lane = 0; _lane < count; ++_lane)
 
 namespace shoal {
 
@@ -14,6 +11,24 @@ template <class T, int count> struct alignas(sizeof(T) * count < 16 ? sizeof(T) 
   SHOAL_INLINE T& operator[](int lane) { return values[lane]; }
   SHOAL_INLINE const T& operator[](int lane) const { return values[lane]; }
 };
+
+#ifndef __CUDACC__
+#define SHOAL_EACH_LANE(count) for (int _lane = 0; _lane < count; ++_lane)
+
+// Reads `valid` elements. The lanes after those repeat the last one.
+template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
+  Lanes<To, count> result;
+  if (valid == count) SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(data[_lane]);
+  else SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(data[op::min(_lane, valid - 1)]);
+  return result;
+}
+
+template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes<T, count>& lanes, int valid) {
+  SHOAL_EACH_LANE(valid) data[_lane] = lanes[_lane];
+}
+
+#else
+#define SHOAL_EACH_LANE(count) _Pragma("unroll") for (int _lane = 0; _lane < count; ++_lane)
 
 template <int bytes> struct Word { using type = uint4; };
 template <> struct Word<2> { using type = uint16_t; };
@@ -27,7 +42,6 @@ template <class L> SHOAL_INLINE void copy_words(L* to, const L* from) {
   for (int n = 0; n < sizeof(L) / sizeof(W); ++n) reinterpret_cast<W*>(to)[n] = reinterpret_cast<const W*>(from)[n];
 }
 
-// Reads `valid` elements. The lanes after those repeat the last one.
 template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
   Lanes<T, count> stored;
   if (valid == count && reinterpret_cast<uintptr_t>(data) % alignof(Lanes<T, count>) == 0) {
@@ -65,5 +79,5 @@ template <int team, class T, class Fold> __device__ __forceinline__ T fold_team(
   return value;
 }
 
-}  // namespace shoal
 #endif
+}  // namespace shoal
