@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -54,8 +55,10 @@ def measure(path, examples, threads, options):
             functions["shoal fixed"] = compiled(path, shapes={"x": x.shape})
         outputs = {name: function(x) for name, function in functions.items()}
         calls = {name: lambda function=function, x=x: function(x) for name, function in functions.items()}
+        # A shared machine's speed drifts within seconds, so turns are as short as the calls allow.
+        turns = min(max(int(options.seconds / timeit.timeit(calls["shoal"], number=2)), 3), 12)
         # Each runtime's idle threads spin for a while, and would take cores from the next.
-        timings = race(calls, options.seconds, turns=3, pause=0.2 * (threads > 1))
+        timings = race(calls, options.seconds, turns, pause=0.2 * (threads > 1))
         ratios.append(timings["onnxruntime"].median / timings["shoal"].median)
         print(f"{path.stem}, batch {len(x)}, {threads} threads: {ratios[-1]:.2f}x ONNX Runtime")
         for name, timing in timings.items():

@@ -1,14 +1,15 @@
 """Shoal beside PyTorch on a GPU, in fp16, with the inputs on the device.
 
 PyTorch gets channels-last halves and is replayed as a CUDA graph. Shoal gets the float32 input of the ONNX model, and
-is timed through `program.run`. Both wait for the result. Each case is prepared in a process of its own, all at once,
-and then they are measured one at a time.
+is timed through `program.run`. Both wait for the result. Each case is prepared in a process of its own, all at once
+and from empty caches, and then they are measured one at a time.
 """
 
 import argparse
 import copy
 import itertools
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
@@ -21,12 +22,15 @@ import networks
 import torch
 import torch._inductor.config
 from timing import race
-from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
+from libnodes import environments
+from libnodes.settings import dace_settings
+from libnodes.support_library import Tools
 
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+CACHES = ("SHOAL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @torch.no_grad()
@@ -93,16 +97,16 @@ class Case:
 
     def build(self):
         shapes = {"x": list(self.x.shape)}
-        # Cases of one network share the build with open shapes, so only the fixed one shows a whole compile.
-        self.programs["shoal fixed"], self.seconds["shoal fixed"] = timed(self.compile, shapes=shapes)
         self.programs["shoal"], self.seconds["shoal"] = timed(self.compile)
-        for peer in filter(PEERS.get, self.peers):
-            self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
+        self.programs["shoal fixed"] = self.compile(shapes=shapes)
         self.plan = shoal.plan(self.path, devices=shoal.Hardware.h100(1), precision="fp16", shapes=shapes)
 
     def tune(self):
-        tuning = sum(timed(program.run, {"x": self.x})[1] for program in self.programs.values())
-        self.seconds |= {name: self.seconds[name] + tuning for name in self.programs}
+        self.seconds["shoal"] += timed(self.programs["shoal"].run, {"x": self.x})[1]
+        self.programs["shoal fixed"].run({"x": self.x})
+
+    def build_peer(self, peer):
+        self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
 
     def measure(self):
         calls, memory = {}, {}
@@ -144,36 +148,38 @@ class Case:
             yield f"    {total:7.1f} us {count:3}x " + re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
 
 
-def taking_turns(function, turn):
-    def alone(*args, **kwargs):
-        with turn:
-            return function(*args, **kwargs)
-
-    return alone
-
-
 @torch.no_grad()
-def run_case(name, batch, options, barrier, turn):
-    # Inductor chooses kernels by timing them, and another case's timings would mislead it.
-    benchmarker.benchmark_gpu = taking_turns(benchmarker.benchmark_gpu, turn)
+def run_case(name, batch, options, barrier, turn, has_support):
     torch.set_num_threads(2)
     torch.backends.cudnn.allow_tf32 = False
-    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 2
+    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 4
     try:
         with tempfile.TemporaryDirectory() as folder:
             case = Case(name, batch, options, folder)
-            case.build()
-            barrier.wait()
-            case.tune()
+            has_support.wait()
+            for step in (case.build, case.tune):
+                barrier.wait()
+                step()
+            # Inductor ranks kernels by the least of many timings, which the other cases' work does not raise.
+            for peer in filter(PEERS.get, options.peers):
+                barrier.wait()
+                case.build_peer(peer)
             barrier.wait()
             with turn:
-                outcome = case.measure()
-                print(outcome[1], flush=True)
+                ratio, report = case.measure()
+                print(report, flush=True)
             barrier.wait()  # freeing memory now would disturb the next case's figures
-            return outcome[0]
+            return ratio
     except BaseException:
         barrier.abort()
         raise
+
+
+def build_support():
+    with dace_settings(cupy.cuda.Device().compute_capability):
+        tools = Tools.current()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda environment: environment.library.build(tools), [environments.Tuned, environments.Fused]))
 
 
 def main():
@@ -184,11 +190,17 @@ def main():
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="show the N kernels that take longest")
     options = parser.parse_args()
     cases, context = list(itertools.product(options.networks, options.batches)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = (options, manager.Barrier(len(cases)), manager.RLock())
-        futures = [pool.submit(run_case, *case, *shared) for case in cases]
-        if failures := [future.exception() for future in futures if future.exception()]:
-            raise ExceptionGroup("some cases failed", failures)
+    with tempfile.TemporaryDirectory() as caches, context.Manager() as manager:
+        os.environ.update({name: f"{caches}/{name}" for name in CACHES})
+        with ProcessPoolExecutor(len(cases), context) as pool:
+            shared = (options, manager.Barrier(len(cases)), manager.Lock(), has_support := manager.Event())
+            futures = [pool.submit(run_case, *case, *shared) for case in cases]
+            try:
+                print(f"Shoal's support libraries took {timed(build_support)[1]:.0f} s", flush=True)
+            finally:
+                has_support.set()
+    if failures := [future.exception() for future in futures if future.exception()]:
+        raise ExceptionGroup("some cases failed", failures)
     ratios = [future.result() for future in futures]
     print(torch.cuda.get_device_name())
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
