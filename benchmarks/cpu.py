@@ -43,7 +43,7 @@ def compiled(path, **options):
     return lambda x: program.run({"x": x})["y"]
 
 
-def measure(path, examples, threads, options):
+def measure(path, operations, examples, threads, options):
     functions = {"onnxruntime": onnx_runtime(path, threads), "shoal": compiled(path)}
     if importlib.util.find_spec("openvino"):
         functions["openvino"] = openvino(path, threads)
@@ -60,7 +60,8 @@ def measure(path, examples, threads, options):
         # Each runtime's idle threads spin for a while, and would take cores from the next.
         timings = race(calls, options.seconds, turns, pause=0.2 * (threads > 1))
         ratios.append(timings["onnxruntime"].median / timings["shoal"].median)
-        print(f"{path.stem}, batch {len(x)}, {threads} threads: {ratios[-1]:.2f}x ONNX Runtime")
+        rate = operations * len(x) / timings["shoal"].median / 1e6
+        print(f"{path.stem}, batch {len(x)}, {threads} threads: {ratios[-1]:.2f}x ONNX Runtime, {rate:.0f} GFLOP/s")
         for name, timing in timings.items():
             difference = np.abs(outputs[name] - outputs["onnxruntime"]).max() / np.abs(outputs["onnxruntime"]).max()
             print(f"  {name:13}{timing} ms, difference {difference:.1e}", flush=True)
@@ -82,12 +83,13 @@ def main():
     options, ratios = parser.parse_args(), []
     for name in options.networks:
         with tempfile.TemporaryDirectory() as folder:
-            path = networks.export(networks.module(name), name, folder)
+            network = networks.module(name)
+            path, operations = networks.export(network, name, folder), networks.operations(network, name)
             examples = [networks.example(name, batch).numpy() for batch in options.batches]
             for threads in options.threads:
                 os.environ["OMP_NUM_THREADS"] = str(threads)
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    ratios += process.submit(measure, path, examples, threads, options).result()
+                    ratios += process.submit(measure, path, operations, examples, threads, options).result()
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 
 

@@ -22,7 +22,6 @@ import networks
 import torch
 import torch._inductor.config
 from timing import race
-from torch.utils.flop_counter import FlopCounterMode
 
 import shoal
 from libnodes import environments
@@ -83,9 +82,8 @@ class Case:
         self.name, self.batch, self.options = name, batch, options
         network, self.x = networks.module(name), networks.example(name, batch).cuda()
         self.path = networks.export(network, name, folder)
-        with FlopCounterMode(display=False) as counter:
-            self.expected = network.cuda()(self.x)
-        self.flops = counter.get_total_flops()
+        self.flops = batch * networks.operations(network, name)
+        self.expected = network.cuda()(self.x)
         half = network.half().to(memory_format=torch.channels_last)
         self.weight_bytes = sum(tensor.nbytes for tensor in half.parameters())
         self.x_half = self.x.half().contiguous(memory_format=torch.channels_last) if name != "bert" else self.x
@@ -160,7 +158,7 @@ def run_case(name, batch, options, barrier, turn, has_support):
             for step in (case.build, case.tune):
                 barrier.wait()
                 step()
-            # Inductor ranks kernels by the least of many timings, which the other cases' work does not raise.
+            # Taking turns to time kernels would make max-autotune several times slower. It ranks by the least time.
             for peer in filter(PEERS.get, options.peers):
                 barrier.wait()
                 case.build_peer(peer)

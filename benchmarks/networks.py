@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 WIDTH, HEADS, LAYERS, TOKENS, VOCABULARY = 768, 12, 12, 128, 30522
 
@@ -95,6 +97,13 @@ def module(name):
             part.bias.uniform_(0, 0.5)
     network.train()(example(name, 4))  # gives batch norms statistics that keep the activations in range
     return network.eval()
+
+
+def operations(network, name):
+    """The floating-point operations of the products and convolutions, for one example."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses the CPU's fused attention
+        network(example(name, 1))
+    return counter.get_total_flops()
 
 
 def export(network, name, folder):
