@@ -48,21 +48,16 @@ class _Pure(Expansion):
             pinned: Pinned = {}
             kernel = threads.kernel(formula, at, loops, operands, node.block_size)
             maps, code = _gpu_maps(node.label, kernel), kernel.code
-        elif not node.on_gpu(state) and _reduces_columns(formula, loops, operands):
-            pinned, (*_, (axis, extent)) = {}, loops.items()
-            emitter = LaneEmitter(operands, axis, extent, _CPU_LANES)
-            emitter.store(operands[RESULT][tuple(at)], formula)
-            blocks = {**dict(list(loops.items())[:-1]), "_block": sizes.ceil_div(extent, _CPU_LANES)}
-            maps = [_cpu_map(node, blocks, formula, shape)]
-            maps[0].collapse = len(blocks)
-            code = [f"const int64_t {axis} = int64_t(_block) * {_CPU_LANES};", *emitter.lines]
+        elif not node.on_gpu(state) and _reduces_columns(formula, at, loops, operands):
+            pinned = {}
+            maps, code = _by_columns(node, formula, at, loops, operands)
         else:
             pinned = _pinned(formula, at, operands, loops)
             maps, code = [_cpu_map(node, loops, formula, shape)], _body(formula, at, operands, pinned)
         _replace(state, node, maps, "\n".join(code), pinned, formula)
 
 
-def _reduces_columns(formula: Expr, loops: dict[Size, Size], operands: Operands) -> bool:
+def _reduces_columns(formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands) -> bool:
     """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
     parts = list(expression.walk(formula))
     if not loops or any(part.op in ("select", "check") for part in parts):  # see SHOAL_CONDITIONAL_LOAD
@@ -71,9 +66,22 @@ def _reduces_columns(formula: Expr, loops: dict[Size, Size], operands: Operands)
     reduced = (load for part in parts if part.op == "reduce" for load in expression.loads(part))
     return (
         {stride_along(load, axis, operands) for load in reduced} - {0} == {1}
-        and operands[RESULT].strides[output_axes(len(operands[RESULT].shape)).index(axis)] == 1
+        and stride_along(operands[RESULT][tuple(at)], axis, operands) == 1
         and sizes.guess(extent, _CPU_LANES) >= _CPU_LANES
     )
+
+
+def _by_columns(
+    node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands
+) -> tuple[list[nodes.Map], list[str]]:
+    """The map and the code that take the innermost loop in blocks of lanes."""
+    *outer, (axis, extent) = loops.items()
+    emitter = LaneEmitter(operands, axis, extent, _CPU_LANES)
+    emitter.store(operands[RESULT][tuple(at)], formula)
+    blocks = dict(outer) | {"_block": sizes.ceil_div(extent, _CPU_LANES)}
+    whole = _cpu_map(node, blocks, formula, operands[RESULT].shape)
+    whole.collapse = len(blocks)
+    return [whole], [f"const int64_t {axis} = int64_t(_block) * {_CPU_LANES};", *emitter.lines]
 
 
 def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> Pinned:
