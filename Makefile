@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 JOBS ?= auto
+MINUTES ?= 10
+FUZZ ?=
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n $(JOBS)
 installed = $(foreach extra,$(1) $(EXTRAS),$(VENV)/.$(extra))
 
-.PHONY: demo test test-slow test-models test-gpu lint bench
+.PHONY: demo test test-slow test-models test-gpu fuzz lint bench
 .NOTPARALLEL:
 
 demo: $(call installed,mpi)
@@ -25,6 +27,10 @@ test-models: $(call installed,mpi test models)
 
 test-gpu: $(call installed,mpi test)
 	$(PYTEST) -m "gpu and not models"
+
+# FUZZ takes the options of `python -m tests.fuzz --help`.
+fuzz: $(call installed,mpi test)
+	$(BIN)/python -m tests.fuzz --minutes $(MINUTES) $(FUZZ)
 
 lint: $(call installed,mpi test lint)
 	$(BIN)/ruff check .

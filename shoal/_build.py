@@ -94,6 +94,7 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     return objects, {
         "arguments": [[name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in arguments.items()],
         "buffers": list(map(buffer, buffers)),
+        "buffer_names": buffers,
         "faults": faults,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
     }

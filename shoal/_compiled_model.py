@@ -18,6 +18,7 @@ from sdfg_frontend.model import Model, Signature
 from shoal import _shapes, _weights
 from shoal._arrays import gpu_of
 from shoal._build import link_or_copy
+from shoal._checking import Mode
 from shoal._devices import Device
 from shoal._native import DESCRIPTION
 from shoal._runner import Runner
@@ -73,13 +74,13 @@ class CompiledModel:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """``inputs`` holds a NumPy or CuPy array of the right type for each input."""
-        signature, device = self.signature, self._runner.device
+        signature, device, memory = self.signature, self._runner.device, self._runner.arguments[True]
         symbols, shapes = self._solve(*(inputs[name].shape for name in signature.inputs))
         gpu = next((gpu for gpu in map(gpu_of, inputs.values()) if gpu is not None), None)
         with device.current():
-            arrays = {port.array: device.take(inputs[name]) for name, port in signature.inputs.items()}
+            arrays = {port.array: memory.take(name, inputs[name]) for name, port in signature.inputs.items()}
             for name, shape in shapes.items():
-                arrays[signature.outputs[name].array] = device.empty(shape, signature.outputs[name].dtype)
+                arrays[signature.outputs[name].array] = memory.empty(name, shape, signature.outputs[name].dtype)
             if signature.seed:
                 arrays[signature.seed] = device.take(np.array([secrets.randbits(64)], np.uint64))
             if signature.reports or signature.capacities:
@@ -93,6 +94,8 @@ class CompiledModel:
         signature, runner = self.signature, self._runner
         if signature.seed or signature.reports or signature.capacities or None in map(gpu_of, taken.values()):
             return None
+        if runner.checking is not Mode.OFF:
+            return None
         with runner.device.current():
             return runner.device.shortcut(given, taken, results, runner.raise_fault)
 
@@ -100,8 +103,9 @@ class CompiledModel:
         """Runs a program in which sizes depend on data, and adds the outputs of such sizes to ``arrays``."""
         signature, device, capacities = self.signature, self._runner.device, self._capacities
         vectors = {port: port.capacity for port in signature.outputs.values() if port.capacity}
+        empty = self._runner.arguments[True].empty
         while True:
-            arrays |= {port.array: device.empty((capacities[name],), port.dtype) for port, name in vectors.items()}
+            arrays |= {port.array: empty(port.array, (capacities[n],), port.dtype) for port, n in vectors.items()}
             reports = device.take(np.zeros(len(signature.reports), np.int64))
             addresses = {name: device.address(array) for name, array in arrays.items()}
             addresses |= {name: device.address(reports) + 8 * n for n, name in enumerate(signature.reports.values())}

@@ -42,6 +42,8 @@ class Library:
         self.slots = {name: slot for slot, name in enumerate(self.arguments)}
         #: For each array in the arena: whether it is on the GPU, its bytes, its first and last step, and its type.
         self.buffers = [(on_gpu, sizes.from_json(size), *rest) for on_gpu, size, *rest in description["buffers"]]
+        #: Their names, which programs saved by the first release lack.
+        self.buffer_names = description.get("buffer_names") or [f"temporary {n}" for n in range(len(self.buffers))]
         self.faults = {int(code): message for code, message in description["faults"].items()}
         self.capturable: bool = description["capturable"]
         try:

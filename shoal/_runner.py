@@ -3,13 +3,15 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from libnodes import sizes
 from libnodes.emit import FAULT_ARRAY
 from libnodes.errors import InputError
+from shoal import _checking
+from shoal._checking import GUARD, Guards, Mode
 from shoal._devices import Device
 from shoal._host import Host
 from shoal._native import Instance, Library
@@ -23,7 +25,9 @@ _KEPT_INSTANCES = 16
 class _Sized:
     instance: Instance
     offsets: list[int]
+    byte_counts: list[int]
     bases: tuple[int, int] | None = None  # of the arenas, when the instance was last placed
+    guards: list[Guards] = field(default_factory=list)
 
 
 class Runner:
@@ -38,6 +42,9 @@ class Runner:
             from shoal._cuda import Cuda
 
             self.device = Cuda(device.gpu)
+        self.checking = _checking.mode()
+        #: Memory for the arguments of the next run, on the host and on the device.
+        self.arguments = [_checking.Arguments(memory, self.checking) for memory in (Host(), self.device)]
         #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
         self.fixed: dict[str, int] = {}
         self._sized: OrderedDict[tuple, _Sized] = OrderedDict()
@@ -66,16 +73,37 @@ class Runner:
             buffers = zip(self.library.buffers, sized.offsets, strict=True)
             instance.place([self._bases[buffer[0]] + offset for buffer, offset in buffers])
             sized.bases = self._bases
+            if self.checking is Mode.GUARDS:
+                sized.guards = self._guards(sized)
         instance.set_addresses(addresses)
         if values:
             instance.set_values(values)
+        self._latest_guards = sized.guards
         self._latest = instance, (*addresses.values(), *map(repr, values.values() if values else ()))
         self.repeat()
 
     def repeat(self) -> None:
         """Runs again, with the arguments of the latest :meth:`run`."""
-        self.device.launch(*self._latest)
+        if self.checking is Mode.OFF:
+            self.device.launch(*self._latest)
+        else:
+            self._launch_checked()
         self.raise_fault()
+
+    def _launch_checked(self) -> None:
+        for arena in self._arenas:
+            if arena is not None:
+                arena.fill(_checking.POISON)
+        with _checking.poisoned_heap():
+            self.device.launch(*self._latest)
+        for guards in (*self.arguments, *self._latest_guards):
+            guards.verify()
+
+    def _guards(self, sized: _Sized) -> list[Guards]:
+        spans: list[dict[str, tuple[int, int]]] = [{}, {}]
+        for n, (name, buffer) in enumerate(zip(self.library.buffer_names, self.library.buffers, strict=True)):
+            spans[buffer[0]][name] = sized.offsets[n], sized.byte_counts[n]
+        return [Guards(arena, found) for arena, found in zip(self._arenas, spans, strict=True) if found]
 
     def raise_fault(self) -> None:
         """Raises InputError if a check failed in the last run."""
@@ -89,18 +117,21 @@ class Runner:
         for on_gpu, memory in enumerate((Host(), self.device)):
             # On the host, types never share bytes: the C++ compiler may reorder accesses of different types.
             kinds = {n: "" if on_gpu else buffer[4] for n, buffer in enumerate(buffers) if buffer[0] == on_gpu}
-            total = 0
-            for kind in sorted(set(kinds.values())):
-                chosen = [n for n in kinds if kinds[n] == kind]
-                placed, size = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in chosen])
-                for n, offset in zip(chosen, placed, strict=True):
+            if self.checking is Mode.GUARDS:
+                groups, guard = [[n] for n in kinds], GUARD * bool(kinds)
+            else:
+                groups, guard = [[n for n in kinds if kinds[n] == kind] for kind in sorted(set(kinds.values()))], 0
+            total = guard
+            for group in groups:
+                placed, size = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in group])
+                for n, offset in zip(group, placed, strict=True):
                     offsets[n] = total + offset
-                total += size
+                total += size + guard
             if total > self._capacities[on_gpu]:
                 self._grow(on_gpu, memory, total)
         instance = Instance(self.library, values)
         instance.set_addresses(self.fixed)
-        self._sized[key] = _Sized(instance, offsets)
+        self._sized[key] = _Sized(instance, offsets, [byte_counts[buffer[1]] for buffer in buffers])
         if len(self._sized) > _KEPT_INSTANCES:
             _stop(self.device, self._sized.popitem(last=False)[1].instance)
         return self._sized[key]

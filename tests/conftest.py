@@ -1,4 +1,4 @@
-"""Skips GPU tests where there is no GPU, and keeps the tests' builds out of the user's cache."""
+"""Skips GPU tests where there is no GPU, sets the checking mode, and keeps builds out of the user's cache."""
 
 import os
 import sys
@@ -21,6 +21,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture compiles
+def pytest_runtest_setup(item):
+    """Guards keep temporaries apart. So whole networks take poison alone, and cover the reuse of memory."""
+    chosen = item.get_closest_marker("checking")
+    os.environ["SHOAL_CHECK"] = chosen.args[0] if chosen else "poison" if item.get_closest_marker("models") else "1"
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

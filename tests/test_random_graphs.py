@@ -133,6 +133,7 @@ def only_placement(passes):
 
 
 @pytest.mark.parametrize("program", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 4))])
+@pytest.mark.checking("poison")
 def test_optimizing_changes_no_result(program, device):
     graphs = [RandomGraph(GRAPHS_PER_PROGRAM * program + n) for n in range(GRAPHS_PER_PROGRAM)]
     models, feeds = [graph.model for graph in graphs], [graph.feed for graph in graphs]

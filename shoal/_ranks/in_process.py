@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shoal._arrays import gpu_of
+from shoal._checking import Mode
 from shoal._host import Host
 from shoal._ranks.call import Call, assign
 from shoal._ranks.rank import Rank
@@ -36,8 +37,9 @@ class InProcess:
                 on_gpu &= rank.device.is_gpu
                 memory = rank.memory if on_gpu else _HOST
                 is_there = gpu == (rank.device.gpu if on_gpu else None) and layout.fits(array)
+                is_there &= rank.checking is not Mode.GUARDS
                 if not is_there or memory.address(array) % (_GPU_ALIGNMENT if on_gpu else layout.dtype.alignment):
-                    array = staged[name] = layout.on(memory.empty((layout.size,), "uint8"))
+                    array = staged[name] = layout.on(rank.arguments[on_gpu].empty(name, (layout.size,), "uint8"))
                     if layout.is_read:
                         assign(array, arrays[name])
                 places[name] = (memory.address(array), on_gpu)

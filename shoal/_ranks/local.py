@@ -10,6 +10,7 @@ import numpy as np
 from libnodes import dtypes
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
+from shoal import _checking
 from shoal._arrays import gpu_of
 from shoal._devices import Device
 from shoal._ranks import environment, pmi
@@ -26,6 +27,7 @@ class LocalRanks:
 
     def __init__(self, job: Job, devices: Sequence[Device], timeout: float) -> None:
         self._job, self._devices, self._timeout = job, devices, timeout
+        self._guard = 0 if _checking.mode() is _checking.Mode.OFF else _checking.GUARD
         self._all_gpus = all(device.is_gpu for device in devices)
         #: The GPU through which arrays reach the ranks, if all of them can read its memory.
         self._hub = devices[0].gpu if self._all_gpus and not _without_peer_access(devices) else None
@@ -64,6 +66,8 @@ class LocalRanks:
         self._loads: list[tuple[str, Any]] = []
         self._stores: list[tuple[str, Any]] = []
         self._scalars: list[tuple[str, np.ndarray]] = []
+        #: In the checking mode, each shared memory and the guards of the arrays in it.
+        self._guarded: list[tuple[Any, _checking.Guards]] = []
 
     @property
     def bytes_sent(self) -> list[int]:
@@ -82,11 +86,15 @@ class LocalRanks:
             )
             if self._arranged != (call, on_gpu):
                 self._arrange(call, on_gpu)
+            for memory, _ in self._guarded:
+                assign(memory, np.full(memory.shape, _checking.POISON, np.uint8))
             for name, view in self._loads:
                 assign(view, arrays[name])
             for name, view in self._scalars:
                 view[0] = values[name]
             self.processes.run(self._watch.stuck)
+            for _, guards in self._guarded:
+                guards.verify()
             for name, view in self._stores:
                 assign(arrays[name], view)
         except BaseException:
@@ -96,11 +104,11 @@ class LocalRanks:
 
     def _arrange(self, call: Call, on_gpu: list[str]) -> None:
         """Gives each array a place in shared memory, and tells the ranks."""
-        self._arranged, places, ends = None, {}, [0, 0]
+        self._arranged, places, ends = None, {}, [self._guard] * 2
         for name, layout in call.layouts.items():
             side = name in on_gpu
             places[name] = (ends[side], side)
-            ends[side] += aligned(layout.size)
+            ends[side] += aligned(layout.size) + self._guard
         scalars = {name: (ends[False] + n * ALIGNMENT, dtype) for n, (name, dtype) in enumerate(call.scalars.items())}
         ends[False] += len(scalars) * ALIGNMENT
         host, gpu = self._host, self._gpu
@@ -118,6 +126,10 @@ class LocalRanks:
         self._loads = [(name, view) for name, view in views if call.layouts[name].is_read and view.size]
         self._stores = [(name, view) for name, view in views if call.layouts[name].is_written and view.size]
         self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), host.bytes, at)) for n, (at, t) in scalars.items()]
+        self._guarded = []
+        for side, memory in enumerate(memories if self._guard else ()):
+            if spans := {n: (at, call.layouts[n].size) for n, (at, where) in places.items() if where == side}:
+                self._guarded.append((memory, _checking.Guards(memory, spans)))
         self._arranged = (call, on_gpu)
 
     def close(self) -> None:

@@ -44,7 +44,7 @@ class Rank:
         self._has_run = False  # since the latest `bind`
         self._stream: Any = contextlib.nullcontext()
         self._runner = runner = Runner(Path(self.build.folder), device)
-        self.memory = runner.device
+        self.memory, self.checking, self.arguments = runner.device, runner.checking, runner.arguments
         with self.memory.current():
             if self._native and device.is_gpu:
                 import cupy

@@ -109,10 +109,12 @@ def compare(models, feeds, device):
                 assert_same(found, expected, what=f"{name} of model {number} for {x.shape} and {count}")
 
 
+@pytest.mark.checking("poison")
 def test_branches(device):
     compare(BRANCHES, [(sign * np.abs(normal(rows, 3)), 0) for rows in (1, 4) for sign in (1, -1)], device)
 
 
+@pytest.mark.checking("poison")
 def test_loops(device):
     compare(LOOPS, [(normal(2, 3), 4), (100 * normal(5, 3), 1), (normal(9000, 3), 3), (normal(2, 3), 5)], device)
 

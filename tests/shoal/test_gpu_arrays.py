@@ -6,7 +6,7 @@ from shoal._arrays import as_array
 from tests.models import assert_close, parse
 from tests.shoal.test_program import MODEL, expected, inputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.checking("0")]  # a checked call never takes the short way that they test
 
 
 @pytest.fixture(scope="module")

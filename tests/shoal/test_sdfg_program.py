@@ -31,6 +31,7 @@ def arrays(n=5, m=3):
     return np.random.default_rng(0).random((n, m + 1), np.float32), np.zeros((n, m), np.float32)
 
 
+@pytest.mark.checking("poison")
 def test_it_writes_in_place_and_returns(program):
     for n, m, factor in ((5, 3, 2.0), (5, 3, -1), (1, 9, 0.5), (0, 2, 1)):
         x, y = arrays(n, m)

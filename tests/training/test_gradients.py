@@ -63,6 +63,7 @@ def differentiated(family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.checking("poison")
 def test_gradients_match_central_differences(family, device):
     graphs, weights, gradients, forward = differentiated(family, device)
     wrong = []

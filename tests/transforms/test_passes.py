@@ -143,6 +143,7 @@ def test_a_formula_over_windows_keeps_the_channels_innermost():
     assert {desc.strides[1] for desc in sdfg.arrays.values() if desc.transient and desc.shape == (2, 8, 7, 7)} == {1}
 
 
+@pytest.mark.checking("poison")
 def test_weights_that_are_left_unfolded_may_share_an_address():
     graph = """(float[2, 64] x) => (float[2, 64] y) {
         first = Exp(a)

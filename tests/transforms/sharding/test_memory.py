@@ -33,6 +33,7 @@ def write_model(folder, x):
 
 
 @pytest.mark.slow
+@pytest.mark.checking("poison")
 def test_over_two_gigabytes_of_weights_run_in_half_of_that_on_each_rank(tmp_path, request):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))
     x = randoms(1, x=(3, WIDTH))["x"]

@@ -1,0 +1,138 @@
+"""Runs a generator of differential tests, finds the cases to blame, and shrinks them.
+
+A generator is a module of this package with three functions:
+
+- ``draw(seed, ranks)`` gives the cases of one build. ``str(case)`` shows one so that a person can run it again.
+- ``run(cases, devices)`` builds them together. It gives each None if right, :data:`REFUSED`, or what differs.
+- ``smaller(case)`` gives simpler variants of a case.
+"""
+
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+#: The verdict on a case that was refused as the manual says. It tests nothing, so it is not counted.
+REFUSED = "refused"
+#: A build that takes longer than this is taken to hang.
+_LONGEST_RUN = 600
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One build's worth of cases."""
+
+    generator: str
+    seed: int
+    devices: tuple[str, ...]
+
+    @property
+    def module(self):
+        return importlib.import_module(f"tests.fuzz.{self.generator}")
+
+    @property
+    def checking(self):
+        """Guards keep temporaries apart, so some seeds go without, and test the reuse of memory."""
+        return "poison" if self.seed % 3 == 2 else "1"
+
+    def __str__(self):
+        return f"{self.generator} --seed {self.seed} --builds 1 --device {self.devices[0]} --ranks {len(self.devices)}"
+
+
+@dataclass
+class Outcome:
+    trial: Trial
+    right: int = 0
+    refused: int = 0
+    #: What went wrong, and the case or cases that show it.
+    failures: list[tuple[str, list]] = field(default_factory=list)
+
+    def __str__(self):
+        lines = [f"{self.trial}: {self.right} right, {self.refused} refused, {len(self.failures)} failed"]
+        for verdict, cases in self.failures:
+            lines += [f"FAILED {self.trial}", verdict, *map(str, cases)]
+        return "\n".join(lines)
+
+
+def examine(trial, shrink_for=120.0):
+    """Runs ``trial``. Its first failure is shrunk, for about that many seconds."""
+    outcome = Outcome(trial)
+    for verdict, cases in _blame(trial, trial.module.draw(trial.seed, len(trial.devices))):
+        if verdict is None:
+            outcome.right += 1
+        elif verdict == REFUSED:
+            outcome.refused += 1
+        else:
+            if not outcome.failures and len(cases) == 1:
+                verdict, *cases = shrink(trial, verdict, *cases, time.monotonic() + shrink_for)
+            outcome.failures.append((verdict, cases))
+    return outcome
+
+
+def _blame(trial, cases):
+    """Each verdict with its cases. A build that fails as a whole is halved until the cause is alone."""
+    verdicts = _run_apart(trial, cases)
+    if not isinstance(verdicts, str):
+        yield from ((verdict, [case]) for verdict, case in zip(verdicts, cases, strict=True))
+        return
+    has_failed = False
+    for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]) if len(cases) > 1 else ():
+        for found in _blame(trial, half):
+            has_failed |= found[0] not in (None, REFUSED)
+            yield found
+    if not has_failed:
+        yield verdicts, cases
+
+
+def shrink(trial, verdict, case, deadline, per_build=12):
+    """The verdict on the simplest variant of ``case`` that was found to fail too, and that variant."""
+    untried = list(trial.module.smaller(case))
+    while untried and time.monotonic() < deadline:
+        variants, untried = untried[:per_build], untried[per_build:]
+        for found, blamed in _blame(trial, variants):
+            if found not in (None, REFUSED) and len(blamed) == 1:
+                verdict, case = found, blamed[0]
+                untried = list(trial.module.smaller(case))
+                break
+    return verdict, case
+
+
+def _run_apart(trial, cases):
+    """The verdicts, or why there are none. A process of its own takes any crash."""
+    root = Path(__file__).parents[2]
+    variables = {"SHOAL_CHECK": trial.checking, "MPI4PY_RC_INITIALIZE": "0", "OMP_WAIT_POLICY": "passive"}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "exchange"
+        file.write_bytes(pickle.dumps((trial, cases)))
+        command = [sys.executable, "-X", "faulthandler", "-m", __name__, str(file)]
+        try:
+            ended = subprocess.run(
+                command, cwd=folder, env=os.environ | variables, capture_output=True, timeout=_LONGEST_RUN
+            )
+        except subprocess.TimeoutExpired:
+            return f"It had not ended after {_LONGEST_RUN} s."
+        if status := ended.returncode:
+            cause = signal.Signals(-status).name if status < 0 else f"status {status}"
+            return f"It ended with {cause}:\n{ended.stderr.decode(errors='replace')[-2500:]}"
+        return pickle.loads(file.read_bytes())
+
+
+def _serve(file):
+    trial, cases = pickle.loads(file.read_bytes())
+    try:
+        verdicts = list(trial.module.run(cases, list(trial.devices)))
+    except Exception:
+        verdicts = traceback.format_exc()[-2500:]
+    file.write_bytes(pickle.dumps(verdicts))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))
