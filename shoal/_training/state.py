@@ -1,6 +1,7 @@
 """The weights, moments and statistics on each rank."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +42,8 @@ class State:
     def slots(self) -> dict[str, Slot]:
         """The arguments of the next step."""
         old, new = self._copies[self.position[1]], self._copies[1 - self.position[1]]
-        return old | {f"next_{vector}": slot for vector, slot in new.items()}
+        written = {vector: replace(slot.layout, is_read=False, is_written=True) for vector, slot in new.items()}
+        return old | {f"next_{vector}": replace(slot, layout=written[vector]) for vector, slot in new.items()}
 
     def advance(self, steps: int) -> None:
         """Makes the copy that was written last the one that counts."""
