@@ -58,9 +58,18 @@ class Access:
         return replace(self, box=tuple(dim and put(dim) for dim in self.box), conditions=put(self.conditions))
 
 
-def subset_on(edge: Any, array: str) -> subsets.Range | None:
-    """The part of ``array`` that ``edge`` touches. On a copy, the memlet may name the other end."""
-    subset = edge.data.subset if edge.data.data == array else edge.data.other_subset
+def side_of(edge: Any, array: str, writes: bool) -> str:
+    """Which subset of the memlet addresses ``array``. On a copy, it may name the other end, or both."""
+    memlet = edge.data
+    if all(isinstance(end, nodes.AccessNode) and end.data == array for end in (edge.src, edge.dst)):
+        names_source = memlet.src_subset is memlet.subset
+        return "subset" if names_source != writes else "other_subset"
+    return "subset" if memlet.data == array else "other_subset"
+
+
+def subset_on(edge: Any, array: str, writes: bool) -> subsets.Range | None:
+    """The part of ``array`` that ``edge`` reads or writes."""
+    subset = getattr(edge.data, side_of(edge, array, writes))
     return None if subset is None else subsets.Range(subset.ndrange())
 
 
@@ -141,7 +150,7 @@ class Footprints:
 
     def _of_leaf(self, state: dace.SDFGState, leaf: Any, array: str, writes: bool) -> Iterator[Access]:
         user, desc = leaf.src if writes else leaf.dst, self.sdfg.arrays[array]
-        subset = subset_on(leaf, array)
+        subset = subset_on(leaf, array, writes)
         box = (None,) * len(desc.shape) if subset is None else tuple(self._interval(span) for span in subset)
         dense = subset is not None and None not in box and all(step == 1 for _, _, step in subset)
         exact = dense and not leaf.data.dynamic and leaf.data.wcr is None

@@ -145,7 +145,7 @@ def _clone(old: dace.SDFGState, new: dace.SDFGState, node: nodes.AccessNode, wri
     if isinstance(node.desc(old.sdfg), data.View):
         edge = sdfg_utils.get_view_edge(old, node)
         viewed = _clone(old, new, edge.src if edge.dst is node else edge.dst, written)
-        subset = subset_on(edge, viewed.data) or subsets.Range.from_array(viewed.desc(old.sdfg))
+        subset = subset_on(edge, viewed.data, written) or subsets.Range.from_array(viewed.desc(old.sdfg))
         memlet = Memlet(data=viewed.data, subset=subset)
         if written:
             clone.add_out_connector("views")

@@ -13,7 +13,7 @@ from dace.sdfg import nodes
 from libnodes import sizes
 from libnodes.sizes import Shape, Size
 from transforms.multidevice import intervals
-from transforms.multidevice.accesses import Access, branch
+from transforms.multidevice.accesses import Access, branch, side_of
 from transforms.multidevice.intervals import Interval, unify
 
 
@@ -108,7 +108,7 @@ def redirect(state: dace.SDFGState, edge: Any, writes: bool, old: str, new: str,
     for current in edges:
         user, connector = (current.src, current.src_conn) if writes else (current.dst, current.dst_conn)
         memlet = current.data
-        side = "subset" if memlet.data == old else "other_subset"
+        side = side_of(current, old, writes)
         passes_on = isinstance(user, nodes.EntryNode | nodes.ExitNode) and connector.startswith(("IN_", "OUT_"))
         if passes_on or isinstance(user, nodes.NestedSDFG):
             setattr(memlet, side, subsets.Range.from_array(desc))

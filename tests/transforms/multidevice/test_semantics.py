@@ -55,3 +55,22 @@ def test_a_gather_and_the_matching_scatter_move_nothing():
         compiled(x, y)
         assert compiled.bytes_sent == [0, 0, 0]
     np.testing.assert_array_equal(y, 2 * x + 1)
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_a_copy_between_parts_of_a_split_array(devices):
+    def boundaries(a: dace.float64[4, 4], p: dace.float64[N, M]):
+        a[1:-1, 1:-1] = a[1:-1, 1:-1] + 100
+        a[:, -1] = a[:, -2]
+        p[1:-1, 1:-1] = p[1:-1, 1:-1] + 100
+        p[:, -1] = p[:, -2]
+        p[0, :] = p[1, :]
+
+    sdfg = dace.program(boundaries).to_sdfg()
+    sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    found, expected = ([np.arange(16.0).reshape(4, 4), np.arange(35.0).reshape(7, 5)] for _ in range(2))
+    with shoal.compile(sdfg, devices=devices) as compiled:
+        compiled(*found)
+    boundaries(*expected)
+    assert found[0][:, -1].tolist() == [2, 106, 110, 14]
+    np.testing.assert_equal(found, expected)
