@@ -1,14 +1,17 @@
 """Symbolic sizes and indices: Python integers, or SymPy expressions over 64-bit DaCe symbols."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dace
 import numpy as np
 import sympy
 from dace import symbolic
+
+from libnodes.primitives import PRIMITIVES
 
 #: An ``int`` or a SymPy expression.
 Size = Any
@@ -120,9 +123,28 @@ def position(shape: Sequence[Size], at: Iterable[Any]) -> Any:
 
 
 def memory_order(strides: Sequence[Size]) -> list[int]:
-    """The dimensions from the largest stride to the smallest, taking every symbol to be large."""
-    large = dict.fromkeys(names(*strides), 1 << 12)
-    return sorted(range(len(strides)), key=lambda dim: -abs(evaluate(strides[dim], large)))
+    """The dimensions from the outermost to the innermost.
+
+    In a gapless array each stride is the next one times an extent. So it has more symbolic factors or a larger number
+    before them, and the order needs no value of any symbol.
+    """
+    return sorted(range(len(strides)), key=lambda dim: _growth(plain(strides[dim])), reverse=True)
+
+
+def _growth(size: Size) -> tuple[int, Any]:
+    """The degree of ``size`` as a polynomial in its symbols and functions, and the weight of its highest terms."""
+    if isinstance(size, int) or size.is_Number:
+        return 0, abs(size)
+    if size.is_Pow and size.exp.is_Integer:
+        degree, weight = _growth(size.base)
+        return degree * int(size.exp), weight**size.exp
+    if not (size.is_Add or size.is_Mul):
+        return 1, 1
+    parts = list(map(_growth, size.args))
+    if size.is_Mul:
+        return sum(degree for degree, _ in parts), math.prod(weight for _, weight in parts)
+    highest = max(degree for degree, _ in parts)
+    return highest, sum(weight for degree, weight in parts if degree == highest)
 
 
 def has_strides(shape: Sequence[Size], strides: Sequence[Size], wanted: Sequence[Size]) -> bool:
@@ -130,47 +152,74 @@ def has_strides(shape: Sequence[Size], strides: Sequence[Size], wanted: Sequence
     return all(extent == 1 or same(a, b) for extent, a, b in zip(shape, strides, wanted, strict=True))
 
 
-def _floor_divide(a: Any, b: Any) -> Any:
-    return a // np.where(b == 0, 1, b) * (b != 0)
+@functools.lru_cache(1 << 14)
+def length(size: Size) -> int:
+    """The number of symbols, numbers and operations that it takes to write ``size`` out."""
+    return 1 + sum(map(length, getattr(size, "args", ())))
 
 
-_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "ipow": operator.pow,  # as DaCe's code generator rewrites it
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mod": operator.mod,
-    "int_floor": _floor_divide,
-    "int_ceil": lambda a, b: -_floor_divide(-a, b),
+def with_integer_divisions(size: Size) -> Size:
+    """``size`` with each ``floor`` or ``ceiling`` of a fraction of integers as one division."""
+
+    def divided(rounded: Size) -> Size:
+        a, b = sympy.fraction(sympy.together(rounded.args[0]))
+        if not (a.is_integer and b.is_integer):
+            return rounded
+        return symbolic.int_floor(a, b) if isinstance(rounded, sympy.floor) else symbolic.int_ceil(a, b)
+
+    return size.replace(lambda part: isinstance(part, sympy.floor | sympy.ceiling), divided)
+
+
+#: The primitive that each function in a size stands for. Its two forms are what Python and all generated C++ compute:
+#: formulas call it by name, and what DaCe writes reaches it through support/shoal/sizes.h.
+_PRIMITIVES = {
+    "Max": "max",
+    "Min": "min",
+    "Mod": "floor_mod",
+    "CMod": "trunc_mod",
+    "int_floor": "floor_div",
+    "__int_floor": "floor_div",
 }
+#: Python's own, whose integers cannot wrap around. DaCe's code generator rewrites powers as ``ipow``.
+_OPERATORS = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "ipow": operator.pow}
+
+
+def _spelled_out(size: Size) -> Size:
+    """``size`` with a primitive in place of its outermost function, if that is another spelling of one."""
+    if isinstance(size, sympy.floor | sympy.ceiling):
+        a, b = sympy.fraction(sympy.together(size.args[0]))
+    elif isinstance(size, symbolic.int_ceil):
+        a, b = size.args
+    else:
+        return plain(size)
+    return plain(symbolic.int_floor(a, b) if isinstance(size, sympy.floor) else -symbolic.int_floor(-a, b))
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    """The value of ``size``, given an integer or an integer array for each symbol."""
-    size = plain(size)
-    if isinstance(size, int):
-        return size
-    if size.is_Symbol:
-        return values[size.name]
-    if isinstance(size, sympy.floor | sympy.ceiling):
-        a, b = (evaluate(part, values) for part in sympy.fraction(sympy.together(size.args[0])))
-        return _FUNCTIONS["int_floor" if isinstance(size, sympy.floor) else "int_ceil"](a, b)
-    return functools.reduce(_FUNCTIONS[type(size).__name__], (evaluate(arg, values) for arg in size.args))
+    """The value of ``size``, given an integer or an integer array for each symbol. Dividing by zero gives zero."""
+
+    def value(part: Size) -> Any:
+        part = _spelled_out(plain(part))
+        if isinstance(part, int):
+            return part
+        if part.is_Symbol:
+            return values[part.name]
+        name = type(part).__name__
+        found = functools.reduce(_OPERATORS.get(name) or PRIMITIVES[_PRIMITIVES[name]], map(value, part.args))
+        return int(found) if isinstance(found, np.integer) else found
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return value(size)
 
 
 def guess(size: Size, typical: int) -> int:
-    """The value of ``size`` if each symbol in it is ``typical``."""
+    """The value of ``size`` if each symbol in it is ``typical``. It may choose between right programs, and no more."""
     return int(evaluate(size, dict.fromkeys(names(size), typical)))
 
 
-_CPP_FUNCTIONS = {"Max": "max", "Min": "min", "Mod": "floor_mod", "int_floor": "floor_div"}
-
-
 def to_cpp(size: Size) -> str:
-    """``size`` as a C++ expression, in which division rounds down as it does in SymPy."""
-    size = plain(size)
+    """``size`` as a C++ expression with the value that :func:`evaluate` gives."""
+    size = _spelled_out(plain(size))
     if isinstance(size, int):
         return "INT64_MIN" if size == -(2**63) else str(size) if size >= 0 else f"({size})"
     if size.is_Symbol:
@@ -179,12 +228,7 @@ def to_cpp(size: Size) -> str:
         return "(" + (" + " if size.is_Add else " * ").join(map(to_cpp, size.args)) + ")"
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
         return "(" + " * ".join([to_cpp(size.base)] * int(size.exp)) + ")"
-    if isinstance(size, sympy.floor | sympy.ceiling):
-        divide = floor_div if isinstance(size, sympy.floor) else ceil_div
-        return to_cpp(divide(*sympy.fraction(sympy.together(size.args[0]))))
-    if isinstance(size, symbolic.int_ceil):
-        return to_cpp(ceil_div(*size.args))
-    if name := _CPP_FUNCTIONS.get(type(size).__name__):
+    if name := _PRIMITIVES.get(type(size).__name__):
         return functools.reduce(lambda a, b: f"shoal::op::{name}<int64_t>({a}, {b})", map(to_cpp, size.args))
     return f"({symbolic.symstr(size, cpp_mode=True)})"
 

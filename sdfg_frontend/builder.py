@@ -19,6 +19,8 @@ from sdfg_frontend.tensor import Tensor
 from sdfg_frontend.writer import Writer
 
 _MOST_ELEMENTS = 1e17
+#: A longer size gets a symbol. A slice or a pad names its input's size several times, so chains would grow without end.
+_LONGEST_SIZE = 32
 _PYTHON_OPERATORS = {"equal": "==", "less": "<", "less_equal": "<=", "bit_and": "and", "bit_or": "or"}
 
 
@@ -53,7 +55,7 @@ class Builder(Writer):
 
     def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Tensor], shape: Sequence[Size], dtype: str) -> Tensor:
         """The result of ``node``, which reads ``inputs`` by connector. The node is left out if that is known."""
-        result = self.new_tensor(self.name, shape, dtype)
+        result = self.new_tensor(self.name, list(map(self.shortened, shape)), dtype)
         self.note_natural(*result.shape)
         if sizes.names(result.size) & self.running:
             self._require_countable(result.size)
@@ -63,6 +65,7 @@ class Builder(Writer):
         if isinstance(node, Operator) and folding.is_small(result):
             operands = {c: Operand(c, t.dtype, t.shape or (1,), ()) for c, t in {**inputs, RESULT: result}.items()}
             folding.fold(result, node.define(operands), inputs)
+            result.elements = result.elements and tuple(map(self._shortened_element, result.elements))
         if not result.is_known:
             self.write(node, {connector: self.stored(tensor) for connector, tensor in inputs.items()}, result)
         return result
@@ -107,8 +110,28 @@ class Builder(Writer):
             self.require(self.is_natural(value.value) or value >= 0, f"the size {value} is negative")
             self.note_natural(value.value)
             return value.value
+        is_flag = value.op == "cast" and value.args[0].dtype == "bool"
+        return self._symbol_for(value, expression.TRUE if is_flag else value >= 0)
+
+    def shortened(self, size: Size) -> Size:
+        """``size``, which is not negative, with a symbol in place of a long formula. Its factors stay apart."""
+        if sizes.length(size) <= _LONGEST_SIZE:
+            return size
+        multiple, rest = size.primitive()
+        if (rest.is_Mul or rest.is_Pow) and all(map(self.is_natural, rest.args)):
+            return rest.func(*map(self.shortened, rest.args))
+        return multiple * self._symbol_for(Expr("max", (index(rest), index(0)), "int64"), expression.TRUE)
+
+    def _shortened_element(self, value: Expr) -> Expr:
+        if value.op != "index" or sizes.length(value.value) <= _LONGEST_SIZE:
+            return value
+        if self.is_natural(value.value):
+            return index(self.shortened(value.value))
+        above, below = (Expr("max", (side, index(0)), "int64") for side in (value, -value))
+        return index(self._symbol_for(above, expression.TRUE) - self._symbol_for(below, expression.TRUE))
+
+    def _symbol_for(self, value: Expr, is_valid: Expr) -> Size:
         if value not in self.computed:
-            is_valid = expression.TRUE if value.op == "cast" and value.args[0].dtype == "bool" else value >= 0
             if expression.loads(value) or expression.symbols(value) & {*self.running, *self.capacities}:
                 symbol = self.new_symbol("found", running=True)
                 checked = self.check(is_valid, value, "a size is negative")
@@ -128,14 +151,9 @@ class Builder(Writer):
             return str(condition.value)
         if condition.op in ("bit_and", "bit_or"):
             return "(" + f" {_PYTHON_OPERATORS[condition.op]} ".join(map(self.as_code, condition.args)) + ")"
-        if condition.op in _PYTHON_OPERATORS and all(map(self._is_plain, condition.args)):
+        if condition.op in _PYTHON_OPERATORS and all(arg.op == "index" for arg in condition.args):
             return f"({condition.args[0]} {_PYTHON_OPERATORS[condition.op]} {condition.args[1]})"
         return f"({self.size(expression.cast(condition, 'int64'))} != 0)"
-
-    def _is_plain(self, value: Expr) -> bool:
-        """Whether DaCe can compute it. Its own division rounds toward zero."""
-        divisions = sympy.sympify(value.value).atoms(dace.symbolic.int_floor) if value.op == "index" else None
-        return divisions is not None and all(self.is_natural(arg) for division in divisions for arg in division.args)
 
     def report(self, name: str, value: Expr) -> None:
         """Tells the caller ``value``, as the report called ``name``."""

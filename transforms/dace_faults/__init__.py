@@ -1,0 +1,1 @@
+"""Works around the faults of the pinned DaCe. Each item has a test that fails once DaCe no longer needs it."""
