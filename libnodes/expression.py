@@ -6,6 +6,7 @@ constructors fold constants, and keep arithmetic on indices in SymPy.
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -179,10 +180,11 @@ def equal(a: Any, b: Any) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    result = TRUE
-    for condition in conditions:
-        result = result & condition
-    return result
+    """Joined in pairs, so that thousands of conditions make no deep expression."""
+    parts = list(dict.fromkeys(conditions)) or [TRUE]
+    while len(parts) > 1:
+        parts = [functools.reduce(operator.and_, parts[first : first + 2]) for first in range(0, len(parts), 2)]
+    return parts[0]
 
 
 def within(position: Size | Expr, start: Size, stop: Size) -> Expr:

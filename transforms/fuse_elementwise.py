@@ -2,7 +2,7 @@
 
 from dace import properties
 
-from libnodes import Compute, expression
+from libnodes import Compute, expression, sizes
 from libnodes.expression import Expr
 from libnodes.space import IterationSpace, axes_in, output_axes
 from transforms.base import GraphPass
@@ -10,6 +10,8 @@ from transforms.graph import Graph
 
 #: Bounds the depth of recursion here, and the time that the C++ compiler spends on one loop.
 _MOST_OPERATIONS = 160
+#: An index may name an axis several times, as a remainder does, so each fused copy could multiply its length.
+_LONGEST_INDEX = 256
 
 
 @properties.make_properties
@@ -60,10 +62,17 @@ def _fuse(graph: Graph, producer: Compute, reader: Compute, is_free: bool) -> bo
         axes = map(str, output_axes(len(load.args)))
         return expression.rewrite(inner, {axis: at.value for axis, at in zip(axes, load.args, strict=True)})
 
+    body = expression.rewrite(outer, on_load=inlined)
+    if _longest_index(body) > max(_LONGEST_INDEX, _longest_index(outer)):
+        return False
     arrays = [*graph.inputs(producer).values(), *graph.inputs(reader).values()]
-    graph.add_compute(expression.rewrite(outer, on_load=inlined), arrays, graph.result(reader), reader.origin)
+    graph.add_compute(body, arrays, graph.result(reader), reader.origin)
     graph.remove(reader)
     return True
+
+
+def _longest_index(body: Expr) -> int:
+    return max((sizes.length(part.value) for part in expression.walk(body) if part.op == "index"), default=0)
 
 
 def _reads_each_element_once(load: Expr, space: IterationSpace) -> bool:

@@ -12,6 +12,9 @@ from sdfg_frontend.builder import Builder
 from sdfg_frontend.registry import lowering
 from sdfg_frontend.tensor import Tensor, Value
 
+#: DaCe's time grows with the cube of a node's operands, so many are joined in groups of this size first.
+_GROUP = 32
+
 
 @lowering("Identity")
 def identity(g: Builder, x: Value) -> Value:
@@ -99,6 +102,9 @@ def concat(g: Builder, *parts: Tensor, axis: int) -> Tensor:
     parts = tuple(part for part in parts if part.shape[dim] != 0) or (first,)
     if len(parts) == 1:
         return parts[0]
+    if len(parts) > 2 * _GROUP:
+        groups = (parts[start : start + _GROUP] for start in range(0, len(parts), _GROUP))
+        return concat(g, *(concat(g, *group, axis=axis) for group in groups), axis=axis)
     starts = list(itertools.accumulate((part.shape[dim] for part in parts), initial=0))
 
     def among(low: int, high: int, at: Sequence[Expr]) -> Expr:
