@@ -124,8 +124,11 @@ Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candid
   const char* fixed = std::getenv("SHOAL_CANDIDATE");
   if ((fixed && *fixed) || candidates.size() < 2) {
     for (size_t n = 0, first = fixed ? std::strtoul(fixed, nullptr, 10) : 0; n < candidates.size(); ++n) {
-      const Candidate& candidate = candidates[(first + n) % candidates.size()];
-      if (Launch launch = candidate.prepare()) return report(candidate.name), launch;
+      const size_t at = (first + n) % candidates.size();
+      if (Launch launch = candidates[at].prepare()) {
+        report(candidates[at].name + ", candidate " + std::to_string(at) + " of " + std::to_string(candidates.size()));
+        return launch;
+      }
     }
     return {};
   }

@@ -1,5 +1,8 @@
 """Collects many drawn cases into one model, since each build takes seconds."""
 
+import re
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -24,6 +27,16 @@ def expansions(on_gpu):
     return pytest.mark.parametrize(
         ("device", "expansion", "lays_out"), [*on_cpu, *(pytest.param(*p, marks=pytest.mark.gpu) for p in gpu)]
     )
+
+
+class Case(NamedTuple):
+    value: np.ndarray
+    dtype: np.dtype
+    what: str
+    #: The names of its ONNX nodes.
+    nodes: list[str]
+    #: The expansions that do not apply to it.
+    declines: tuple[str, ...]
 
 
 class Cases:
@@ -54,7 +67,7 @@ class Cases:
 
     def apply(self, op_type, function, *inputs, **attributes):
         name = f"value{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op_type, [name for name, _ in inputs], [name], **attributes))
+        self.nodes.append(helper.make_node(op_type, [name for name, _ in inputs], [name], name, **attributes))
         return name, function(*(value for _, value in inputs))
 
     def epilogue(self, y):
@@ -81,8 +94,10 @@ class Cases:
             attributes,
         )
 
-    def expect(self, y, what):
-        self.expected[y[0]] = (y[1], self.dtype, f"{self.dtype} {what}")
+    def expect(self, y, what, declines=()):
+        """Ends a case, of the nodes since the last one."""
+        own = [node.name for node in self.nodes[sum(len(case.nodes) for case in self.expected.values()) :]]
+        self.expected[y[0]] = Case(y[1], self.dtype, f"{self.dtype} {what}", own, tuple(declines))
 
     def model(self):
         def declared(name, shape, dtype):
@@ -92,38 +107,51 @@ class Cases:
             self.nodes,
             "cases",
             [declared(name, value.shape, value.dtype) for name, value in self.inputs.items()],
-            [declared(name, value.shape, dtype) for name, (value, dtype, _) in self.expected.items()],
+            [declared(name, case.value.shape, case.dtype) for name, case in self.expected.items()],
             [onnx.numpy_helper.from_array(value, name) for name, value in self.weights.items()],
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 24)])
 
-    def check(self, kind, device, expansion, lays_out=True, precision=None, candidates=("",)):
-        """Runs all cases, with ``expansion`` for each node of the class ``kind`` that it applies to.
-
-        Each of ``candidates`` is a value of SHOAL_CANDIDATE to run them with.
-        """
+    def check(self, kind, device, expansion, lays_out=True, precision=None):
+        """Runs all cases. Each has one node of the class ``kind``, which takes ``expansion`` unless it declines."""
 
         def without_layouts(passes):
             return [p for p in passes if not isinstance(p, transforms.ChannelsLast | transforms.LayOutMatrices)]
 
         options = {"devices": device, "precision": precision, "passes": None if lays_out else without_layouts}
-        model, wrong = self.model(), []
-        for candidate in candidates:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(kind, "default_implementation", expansion)
-                patch.setenv("SHOAL_CANDIDATE", str(candidate))
-                with shoal.compile(model, **options) as program:
-                    if candidate == candidates[0] and (expansion != "pure" or not issubclass(kind, Staged)):
-                        nodes = [node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, kind)]
-                        assert [node.implementation for node in nodes].count(expansion) >= 0.6 * len(self.expected)
-                    for _ in range(3):  # the first call makes plans, and later ones reuse them
-                        wrong += [
-                            f"{what} {candidate}" for what in self.differences(program.run(self.inputs), precision)
-                        ]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kind, "default_implementation", expansion)
+            with shoal.compile(self.model(), **options) as program:
+                self.check_expansions(program.sdfg, kind, expansion)
+                # The first call makes plans, and later ones reuse them.
+                wrong = [what for _ in range(3) for what in self.differences(program.run(self.inputs), precision)]
         assert not wrong, "\n".join(dict.fromkeys(wrong))
 
+    def check_expansions(self, sdfg, kind, expansion):
+        chosen = {node.origin: node.implementation for node, _ in sdfg.all_nodes_recursive() if isinstance(node, kind)}
+        if expansion == "pure" and issubclass(kind, Staged):  # its stages have taken its place
+            assert not chosen
+            return
+        for case in self.expected.values():
+            (used,) = (chosen[name] for name in case.nodes if name in chosen)
+            assert (used == expansion) == (expansion not in case.declines), f"{case.what} takes {used}"
+        assert any(used == expansion for used in chosen.values())
+
+    def check_every_candidate(self, kind, expansion, capfd):
+        """Runs all cases on the GPU with each candidate of the node that has the most, and gives the names of all."""
+        names, number, count = set(), 0, 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SHOAL_VERBOSE", "1")
+            while number < count:
+                patch.setenv("SHOAL_CANDIDATE", str(number))
+                self.check(kind, "cuda", expansion)
+                taken = re.findall(r": ([^:]*), candidate \d+ of (\d+)$", capfd.readouterr().err, re.MULTILINE)
+                names |= {name for name, _ in taken}
+                number, count = number + 1, max(count, *(int(total) for _, total in taken))
+        return names
+
     def differences(self, results, precision):
-        for name, (value, dtype, what) in self.expected.items():
+        for name, (value, dtype, what, *_) in self.expected.items():
             assert results[name].dtype == dtype
             try:
                 assert_close(results[name], value, TOLERANCES[precision or dtype.name])

@@ -55,7 +55,7 @@ def test_tiled_convolutions_match_numpy():
 
 
 @pytest.mark.gpu
-def test_every_candidate_of_the_tuned_convolution_matches_numpy():
+def test_every_candidate_of_the_tuned_convolution_matches_numpy(capfd):
     cases = Cases(seed=2)
     for _ in range(24):
         cases.begin("float16", "bfloat16")
@@ -66,7 +66,9 @@ def test_every_candidate_of_the_tuned_convolution_matches_numpy():
         attributes = {"strides": [stride] * 2, "dilations": [1, 1], "pads": cases.integers(0, size // 2, 4)}
         channels, filters, group = (cases.pick(16, 520), 72, 1) if size == 1 else (1, 1, cases.pick(8, 72))
         add(cases, cases.integers(7, 19, 2), [size] * 2, channels, filters, attributes | {"group": group})
-    cases.check(Conv, "cuda", "tuned", candidates=["", *range(1, 26)])
+    cases.check(Conv, "cuda", "tuned")
+    names = cases.check_every_candidate(Conv, "tuned", capfd)
+    assert {name.split()[0] for name in names} >= {"cuDNN", "cuBLASLt", "tiles", "depthwise"}
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])

@@ -50,7 +50,8 @@ def test_drawn_products_match_numpy(device, expansion, lays_out):
         sizes = [cases.pick(1, 3, 8, 17, 64) for _ in range(3)]
         y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
         first = len(cases.nodes)
-        cases.expect(cases.epilogue(y), f"{what} {[node.op_type for node in cases.nodes[first:]]}")
+        y, declines = cases.epilogue(y), ["oneDNN"] * (cases.dtype == np.float64)
+        cases.expect(y, f"{what} {[node.op_type for node in cases.nodes[first:]]}", declines)
     cases.check(Gemm, device, expansion, lays_out)
 
 
@@ -84,11 +85,13 @@ def test_the_processor_decides_between_the_expansions(target, chosen):
 
 
 @pytest.mark.gpu
-def test_every_candidate_of_the_tuned_product_matches_numpy():
+def test_every_candidate_of_the_tuned_product_matches_numpy(capfd):
     cases = Cases(seed=2)
     for _ in range(30):
         cases.begin("float16", "bfloat16")
         sizes = cases.pick(1, 50, 128, 197), cases.pick(8, 72, 256), cases.pick(8, 64, 600, 1096)
         y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
         cases.expect(cases.epilogue(y), what)
-    cases.check(Gemm, "cuda", "tuned", candidates=["", *range(1, 25)])
+    cases.check(Gemm, "cuda", "tuned")
+    assert {name.split()[0] for name in cases.check_every_candidate(Gemm, "tuned", capfd)} >= {"cuBLASLt", "tiles"}
+    assert len(cases.check_every_candidate(Gemm, "cuBLASLt", capfd)) > 1

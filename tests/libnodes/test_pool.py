@@ -9,6 +9,12 @@ from tests.libnodes.cases import Cases, expansions
 from tests.models import parse
 
 
+def counts_past_padding(x, y, kernel_shape, strides, pads=(), count_include_pad=0, **_):
+    """Whether padding is counted, and the last window reaches past it."""
+    ends = (np.array(y.shape[2:]) - 1) * strides + kernel_shape
+    return count_include_pad and any(pads) and any(ends > np.reshape(pads, (2, -1)).sum(0) + x.shape[2:])
+
+
 def draw(cases, kinds=2):
     cases.begin("float32", "float32", "float16", "bfloat16")
     space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3), fits_padding=True)
@@ -23,7 +29,8 @@ def draw(cases, kinds=2):
     # Mostly negative, so that padding taken for zero would win a maximum.
     x = cases.given(cases.rng.standard_normal([cases.pick(1, 2, 3), cases.pick(1, 3, 8, 32), *space]) - 1, False)
     y = cases.apply(op_type, partial(reference, **attributes), x, **attributes)
-    cases.expect(y, f"{op_type} {x[1].shape} {attributes}")
+    is_plain = max(attributes["dilations"]) == 1 and not counts_past_padding(x[1], y[1], **attributes)
+    cases.expect(y, f"{op_type} {x[1].shape} {attributes}", () if is_plain else ("oneDNN", "cuDNN"))
 
 
 @expansions("cuDNN")
