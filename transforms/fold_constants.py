@@ -11,10 +11,9 @@ from libnodes.errors import InputError
 from libnodes.evaluate import evaluate
 from libnodes.space import IterationSpace
 from transforms.base import GraphPass
+from transforms.constant_values import LARGEST_REDUCTION
 from transforms.graph import Graph
 
-#: NumPy holds every term of a reduction at once, so larger ones are left to the program.
-_LARGEST_REDUCTION = 1 << 26
 #: A result this much larger than its inputs is cheaper to recompute than to store and load.
 _LARGEST_GROWTH = 1 << 16
 #: A small file must not be able to fill the memory or the disk while it is compiled.
@@ -25,7 +24,7 @@ _LARGEST_NEW_WEIGHT = 1 << 27
 class FoldConstants(GraphPass):
     """Turns each result of constants into a constant argument, and removes operators whose results are unused.
 
-    This is the only pass that looks at values. Others add operators on weights, and leave them to this one.
+    This is the only pass that changes values. Others add operators on weights, and leave them to this one.
 
     Before: ``weights`` holds the value of each constant argument. After: it does again, and holds nothing else.
     """
@@ -65,7 +64,7 @@ class FoldConstants(GraphPass):
         arrays = {connector: self._weights[access.data] for connector, access in graph.inputs(node).items()}
         shape, dtype = graph.shape(result), graph.dtype(result)
         size, volume = sizes.product(shape), IterationSpace.of(formula, shape).volume
-        if volume > max(size, _LARGEST_REDUCTION):
+        if volume > max(size, LARGEST_REDUCTION):
             return None
         growth = size - sum(array.size for array in arrays.values())
         fuses = all(isinstance(reader, Compute) for reader in graph.readers(result))
@@ -74,9 +73,9 @@ class FoldConstants(GraphPass):
         exact = evaluate(formula, shape, arrays)
         with np.errstate(over="ignore"):
             value = exact.astype(dtypes.to_numpy(dtype), copy=False)
-        if dtype == "float16" and np.count_nonzero(np.isinf(value)) > np.count_nonzero(np.isinf(exact)):
+        if dtype in dtypes.HALVES and np.count_nonzero(np.isinf(value)) > np.count_nonzero(np.isinf(exact)):
             raise InputError(
                 f"The weights of node {node.origin!r} reach {np.abs(exact[np.isfinite(exact)]).max():.3g}, which "
-                "float16 cannot hold. Run the model in bf16 or in float32."
+                f"{dtype} cannot hold. Run the model in {'bf16 or in ' * (dtype == 'float16')}float32."
             )
         return value

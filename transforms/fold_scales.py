@@ -1,5 +1,8 @@
 """Folds batch normalization, biases and other per-channel arithmetic into the convolution or product before them."""
 
+from collections.abc import Mapping
+
+import numpy as np
 from dace import properties
 
 from libnodes import Compute, dtypes, expression, sizes
@@ -7,6 +10,7 @@ from libnodes.contraction import Contraction
 from libnodes.expression import Expr
 from libnodes.space import RESULT, axes_in, output_axes
 from transforms.base import GraphPass
+from transforms.constant_values import ConstantValues
 from transforms.fuse_epilogues import element_of
 from transforms.graph import Graph
 
@@ -16,17 +20,23 @@ class FoldScales(GraphPass):
     """Turns ``contraction * scale + shift`` into one node, where scale and shift vary only by channel.
 
     A scale needs constant weights. The new weights are operators on constants, for :class:`FoldConstants`.
+
+    Nothing is folded that would make a weight or the bias infinite or NaN, or let weights underflow, in the types of
+    ``precision``. That is judged by the values in ``weights``. Constants that it lacks are taken to be ordinary.
     """
 
+    def __init__(self, weights: Mapping[str, np.ndarray] | None = None, precision: str | None = None) -> None:
+        self._weights, self._precision = {} if weights is None else weights, precision
+
     def rewrite(self, graph: Graph) -> int:
-        count = 0
+        count, values = 0, ConstantValues(graph, self._weights, self._precision)
         for node in graph.operators():
-            while isinstance(node, Contraction) and node.activation == "none" and _fold_next(graph, node):
+            while isinstance(node, Contraction) and node.activation == "none" and _fold_next(graph, node, values):
                 count += 1
         return count
 
 
-def _fold_next(graph: Graph, node: Contraction) -> bool:
+def _fold_next(graph: Graph, node: Contraction, values: ConstantValues) -> bool:
     reader, result = graph.only_reader(node), graph.result(node)
     if not isinstance(reader, Compute) or graph.dtype(result) not in dtypes.FLOATS:
         return False
@@ -45,28 +55,52 @@ def _fold_next(graph: Graph, node: Contraction) -> bool:
     is_scaled = not (scale.is_constant and scale.value == 1)
     if is_scaled:
         sources = [weights, *(others[load.value] for load in expression.loads(scale))]
-        if "_residual" in inputs or not all(map(graph.is_constant, sources)):
+        has_open_sizes = expression.symbols(scale) - {channel}  # one of which may be a divisor, and zero
+        if "_residual" in inputs or has_open_sizes or not all(map(graph.is_constant, sources)):
             return False
 
     def along(part: Expr, axis: sizes.Size) -> Expr:
         return expression.rewrite(part, {channel: axis})
 
-    arrays = [*others.values(), *inputs.values()]
+    arrays, (axis,) = [*others.values(), *inputs.values()], output_axes(1)
+    terms = [] if shift is None else [along(shift, axis)]
+    if bias is not None:
+        terms.append(expression.load(bias.data, [axis], dtype) * along(scale, axis))
+    total, length = sum(terms[1:], terms[0]) if terms else None, shape[node.channel_dim]
+    shifts = None if total is None else values.of_formula(total, length, arrays)
+    if shifts is not None and not values.fits(shifts, dtype):
+        return False
     if is_scaled:
+        factors = values.of_formula(along(scale, axis), length, arrays)
+        if factors is not None and not _keeps_range(values, node, np.abs(factors), shifts):
+            return False
         axis = output_axes(len(graph.shape(weights)))[node.weight_channel_dim]
         body = expression.load(weights.data, output_axes(len(graph.shape(weights))), dtype) * along(scale, axis)
         scaled = graph.new_array(weights, graph.shape(weights), dtype)
         graph.connect(node, "_w", graph.add_compute(body, arrays, scaled, node.origin))
-    (axis,) = output_axes(1)
-    terms = [] if shift is None else [along(shift, axis)]
-    if bias is not None:
-        terms.append(expression.load(bias.data, [axis], dtype) * along(scale, axis))
-    if terms:
-        shifted = graph.new_array(bias or result, [shape[node.channel_dim]], dtype)
-        graph.connect(node, "_bias", graph.add_compute(sum(terms[1:], terms[0]), arrays, shifted, node.origin))
+    if total is not None:
+        shifted = graph.new_array(bias or result, [length], dtype)
+        graph.connect(node, "_bias", graph.add_compute(total, arrays, shifted, node.origin))
     graph.connect(node, RESULT, target)
     graph.remove(reader)
     return True
+
+
+def _keeps_range(values: ConstantValues, node: Contraction, factors: np.ndarray, shifts: np.ndarray | None) -> bool:
+    """Whether the weights of each channel, times its factor, neither overflow nor underflow."""
+    access = values.graph.inputs(node)["_w"]
+    dtype, weights = values.graph.dtype(access), values.of(access)
+    if weights is None:
+        return bool(np.isfinite(factors).all())
+    others = tuple(np.delete(range(weights.ndim), node.weight_channel_dim))
+    with np.errstate(all="ignore"):
+        before = np.maximum(weights.max(others, initial=0), -weights.min(others, initial=0)).astype(np.float64)
+        after = before * factors
+    is_lost = (after < values.limits(dtype)[0]) & (after < before)
+    if shifts is not None:
+        # A dead channel of a batch norm is as good as its shift alone. So is one with the factor zero, but for a sign.
+        is_lost &= (factors != 0) & ((shifts == 0) | is_lost[before > 0].all())
+    return values.fits(after, dtype) and not is_lost.any()
 
 
 def _varies_only_along(part: Expr, channel: str, excluded: str) -> bool:

@@ -1,5 +1,9 @@
 """Fuses a residual and an activation into the convolution or product before them."""
 
+import math
+from collections.abc import Mapping
+
+import numpy as np
 from dace import properties
 
 from libnodes import Compute, dtypes, expression, sizes
@@ -8,6 +12,7 @@ from libnodes.expression import Expr
 from libnodes.primitives import ACTIVATIONS
 from libnodes.space import RESULT, places
 from transforms.base import GraphPass
+from transforms.constant_values import ConstantValues
 from transforms.graph import Access, Graph
 
 
@@ -15,13 +20,17 @@ from transforms.graph import Access, Graph
 class FuseEpilogues(GraphPass):
     """Turns ``activation(contraction + residual)``, or either half of it, into one node.
 
-    Run it before :class:`FuseElementwise`, which hides these operators in larger ones.
+    Run it before :class:`FuseElementwise`, which hides these operators in larger ones. A constant residual is left
+    alone if its values in ``weights`` are not all finite in the types of ``precision``.
     """
 
+    def __init__(self, weights: Mapping[str, np.ndarray] | None = None, precision: str | None = None) -> None:
+        self._weights, self._precision = {} if weights is None else weights, precision
+
     def rewrite(self, graph: Graph) -> int:
-        count = 0
+        count, values = 0, ConstantValues(graph, self._weights, self._precision)
         for node in graph.operators():
-            while isinstance(node, Contraction) and node.activation == "none" and _fuse_next(graph, node):
+            while isinstance(node, Contraction) and node.activation == "none" and _fuse_next(graph, node, values):
                 count += 1
         return count
 
@@ -31,7 +40,15 @@ def element_of(graph: Graph, access: Access) -> Expr:
     return expression.load(access.data, places(graph.shape(access)), graph.dtype(access))
 
 
-def _fuse_next(graph: Graph, node: Contraction) -> bool:
+def _is_ordinary(activation: Expr) -> bool:
+    """Whether its parameters are numbers for which all kernels agree. Only a bound may be infinite."""
+    return all(
+        arg.is_constant and (math.isfinite(arg.value) or (activation.op == "clip" and math.isinf(arg.value)))
+        for arg in activation.args[1:]
+    )
+
+
+def _fuse_next(graph: Graph, node: Contraction, values: ConstantValues) -> bool:
     reader, result = graph.only_reader(node), graph.result(node)
 
     def is_alike(access: Access) -> bool:
@@ -45,7 +62,7 @@ def _fuse_next(graph: Graph, node: Contraction) -> bool:
         return False
     body, x = graph.body_over_arrays(reader), element_of(graph, result)
     others = [access for access in graph.inputs(reader).values() if access is not result]
-    if body.op in ACTIVATIONS and body.args[0] is x and all(arg.is_constant for arg in body.args[1:]):
+    if body.op in ACTIVATIONS and body.args[0] is x and _is_ordinary(body):
         node.activation, node.activation_parameters = body.op, [repr(arg.value) for arg in body.args[1:]]
     elif (
         body.op == "add"
@@ -53,6 +70,7 @@ def _fuse_next(graph: Graph, node: Contraction) -> bool:
         and len(others) == 1
         and is_alike(others[0])
         and set(body.args) == {x, element_of(graph, others[0])}
+        and ((residual := values.of(others[0])) is None or values.fits(residual, graph.dtype(result)))
     ):
         graph.connect(node, "_residual", others[0])
     else:

@@ -2,7 +2,7 @@
 
 from dace import properties
 
-from libnodes import Compute, Operator, dtypes, sizes
+from libnodes import Compute, Operator, Pool, dtypes, sizes
 from libnodes.contraction import Contraction, Product
 from libnodes.errors import InputError
 from transforms.base import GraphPass
@@ -11,6 +11,11 @@ from transforms.graph import Access, Graph
 _STORED_AS = {"tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 #: Smaller tables save too little memory to be worth rounding.
 _SMALLEST_TABLE = 1 << 20
+
+
+def stored_type(dtype: str, precision: str | None) -> str:
+    """The type that the pass gives an operand of a product of the type ``dtype``."""
+    return _STORED_AS.get(precision or "", dtype) if dtype == "float32" else dtype
 
 
 @properties.make_properties
@@ -66,10 +71,11 @@ class LowerPrecision(GraphPass):
         for node in movers:
             if all(graph.dtype(access) == half for access in graph.inputs(node).values()):
                 narrow(graph.result(node))
+        # An average may fit where its terms do not.
+        selectors = {node for node in movers if not isinstance(node, Pool) or node.mode == "max"}
         for node in reversed(movers):
             for access in graph.inputs(node).values():
-                readers = graph.readers(access)
-                if all(r in graph and r.keeps_range and graph.dtype(graph.result(r)) == half for r in readers):
+                if all(r in selectors and graph.dtype(graph.result(r)) == half for r in graph.readers(access)):
                     narrow(access)
         return len(found)
 

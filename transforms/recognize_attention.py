@@ -1,9 +1,9 @@
 """Finds attention where it is spelled out."""
 
-import math
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
+import numpy as np
 from dace import properties
 
 from libnodes import Attention, Compute, Gemm, Softmax, dtypes, expression, sizes
@@ -109,7 +109,8 @@ def _recognize(reader: Reader, node: Gemm) -> bool:
             element, factor = _unscaled(reader, element, dict(zip((b, h, i, j), (*lead_shape, *extents), strict=True)))
             scale *= factor
         inputs[connector] = (element, [*lead_shape, *extents], dtype)
-    if not math.isfinite(scale):
+    limits = np.finfo(dtypes.widened(dtype))
+    if not float(limits.smallest_normal) <= abs(scale) <= float(limits.max):  # the kernels hold it in that type
         return False
     if scores.masks:
         renamed = dict(zip(map(str, output_axes(len(shape))), [*lead, i, j], strict=True))

@@ -41,9 +41,11 @@ std::optional<Descriptor> activation(const Options& o) {
   };
   switch (o.activation) {
     case Activation::relu: return rectifier();
-    case Activation::leaky_relu: return rectifier().set(CUDNN_ATTR_POINTWISE_RELU_LOWER_CLIP_SLOPE, CUDNN_TYPE_DOUBLE, o.alpha);
+    case Activation::leaky_relu:  // some engines accept any slope, but are right only for these
+      if (!(0 < o.alpha && o.alpha < 1)) return {};
+      return rectifier().set(CUDNN_ATTR_POINTWISE_RELU_LOWER_CLIP_SLOPE, CUDNN_TYPE_DOUBLE, o.alpha);
     case Activation::clip:
-      if (o.alpha != 0 || o.beta <= 0 || std::isinf(o.beta)) return {};
+      if (!(o.alpha == 0 && 0 < o.beta && std::isfinite(o.beta))) return {};
       return rectifier().set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, CUDNN_TYPE_DOUBLE, o.beta);
     case Activation::sigmoid: return pointwise(CUDNN_POINTWISE_SIGMOID_FWD);
     case Activation::tanh: return pointwise(CUDNN_POINTWISE_TANH_FWD);
@@ -52,6 +54,18 @@ std::optional<Descriptor> activation(const Options& o) {
     case Activation::swish: return pointwise(CUDNN_POINTWISE_SWISH_FWD);
     default: return {};
   }
+}
+
+// Whether a gapless tensor holds no infinity and no NaN. It waits for `stream`.
+bool is_finite(cudaStream_t stream, const Tensor& t) {
+  const size_t step = element_bytes(t.type) / 2;
+  std::vector<uint16_t> words(element_count(t) * step);
+  shoal::check(cudaMemcpyAsync(words.data(), t.data, 2 * words.size(), cudaMemcpyDeviceToHost, stream), "reading a bias");
+  shoal::check(cudaStreamSynchronize(stream), "reading a bias");
+  const uint16_t exponent = t.type == Type::float16 ? 0x7c00 : 0x7f80;  // in the last word of each element
+  for (size_t n = step - 1; n < words.size(); n += step)
+    if ((words[n] & exponent) == exponent) return false;
+  return true;
 }
 
 // A pointwise operation on the result so far, and its second operand if it has one.
@@ -169,7 +183,13 @@ struct Plans {
   Handle handle;
   PlanCache<Launch> convs;
   PlanCache<std::optional<Engine>> pools;
+  PlanCache<bool> finite_biases;
   Scratch scratch;
+
+  // Fused engines may clamp their results to finite numbers. So they get no bias that could be infinite.
+  bool may_fuse(cudaStream_t stream, const Tensor& bias) {
+    return !present(bias) || (bias.constant && finite_biases.get(Key(bias.data, bias), [&] { return is_finite(stream, bias); }));
+  }
 
   // Unless the engine is `fused`, a kernel of ours applies the epilogue.
   Launch launch_of(const Proposal& proposal, const Options& options, bool fused, int64_t largest_workspace) {
@@ -186,7 +206,8 @@ struct Plans {
     };
   }
 
-  Launch plan_conv(cudaStream_t stream, const Key& key, const Window& window, const Options& options, const Operands& t) {
+  Launch plan_conv(cudaStream_t stream, const Key& key, const Window& window, const Options& options, const Operands& t,
+                   bool fuses) {
     const bool tensor_cores = options.tf32 || t.y.type != Type::float32;
     const auto propose = [&](const std::vector<Step>& steps, cudnnBackendHeurMode_t mode) {
       return proposals(handle, conv_graph(window, t.x, t.w, t.y, steps), mode, tensor_cores);
@@ -209,7 +230,7 @@ struct Plans {
         --most;
       }
     };
-    if (last || options.activation == Activation::none) consider(propose(steps, CUDNN_HEUR_MODE_A), true, most_timed);
+    if (fuses && (last || options.activation == Activation::none)) consider(propose(steps, CUDNN_HEUR_MODE_A), true, most_timed);
     if (has_epilogue) consider(propose({}, CUDNN_HEUR_MODE_A), false, 2);
     if (Launch launch = fastest(stream, key, candidates, t)) return launch;
 
@@ -257,8 +278,9 @@ void conv(Plans& plans, cudaStream_t stream, const Window& given_window, const O
   const Tensor target = planar(given_y), y = plans.scratch.room(Scratch::y, target, channels_last(target));
 
   const Operands staged{x, w, bias, residual, y};
-  const Key key("cuDNN", CUDNN_VERSION, window, options, staged);
-  plans.convs.get(key, [&] { return plans.plan_conv(stream, key, window, options, staged); })(stream, staged);
+  const bool fuses = plans.may_fuse(stream, bias);
+  const Key key("cuDNN", CUDNN_VERSION, window, options, staged, fuses);
+  plans.convs.get(key, [&] { return plans.plan_conv(stream, key, window, options, staged, fuses); })(stream, staged);
   if (y.data != target.data) copy(stream, y, target);
 }
 

@@ -156,8 +156,8 @@ class StepBuilder:
                 add_vector(vector, vector)
                 vectors.read_from(sdfg, vector, {loss.arguments[name]: at for name, at in offsets[vector].items()})
         passes = [
-            transforms.FoldScales(),
-            transforms.FuseEpilogues(),
+            transforms.FoldScales(loss.model.weights, self.precision),
+            transforms.FuseEpilogues(loss.model.weights, self.precision),
             *[transforms.PackPatches()] * (self.precision == "bf16" and self.devices[0].is_gpu),
             *([transforms.LowerPrecision(self.precision)] if self.precision else []),
             transforms.ChannelsLast(),

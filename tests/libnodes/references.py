@@ -21,6 +21,23 @@ ACTIVATIONS = [
 ]
 
 
+def _leaky(slope):
+    return "LeakyRelu", {"alpha": slope}, (), lambda x: np.where(x < 0, x * slope, x)
+
+
+def _clip(low, high):
+    return "Clip", {}, (low, high), lambda x: np.minimum(np.maximum(x, low), high)
+
+
+#: Those, and each range of each parameter.
+ALL_ACTIVATIONS = [
+    *ACTIVATIONS,
+    ("Swish", {}, (), lambda x: x / (1 + np.exp(-x))),
+    *map(_leaky, (3.0, 1.0, 0.96875, 0.0, -0.5, -3.0, np.inf)),
+    *map(_clip, (0, 0, 0, 0, 1, -2, -np.inf, 0.5, 0, np.nan), (0, -1, 0.25, np.inf, 0.5, -1, 0.5, np.inf, np.nan, 1)),
+]
+
+
 def _geometry(extents, kernel, strides, dilations, pads=None, auto_pad="NOTSET", ceil_mode=0):
     """For each dimension: the padding before, the padding after, and the number of windows."""
     for dim, (extent, size, stride, dilation) in enumerate(zip(extents, kernel, strides, dilations, strict=True)):
