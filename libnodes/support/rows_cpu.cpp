@@ -70,8 +70,9 @@ void attention(Plans& plans, const Scoring& scoring, const Tensor& given_q, cons
         const int64_t count = std::min(block, queries - first), group = head / (heads / k.shape[1]);
         const int64_t seen = scoring.causal ? std::min(keys, first + count) : keys;
         float *scores = memory + omp_get_thread_num() * room, *totals = scores + block * line;
-        failed |= dnnl_sgemm('N', 'T', count, seen, q.shape[3], scoring.scale, row_of(q, batch, head, first), pitch(q),
-                             row_of(k, batch, group, 0), pitch(k), 0, scores, line);
+        if (q.shape[3] == 0) std::fill_n(scores, count * line, 0.f);  // oneDNN refuses an empty sum
+        else failed |= dnnl_sgemm('N', 'T', count, seen, q.shape[3], scoring.scale, row_of(q, batch, head, first), pitch(q),
+                                  row_of(k, batch, group, 0), pitch(k), 0, scores, line);
         for (int64_t i = 0; i < count; ++i) {
           float* row = scores + i * line;
           if (present(mask)) {

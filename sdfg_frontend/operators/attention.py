@@ -56,7 +56,7 @@ def attention(
     g.require_shape(k, [batch, groups, length, depth], "the tensor of keys")
     g.require_shape(v, [batch, groups, length, v.shape[3]], "the tensor of values")
     g.require((index(groups) > 0) & equal(index(heads) % groups, 0), f"{heads} heads do not share {groups} evenly")
-    scale = 1 / math.sqrt(known.static(g, depth)) if scale is None else scale
+    scale = 1 / math.sqrt(known.static(g, depth) or 1) if scale is None else scale
     shape, wide = [batch, heads, count, length], dtypes.widened(q.dtype)
     past = 0 if past_keys is None else past_keys.shape[2]
     is_plain = not softcap and not any(g.wanted[3:]) and k.size != 0 and q.size != 0 and v.dtype == q.dtype
