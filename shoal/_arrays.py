@@ -1,5 +1,6 @@
 """Accepts arrays in the forms in which people hold them."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -41,25 +42,50 @@ def as_array(name: str, value: Any, dtype: str) -> Any:
     return converted
 
 
-def _shared(name: str, value: Any) -> Any:
+def _shared(name: str, value: Any, is_written: bool = False) -> Any:
+    """``value`` as a NumPy or CuPy array of its own type. It is a copy only if its memory does not hold its values."""
     if type(value).__module__ == "cupy":
         return value
-    if getattr(value, "requires_grad", False):  # torch exports no tensor that does
-        value = value.detach()
+    if np.ma.is_masked(value):
+        raise InputError(f"The input {name!r} has masked elements. Give them values, as with .filled(0).")
+    if (is_tensor := is_torch_tensor(value)) and is_written and is_lazy(value):
+        raise InputError(f"The program writes to {name!r}, a view that torch has yet to compute. Pass its .clone().")
     try:
-        has_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
-        if (
-            value.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY
-            if has_dlpack
-            else hasattr(value, "__cuda_array_interface__")
-        ):
-            import cupy
-
-            # Either way, CuPy orders its current stream after the one on which the array was written.
-            return cupy.from_dlpack(value) if has_dlpack else cupy.asarray(value)
-        return np.from_dlpack(value) if has_dlpack else np.asarray(value)
+        return _from_torch(value) if is_tensor else _exported(value)
     except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The input {name!r} cannot be read as an array: {error}. Give a NumPy array.") from error
+
+
+def is_torch_tensor(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_lazy(tensor: Any) -> bool:
+    """Whether a torch tensor is yet to be negated or conjugated, or is zeros with no memory. DLPack cannot say so."""
+    return bool(tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+
+
+def _from_torch(tensor: Any) -> Any:
+    tensor = tensor.detach()  # torch exports no tensor that needs a gradient
+    if is_lazy(tensor):
+        tensor = tensor.clone()
+    if tensor.numel() and not tensor.data_ptr():
+        raise BufferError(f"a {type(tensor).__name__} has no memory of its own")
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:  # which NumPy does not take through DLPack
+        return _exported(tensor.view(torch.int16)).view(dtypes.to_numpy("bfloat16"))
+    return _exported(tensor)
+
+
+def _exported(value: Any) -> Any:
+    has_dlpack = hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray)
+    if value.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY if has_dlpack else hasattr(value, "__cuda_array_interface__"):
+        import cupy
+
+        # Either way, CuPy orders its current stream after the one on which the array was written.
+        return cupy.from_dlpack(value) if has_dlpack else cupy.asarray(value)
+    is_bfloat16 = str(getattr(value, "dtype", None)) == "bfloat16"  # as JAX holds it, which gives it to asarray
+    return np.from_dlpack(value) if has_dlpack and not is_bfloat16 else np.asarray(value)
 
 
 def gpu_of(array: Any) -> int | None:

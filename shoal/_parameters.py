@@ -74,7 +74,7 @@ class Parameters:
         if type(value) is not np.ndarray:
             if not any(hasattr(value, way) for way in ("__dlpack__", "__cuda_array_interface__")):
                 raise InputError(f"The argument {name!r} must be an array of {dtype}, not a {type(value).__name__}.")
-            array = _shared(name, value)
+            array = _shared(name, value, name in self.written)
         if array.dtype is not dtype and array.dtype != dtype:
             raise InputError(f"The argument {name!r} must be of type {dtype}, but is {array.dtype}. Convert it first.")
         if name in self.written and isinstance(array, np.ndarray) and not array.flags.writeable:

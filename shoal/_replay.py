@@ -18,7 +18,7 @@ def _reader(value: Any, gpu: int) -> Callable[[Any, int], tuple[int, tuple]] | N
     if torch is not None and type(value) is torch.Tensor:
         # The public call builds a stream object, which takes ten times as long.
         own = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
-        return lambda x, stream: (x.data_ptr(), (x.shape, x.dtype, x.stride(), own(gpu) == stream))
+        return lambda x, stream: (x.data_ptr(), (x.shape, x.dtype, x.stride(), x.is_neg(), own(gpu) == stream))
     return None
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend import base
 
@@ -11,6 +10,7 @@ from libnodes.errors import Error, InputError
 from sdfg_frontend import import_onnx
 from sdfg_frontend.model import ValuesNeededError
 from shoal import _compile, _devices
+from shoal._arrays import _shared
 from shoal._program import Program
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -61,7 +61,7 @@ class Backend(base.Backend):
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise InputError(f"The node takes the {len(names)} inputs {names}, but got {len(inputs)}.")
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        arrays = {name: np.asarray(value) for name, value in given.items()}
+        arrays = {name: _shared(name, value) for name, value in given.items()}
         helper = onnx.helper
         graph = helper.make_graph(
             [node],
