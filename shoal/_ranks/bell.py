@@ -25,10 +25,12 @@ class Bell:
         #: Whether the latest request is a call, not a message; and whether a rank has sent an error about that call.
         self.flags = _Flags.from_buffer(memory.data)
         self._done, *self._requests = (ctypes.c_void_p(memory.ctypes.data + _SLOT * n) for n in range(1, ranks + 2))
+        #: For each rank, a number that keeps rising while its process runs, whatever its main thread does.
+        self.pulses = memory[_SLOT * (ranks + 2) : self.size(ranks)].view("int64")
 
     @staticmethod
     def size(ranks: int) -> int:
-        return _SLOT * (ranks + 2)
+        return _SLOT * (ranks + 2) + 8 * ranks
 
     def prepare(self) -> None:
         for semaphore in (self._done, *self._requests):

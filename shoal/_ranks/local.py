@@ -47,7 +47,9 @@ class LocalRanks:
         self._statuses = list((Status * count).from_buffer(board.bytes.data))
         self._watch = Watch(self._statuses, self._timeout)
         names, shares = list(map(str, devices)), environment.share_cores(devices)
-        self.processes = Processes(names, None if self._all_gpus else mpi.require(), environment.of_local_ranks(count))
+        self.processes = Processes(
+            names, None if self._all_gpus else mpi.require(), environment.of_local_ranks(count), self._timeout
+        )
         threads = environment.threads(sum(not device.is_gpu for device in devices), len(os.sched_getaffinity(0)))
 
         def load(rank: int) -> dict[str, Any]:
@@ -56,8 +58,8 @@ class LocalRanks:
             own = {"gpu": devices[rank].gpu, "cores": shares[rank], "variables": variables}
             return {"do": "load", "job": self._job.to_json(), "name_group": self._all_gpus and rank == 0, **own}
 
-        unique_id = self.processes.ask(list(map(load, range(count))), [board.file])[0]["unique_id"]
-        self.processes.ask([{"do": "connect", "unique_id": unique_id}] * count)
+        unique_id = self.processes.ask(list(map(load, range(count))), [board.file], is_start=True)[0]["unique_id"]
+        self.processes.ask([{"do": "connect", "unique_id": unique_id}] * count, is_start=True)
 
     def _forget_memory(self) -> None:
         self._host: HostSegment | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,6 +25,8 @@ from shoal._ranks.segments import HostSegment
 _START_TIMEOUT = 600.0
 #: Seconds that an mpiexec gets to end its ranks, and that killed ranks get to give back their GPUs.
 _GRACE, _TEARDOWN = 4.0, 30.0
+#: MPICH takes 5.4 MB of /dev/shm for each rank.
+_SHARED_MEMORY_PER_RANK = 8 << 20
 
 _live: "weakref.WeakSet[Processes]" = weakref.WeakSet()
 
@@ -34,8 +37,9 @@ class Processes:
     Their parent is Open MPI's mpiexec, or else :func:`shoal._ranks.worker.supervise`. Neither runs the user's script.
     """
 
-    def __init__(self, names: Sequence[str], mpi: Mpi | None, environment: Mapping[str, str]) -> None:
-        self.names, self.pids = names, list[int]()
+    def __init__(self, names: Sequence[str], mpi: Mpi | None, environment: Mapping[str, str], timeout: float) -> None:
+        self.names, self.pids, self._timeout = names, list[int](), timeout
+        self._uses_mpi, self._is_starting = mpi is not None, True
         self._channels: list[socket.socket] = []
         self._control: socket.socket | None = None
         self._sockets: list[socket.socket] = []
@@ -119,12 +123,18 @@ class Processes:
         self._channels = [arrived[rank][0] for rank in range(count)]
         self.pids = [arrived[rank][1] for rank in range(count)]
 
-    def ask(self, messages: Sequence[dict[str, Any]], files: Sequence[int] = ()) -> list[Any]:
-        """Sends each rank its message, and gives the replies in the same order."""
-        return self._tell(messages, files, self._bell)
+    def ask(self, messages: Sequence[dict[str, Any]], files: Sequence[int] = (), is_start: bool = False) -> list[Any]:
+        """Sends each rank its message, and gives the replies in the same order.
 
-    def _tell(self, messages: Sequence[dict[str, Any]], files: Sequence[int], bell: Bell | None = None) -> list[Any]:
-        deadline, replies = time.monotonic() + _START_TIMEOUT, dict[int, Any]()
+        While it starts, a rank may have no pulse for long, since Python loads a library with all its threads held.
+        """
+        return self._tell(messages, files, self._bell, is_start)
+
+    def _tell(
+        self, messages: Sequence[dict[str, Any]], files: Sequence[int], bell: Bell | None = None, is_start: bool = True
+    ) -> list[Any]:
+        deadline, replies, self._is_starting = time.monotonic() + _START_TIMEOUT, dict[int, Any](), is_start
+        pulses = watch.PulseWatch(self._bell.pulses, self._timeout)
         try:
             if bell:
                 bell.ring(is_call=False)
@@ -135,6 +145,8 @@ class Processes:
                 replies |= self._replies(watch.INTERVAL)
                 if time.monotonic() > deadline:
                     raise MachineError(f"The ranks were not ready after {_START_TIMEOUT:g} s.")
+                if not is_start:
+                    self._check_pulses(pulses)
         except BaseException:  # also Ctrl-C: ranks in the middle of a collective cannot be used again
             self.close()
             raise
@@ -144,6 +156,7 @@ class Processes:
         """Lets every rank run its program. ``stuck`` is asked now and then for a reason to give up."""
         bell, running = self._bell, len(self._channels)
         errors: dict[int, Any] = {}
+        pulses = None  # a short call needs none
         try:
             bell.ring(is_call=True)
             while running:
@@ -151,13 +164,23 @@ class Processes:
                 running -= has_answered
                 if not has_answered or bell.flags.has_failed:
                     errors |= self._replies(0)
-                if not has_answered and (reason := stuck()):
-                    raise MachineError(reason)
+                if not has_answered:
+                    if reason := stuck():
+                        raise MachineError(reason)
+                    self._check_pulses(pulses := pulses or watch.PulseWatch(bell.pulses, self._timeout))
         except BaseException:
             self.close()
             raise
         if errors:
             raise InputError(errors[min(errors)]["error"])
+
+    def _check_pulses(self, pulses: watch.PulseWatch) -> None:
+        if (rank := pulses.stopped()) is not None:
+            raise MachineError(
+                f"The call timed out after {self._timeout:g} s, waiting for rank {rank} ({self.names[rank]}, process "
+                f"{self.pids[rank]}), which is stopped or frozen. All ranks were ended, and the next call starts new "
+                "ones. To hold a rank in a debugger, give shoal.compile a longer `timeout`."
+            )
 
     def _replies(self, seconds: float) -> dict[int, Any]:
         """Those that are there, or the first that come within ``seconds``. Raises if a rank has failed or gone."""
@@ -172,20 +195,21 @@ class Processes:
     def _failure(self, rank: int, reply: dict[str, Any] | None) -> MachineError:
         """The error for the rank that failed first. Its peers may fail because of it, and be heard from sooner."""
         time.sleep(watch.INTERVAL)
-        ends = dict.fromkeys(self._gone[:1], "has ended")
+        ends, codes = dict.fromkeys(self._gone[:1], "has ended"), {}
         if self._control is not None:
-            codes = {}
             while _is_readable(self._control, 0) and (end := channel.receive(self._control)[0]):
                 codes[end["rank"]] = end["code"]
             # A rank that MPI ends because of a dead peer exits with a status; the peer itself got a signal.
             ends = {at: _describe(code) for at, code in sorted(codes.items(), key=lambda item: item[1] >= 0)}
         if reply is not None and not ends:  # a process with a GPU closes its channel long before it has ended
             ends = {self._rank_of[file]: "has ended" for file, event in self._poll.poll(0) if event & select.POLLHUP}
+        may_lack_memory = self._uses_mpi and (self._is_starting or -signal.SIGBUS in codes.values())
+        cause = _lack_of_shared_memory(len(self.names)) if may_lack_memory else ""
         if reply is not None and not ends:
-            return MachineError(f"Rank {rank} ({self.names[rank]}) failed. {reply['error']}")
+            return MachineError(f"Rank {rank} ({self.names[rank]}) failed. {reply['error']}{cause}")
         rank, how = next(iter(ends.items()), (rank, "has ended"))
         return MachineError(
-            f"Rank {rank} ({self.names[rank]}, process {self.pids[rank]}) {how}. All ranks were stopped."
+            f"Rank {rank} ({self.names[rank]}, process {self.pids[rank]}) {how}. All ranks were stopped.{cause}"
         )
 
 
@@ -193,6 +217,17 @@ def _is_readable(connection: socket.socket, seconds: float) -> bool:
     poll = select.poll()
     poll.register(connection, select.POLLIN)
     return bool(poll.poll(seconds * 1000))
+
+
+def _lack_of_shared_memory(ranks: int) -> str:
+    """A sentence on it, if there is one. MPI does not check, and dies of a bus error when it touches the memory."""
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free >= (needed := ranks * _SHARED_MEMORY_PER_RANK):
+        return ""
+    return (
+        f" /dev/shm has only {free / 2**20:.3g} MB free, and MPI needs up to {needed >> 20} MB there. "
+        "Free some space in it, or enlarge it, as with `docker run --shm-size=1g`."
+    )
 
 
 def _describe(code: int) -> str:
@@ -216,6 +251,7 @@ def _end(sockets: list[socket.socket], children: list[subprocess.Popen], is_mpie
             connection.shutdown(socket.SHUT_RDWR)
         connection.close()
     for child in children:
+        child.send_signal(signal.SIGCONT)  # whoever stopped a rank may have stopped it too
         # It ends by itself once its ranks have, and an mpiexec then removes its files.
         for patience, stronger in ((_GRACE if is_mpiexec else _TEARDOWN, child.terminate), (_GRACE, child.kill)):
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,11 +1,16 @@
-"""Notices ranks that have waited too long for each other."""
+"""Notices ranks that have waited too long for each other, and ranks that have stopped running."""
 
 import ctypes
 import time
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 #: Seconds between two looks at the ranks.
 INTERVAL = 0.1
+#: Seconds between two beats of a rank's pulse, and the least that a rank on a busy machine is given for one.
+BEAT, _LEAST_PATIENCE = 0.25, 1.0
 
 
 class Status(ctypes.Structure):
@@ -46,3 +51,19 @@ class Watch:
             f"Rank {late[0]} timed out after {self._timeout:g} s in {waiting[late[0]]}.{others} "
             "Make the same collective calls on every rank, or give shoal.compile a longer `timeout`."
         )
+
+
+class PulseWatch:
+    """Watches the pulses of ranks for one wait. It tells a rank that is stopped from one that has much to compute."""
+
+    def __init__(self, pulses: Any, timeout: float) -> None:
+        self._pulses, self._patience = pulses, max(timeout, _LEAST_PATIENCE) + BEAT
+        self._seen, self._silent, self._looked = pulses.copy(), np.zeros(len(pulses)), time.monotonic()
+
+    def stopped(self) -> int | None:
+        """A rank that has had no pulse for longer than the timeout."""
+        now, pulses = time.monotonic(), self._pulses.copy()
+        # If the caller has not looked for long, it was stopped too, as when a whole job is suspended.
+        self._silent = np.where(pulses == self._seen, self._silent + min(now - self._looked, 2 * INTERVAL), 0)
+        self._seen, self._looked = pulses, now
+        return int(self._silent.argmax()) if self._silent.max() > self._patience else None

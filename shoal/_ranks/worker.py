@@ -21,7 +21,7 @@ from shoal._ranks.bell import Bell
 from shoal._ranks.job import Job
 from shoal._ranks.rank import Rank
 from shoal._ranks.segments import GpuMapping, map_file
-from shoal._ranks.watch import Status
+from shoal._ranks.watch import BEAT, Status
 
 #: In characters.
 _LONGEST_ERROR = 2500
@@ -33,7 +33,7 @@ class _Worker:
     bell: Bell | None = None
 
     def listen(self, files: list[int], index: int, ranks: int, spin: float) -> dict:
-        self.bell, self.index = Bell(map_file(files[0]), ranks, spin), index
+        self.index, self.bell = index, Bell(map_file(files[0]), ranks, spin)
         return {}
 
     def load(self, files: list[int], job: dict, gpu: int | None, name_group: bool, **process: Any) -> dict:
@@ -90,8 +90,8 @@ class _Worker:
 
 
 def _serve(connection: socket.socket) -> NoReturn:
-    threading.Thread(target=_end_with_launcher, args=(connection,), daemon=True).start()
     worker = _Worker()
+    threading.Thread(target=_beat_until_launcher_ends, args=(connection, worker), daemon=True).start()
     with contextlib.suppress(ConnectionError):
         while True:
             while worker.bell and worker.bell.await_request(worker.index):
@@ -118,11 +118,13 @@ def _report(connection: socket.socket, error: Exception, finished: bool) -> None
     channel.send(connection, {"error": text[-_LONGEST_ERROR:], "finished": finished})
 
 
-def _end_with_launcher(connection: socket.socket) -> None:
+def _beat_until_launcher_ends(connection: socket.socket, worker: _Worker) -> None:
     """The main thread may be deep in a collective."""
     poll = select.poll()
     poll.register(connection, select.POLLRDHUP)
-    poll.poll()
+    while not poll.poll(BEAT * 1000):
+        if worker.bell:
+            worker.bell.pulses[worker.index] += 1
     os._exit(0)
 
 

@@ -20,7 +20,9 @@ from libnodes.collectives import mpi
 from shoal._devices import Device
 from shoal._progress import silent
 from shoal._recipe import Recipe
+from tests.models import assert_close
 from tests.ranks import on
+from tests.shoal.test_program import MODEL, expected, inputs
 from transforms import GPUMultiTransformMap
 
 ROOT = Path(__file__).parents[2]
@@ -130,6 +132,45 @@ def test_a_stuck_collective_times_out(started, temporary):
     message = r"timed out after \d+ s in allreduce\. Rank 1 did not come"
     with leaving_nothing(pids, temporary), pytest.raises(shoal.Error, match=message):
         works(program, 3)
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_a_rank_that_is_stopped_between_calls_times_out(devices):
+    with shoal.compile(MODEL, devices=devices, parallel="data", timeout=1) as program:
+        for rows in (4, 5):  # ranks that send nothing, and then a shape that they must first be told
+            assert_close(program.run(inputs(4))["y"], expected(inputs(4)))
+            os.kill(pid := program._latest().ranks.processes.pids[1], signal.SIGSTOP)
+            with pytest.raises(shoal.Error, match=rf"timed out after 1 s, waiting for rank 1 .*{pid}.*stopped"):
+                program.run(inputs(rows))
+            assert not is_running(pid)
+
+
+@pytest.mark.slow
+def test_a_trainer_times_out_on_stopped_ranks_and_goes_on():
+    before = descendants(os.getpid())
+    with shoal.Trainer(MODEL, loss="y", devices=["cpu"] * 2, timeout=1) as trainer:
+        trainer.step(inputs(4))
+        for pid in descendants(os.getpid()) - before:  # the ranks and their parent
+            os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(shoal.Error, match="timed out after 1 s, waiting for rank"):
+            trainer.step(inputs(4))
+        trainer.step(inputs(4))
+        assert trainer.steps == 2
+
+
+@pytest.mark.slow
+def test_a_call_may_take_longer_than_the_timeout():
+    @dace.program
+    def idle(x: dace.float64[P]):
+        for g in dace.map[0:P] @ dace.ScheduleType.GPU_Multidevice:
+            with dace.tasklet(dace.Language.CPP):
+                out >> x[g]  # noqa: F821
+                "out = 1 + sleep(3 * g);"
+
+    (sdfg := idle.to_sdfg()).append_global_code("#include <unistd.h>")
+    with shoal.compile(sdfg, devices=["cpu"] * 2, timeout=0.5) as program:
+        program(x := np.zeros(2))
+    assert x.tolist() == [1, 1]
 
 
 def test_cpu_ranks_divide_the_cores_and_open_no_port():
