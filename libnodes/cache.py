@@ -6,19 +6,22 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from libnodes.errors import InputError, MachineError
+from libnodes.errors import InputError, MachineError, is_out_of_space
 
 _CONTENTS = "contents.json"
 _LARGEST_CHECKED = 1 << 25
 _DEFAULT_GIGABYTES = 20
 #: An entry that was used this recently may be about to be loaded, so it stays even if the cache is too large.
 _GRACE_SECONDS = 600
+#: With fewer free bytes than the first, a disk is full. With more than the second, it has not stopped a compiler.
+_LEAST_ROOM, _ROOM_FOR_COMPILERS = 1 << 20, 1 << 28
 
 
 def root() -> Path:
@@ -68,29 +71,69 @@ def entry(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
         with contextlib.suppress(OSError):  # a cache may be read-only
             os.utime(folder)
         return folder
-    partial = folder.with_name(f".{name}.partial")
     try:
         root().mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.parent.mkdir(exist_ok=True)
-        with folder.with_name(f".{name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked(folder, name):
             if is_whole(folder):
                 return folder
-            for stale in (partial, folder):
-                shutil.rmtree(stale, ignore_errors=True)
-            try:
-                partial.mkdir()
-                fill(partial)
-                (partial / _CONTENTS).write_text(json.dumps(_contents(partial)))
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+            _build(folder, fill)
     except OSError as error:
-        raise MachineError(
-            f"Cannot write to the cache in {root()}: {error}. Free some space, or set SHOAL_CACHE_DIR to another place."
-        ) from error
+        raise _unwritable(error.strerror or str(error), is_out_of_space(error)) from error
     _trim()
     return folder
+
+
+def _build(folder: Path, fill: Callable[[Path], None]) -> None:
+    partial = folder.with_name(f".{folder.name}.partial")
+    for stale in (partial, folder):
+        shutil.rmtree(stale, ignore_errors=True)
+    try:
+        partial.mkdir()
+        try:
+            fill(partial)
+        except (OSError, MachineError) as error:
+            if (clearer := _explained(error)) is error:
+                raise
+            raise clearer from error
+        (partial / _CONTENTS).write_text(json.dumps(_contents(partial)))
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _explained(error: OSError | MachineError) -> MachineError:
+    """What to raise for a build that has just failed, while its files are still there."""
+    free = {place: shutil.disk_usage(place).free for place in (root(), Path(tempfile.gettempdir()))}
+    fullest = min(free, key=free.__getitem__)
+    if is_out_of_space(error) or free[root()] < _LEAST_ROOM:  # a linker may only crash
+        if fullest == root() or free[fullest] >= _ROOM_FOR_COMPILERS:
+            return _unwritable("No space left on its disk", is_full=True)
+        return MachineError(
+            f"No space left in {fullest}, where compilers keep their temporary files. Free some space, or set TMPDIR "
+            "to another place."
+        )
+    if isinstance(error, MachineError):
+        return error
+    if isinstance(error.filename, str | os.PathLike) and Path(error.filename).is_relative_to(root()):
+        return _unwritable(str(error), is_full=False)
+    return MachineError(f"The system stopped the build: {error}. Correct that, and compile again.")
+
+
+def _unwritable(reason: str, is_full: bool) -> MachineError:
+    remedy = "Free some space, or set" if is_full else "Set"
+    return MachineError(f"Cannot write to the cache in {root()}: {reason}. {remedy} SHOAL_CACHE_DIR to another place.")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, name: str, waits: bool = True) -> Iterator[None]:
+    """Keeps other processes from building or removing the entry ``name``, which lies beside ``folder``."""
+    with folder.with_name(f".{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do, if this process has forked meanwhile
 
 
 def _limit() -> float:
@@ -121,6 +164,5 @@ def _trim() -> None:
 
 def _remove(folder: Path, name: str) -> None:
     """Raises OSError if a process is building the entry ``name``."""
-    with folder.with_name(f".{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with _locked(folder, name, waits=False):
         shutil.rmtree(folder)

@@ -12,8 +12,8 @@ import dace
 from dace.transformation.pass_pipeline import Pass
 
 import transforms
+from libnodes import files
 from libnodes.errors import InputError
-from shoal import _files
 from transforms.choices import ChooseExpansions, ScheduleMaps
 
 VERSION = 1
@@ -41,15 +41,20 @@ class Recipe:
         if isinstance(source, Recipe):
             return source
         try:
-            stored = json.loads(Path(source).read_text(encoding="utf-8"))
+            stored = json.loads(Path(source).read_bytes())
         except OSError as error:
             raise InputError(
                 f"Cannot read the recipe '{source}': {error.strerror}. `shoal tune` writes one."
             ) from error
         except (ValueError, TypeError) as error:
             raise InputError(f"The recipe '{source}' is not a JSON file: {error}. Correct it.") from error
-        if not isinstance(stored, dict) or stored.pop("version", None) != VERSION:
-            raise InputError(f"'{source}' is no recipe of version {VERSION}. If a later Shoal wrote it, upgrade.")
+        if not isinstance(stored, dict) or "version" not in stored:
+            raise InputError(f"'{source}' is no recipe, as it has no field 'version'. `shoal tune` writes one.")
+        if type(version := stored.pop("version")) not in (int, float) or version != VERSION:
+            raise InputError(
+                f"'{source}' is no recipe of version {VERSION}: its field 'version' is {json.dumps(version)}, not the "
+                f"number {VERSION}. Correct it, or upgrade if a later Shoal wrote it."
+            )
         defaults = dataclasses.asdict(cls())
         for name, value in stored.items():
             if name not in defaults:
@@ -62,7 +67,7 @@ class Recipe:
 
     def write(self, path: Path) -> None:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
-        _files.write_text(path, json.dumps({"version": VERSION, **fields}, indent=2, ensure_ascii=False) + "\n")
+        files.write_text(path, json.dumps({"version": VERSION, **fields}, indent=2, ensure_ascii=False) + "\n")
 
     def passes(self, default: list[Pass], then: Callable | None) -> list[Pass]:
         """The pipeline for a model, which the user's own function ``then`` may change further."""

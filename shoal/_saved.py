@@ -12,9 +12,9 @@ from typing import Any
 
 from libnodes import cache
 from libnodes.errors import InputError
+from libnodes.files import replacing
 from shoal import _machine
 from shoal._devices import Device
-from shoal._files import replacing
 
 VERSION = 1
 _MANIFEST, _FILES = "shoal.json", "files/"

@@ -12,8 +12,7 @@ RELEASED = json.loads((Path(__file__).parent / "interface-1.json").read_text())
 
 def still_takes(old, new):
     """Whether each call that suits the arguments ``old`` means the same with the arguments ``new``."""
-    if old is None or new is None:
-        return old == new
+    old, new = old or [], new or []
 
     def positional(arguments):
         return arguments[: next((n for n, one in enumerate(arguments) if one.startswith("*")), None)]

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 
 import typer
 
+from libnodes import files
 from libnodes.errors import Error
 from sdfg_frontend import data_sets, loading
-from shoal import _files
 from shoal._cli import options
 from shoal._progress import reporting
 from shoal._tools import inputs as given_inputs
@@ -54,10 +54,10 @@ def check(
             verdict = checker.run(inputs_for, reproducer)
     except Error as error:
         if junit:
-            _files.write_text(junit, _junit(model.name, error))
+            files.write_text(junit, _junit(model.name, error))
         raise
     if junit:
-        _files.write_text(junit, _junit(model.name, verdict))
+        files.write_text(junit, _junit(model.name, verdict))
     if as_json:
         stored = {"matches": verdict.matches, **dataclasses.asdict(verdict)}
         for comparison in stored["comparisons"]:  # JSON has no infinity

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from libnodes import files
 from libnodes.errors import InputError
-from shoal import _devices, _files
+from shoal import _devices
 from shoal._cli import options
 from shoal._parallel import Parallel
 from shoal._progress import reporting
@@ -46,10 +47,10 @@ def inspect(
             options=Parallel(options.strategy_of(parallel)),
         )
     if sdfg:
-        with _files.replacing(sdfg) as partial:
+        with files.replacing(sdfg) as partial:
             graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
     if html:
-        _files.write_text(html, page.render(model.name, found))
+        files.write_text(html, page.render(model.name, found))
     if code:
         try:
             code.mkdir(parents=True, exist_ok=True)
@@ -97,7 +98,7 @@ def profile(
     )
     found, timeline = profiling.profile(subject, calls, recipe)
     if trace:
-        _files.write_text(trace, json.dumps(timeline))
+        files.write_text(trace, json.dumps(timeline))
     if as_json:
         return options.print_json(found)
     total = sum(node.milliseconds for node in found.nodes)

@@ -12,7 +12,7 @@ from dace.transformation.pass_pipeline import Pass as DacePass
 
 import shoal
 import transforms
-from libnodes import Operator
+from libnodes import Operator, files
 from libnodes.errors import InputError, MachineError
 from sdfg_frontend import excerpts
 from shoal import _devices, _files
@@ -139,7 +139,7 @@ class Check:
         starts = (max(last + 1 - 2**n, 0) for n in range(last.bit_length() + 1))
         part = excerpts.excerpt(self._model, next((n for n in starts if diverges(n, last + 1)), 0), last + 1, values)
         if reproducer is not None:
-            with _files.replacing(reproducer) as partial:
+            with files.replacing(reproducer) as partial:
                 partial.write_bytes(part[0].SerializeToString())
             _files.write_outputs(reproducer.with_suffix(".npz"), part[1])
         self.report("Trying it without some passes")

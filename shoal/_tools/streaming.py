@@ -13,6 +13,7 @@ import numpy as np
 
 from libnodes import sizes
 from libnodes.errors import InputError
+from libnodes.files import replacing
 from shoal import _files
 from shoal._program import Program
 from shoal._progress import Report
@@ -85,7 +86,7 @@ def run(
             )
         whole = {name: file.take() for name, file in files.items() if name not in lengths}
         collected: dict[str, _Collected] = {}
-        with _files.replacing(output) as partial:
+        with replacing(output) as partial:
             for first in range(0, max(total, 1), batch):
                 report(f"Running row {first:,} of {total:,}")
                 count = min(batch, total - first)

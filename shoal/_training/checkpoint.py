@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from libnodes.errors import InputError
-from shoal._files import replacing
+from libnodes.files import replacing
 from shoal._saved import DAMAGE
 from shoal._training.optimizers import checked
 from shoal._training.state import Contents

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 
 import shoal
 from libnodes import cache
+from libnodes.errors import MachineError
 from tests.models import assert_close, parse
 from tests.shoal.test_program import MODEL, expected, inputs
 
@@ -77,6 +79,67 @@ def test_a_full_disk_is_an_error_that_loses_nothing(start, tmp_path):
     error = start(output, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))).communicate()[1]
     assert b"Free some space" in error and output.read_text() == "earlier"
     assert not list(tmp_path.glob("cache/*/[!.]*"))
+
+
+def with_small_folder(folder, size, *command):
+    """What ``command`` prints to standard error, when it alone sees a file system of ``size`` bytes in ``folder``."""
+    mounted = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=$0 none "$1" && shift && "$@"',
+    ]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*mounted, "4096", folder, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("needs a mount namespace")
+    return subprocess.run([*mounted, str(size), folder, *command], capture_output=True, text=True, timeout=200).stderr
+
+
+@pytest.mark.slow
+def test_a_disk_that_fills_while_compilers_run_is_named(tmp_path, monkeypatch):
+    onnx.save(MODEL, tmp_path / "m.onnx")
+    (folder := tmp_path / "cache").mkdir()
+    monkeypatch.setenv("SHOAL_CACHE_DIR", str(folder))
+    command = [sys.executable, "-m", "shoal", "run", tmp_path / "m.onnx", "--random", "--devices", "cpu"]
+    assert f"cache in {folder}: No space left" in with_small_folder(folder, 400_000, *command)
+
+
+@pytest.mark.slow
+def test_too_little_shared_memory_is_named(tmp_path):
+    onnx.save(MODEL, tmp_path / "m.onnx")
+    command = [sys.executable, "-m", "shoal", "run", tmp_path / "m.onnx", "--random", "--devices", "cpu,cpu"]
+    assert re.search(r"/dev/shm has only .* MB free.*shm-size", with_small_folder("/dev/shm", 1 << 20, *command))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (FileNotFoundError(2, "No such file or directory", "/weights/w.bin"), r"^(?!.*cache).*/weights/w\.bin"),
+        (OSError(24, "Too many open files"), "^(?!.*cache).*Too many open files"),
+        (OSError(122, "Disk quota exceeded"), "cache in .*Free some space"),
+        (MachineError("g++ said: fatal error: No space left on device"), "^Cannot write to the cache.*Free some"),
+        (MachineError("g++ said: expected ';'"), r"^g\+\+ said"),
+    ],
+)
+def test_only_a_fault_of_the_cache_is_laid_to_it(error, message, tmp_path, monkeypatch):
+    def fill(_):
+        raise error
+
+    monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
+    with pytest.raises(shoal.Error, match=message):
+        cache.entry("models", "outer", lambda _: cache.entry("code", "inner", fill))
+    assert not list(tmp_path.glob("*/[!.]*")) + list(tmp_path.glob("*/*.partial"))
+
+
+def test_a_cache_that_cannot_be_made_is_not_called_full(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.raises(shoal.Error, match=r"Not a directory\. Set SHOAL_CACHE_DIR"):
+        shoal.compile(NEGATE, devices="cpu")
 
 
 def test_a_changed_byte_in_an_entry_is_noticed(tmp_path, monkeypatch):

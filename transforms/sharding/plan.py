@@ -2,18 +2,20 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from libnodes import sizes
+from libnodes import files, sizes
 from libnodes.errors import InputError
 from libnodes.sizes import Size
 
 _FORMAT, _VERSION = "shoal-plan", 1
 _LONGEST_LIST = 8
+_KINDS = {int: "a whole number from 0", float: "a finite number from 0", str: "text", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True)
@@ -119,36 +121,83 @@ class Plan:
         """Raises InputError if ``stored`` is not a plan of a version that this Shoal reads."""
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             raise InputError("This is not a plan. Make one with shoal.plan, and write it with its method `save`.")
-        if stored.get("version") != _VERSION:
-            raise InputError(f"The plan has version {stored.get('version')}, not {_VERSION}. Make it again.")
-
-        def split(entry: list | None) -> Split | None:
-            return None if entry is None else Split(str(entry[0]), sizes.from_json(entry[1]))
-
-        def placement(entry: dict[str, Any]) -> Placement:
-            return Placement(split(entry["rows"]), split(entry["columns"]), entry["column"], int(entry.get("width", 1)))
-
-        try:
-            fields: dict[str, Any] = {key: value for key, value in stored.items() if key not in ("format", "version")}
-            fields["operators"] = tuple((entry["name"], placement(entry)) for entry in stored["operators"])
-            rows, columns = map(int, stored["mesh"])
-            fields |= {"mesh": (rows, columns), "ranks": tuple(Load(**load) for load in stored["ranks"])}
-            return cls(**fields)
-        except (IndexError, KeyError, SyntaxError, TypeError, ValueError) as error:
-            raise InputError(f"The plan is damaged ({error!r}). Make it again.") from error
+        if (version := _field(stored, "version", int)) != _VERSION:
+            raise InputError(f"The plan has version {version}, not {_VERSION}. Make it again.")
+        if unknown := stored.keys() - {"format", "version", *(field.name for field in dataclasses.fields(cls))}:
+            raise InputError(f"A plan has no field {min(unknown)!r}. Remove it, or make the plan again.")
+        if len(mesh := _items(stored, "mesh", int)) != 2 or 0 in mesh:
+            raise _damaged("mesh", "the numbers of rows and of columns", mesh)
+        loads = (
+            Load(*(_field(load, field.name, int, f"ranks[{n}].") for field in dataclasses.fields(Load)))
+            for n, load in enumerate(_items(stored, "ranks", dict))
+        )
+        stored = {"predicted_seconds": 0.0, "hardware": "", "assumed": {}} | stored
+        assumed = _field(stored, "assumed", dict)
+        return cls(
+            _field(stored, "strategy", str),
+            (mesh[0], mesh[1]),
+            _field(stored, "micro_batches", int),
+            tuple(_operator(entry, f"operators[{n}].") for n, entry in enumerate(_items(stored, "operators", dict))),
+            _field(stored, "graph", str),
+            tuple(loads),
+            _field(stored, "predicted_seconds", float),
+            _field(stored, "hardware", str),
+            {name: _field(assumed, name, int, "assumed.") for name in assumed},
+        )
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the plan as JSON."""
-        try:
-            Path(path).write_text(json.dumps(self.to_json(), indent=1))
-        except OSError as error:
-            raise InputError(f"Cannot write the plan: {error}. Name a file in a folder that exists.") from error
+        files.write_text(Path(path), json.dumps(self.to_json(), indent=1))
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Plan":
         """Reads what :meth:`save` wrote. Raises InputError if it cannot."""
         try:
-            stored = json.loads(Path(path).read_text())
+            stored = json.loads(Path(path).read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the plan {path}: {error}. Give a file that Plan.save wrote.") from error
         return cls.from_json(stored)
+
+
+def _operator(entry: dict[str, Any], where: str) -> tuple[str, Placement]:
+    def split(name: str) -> Split | None:
+        if entry.get(name, []) is None:
+            return None
+        try:
+            axis, count = entry[name]
+            return Split(
+                _checked(axis, str, name), sizes.from_json(_checked(count, str if type(count) is str else int, name))
+            )
+        except (KeyError, SyntaxError, TypeError, ValueError):
+            raise _damaged(where + name, "null, or an axis and its number of blocks", entry.get(name)) from None
+
+    name, width = _field(entry, "name", str, where), _field({"width": 1} | entry, "width", int, where)
+    column = None if entry.get("column", 0) is None else _field(entry, "column", int, where)
+    return name, Placement(split("rows"), split("columns"), column, width)
+
+
+def _field(stored: dict[str, Any], name: str, kind: type, where: str = "") -> Any:
+    if name not in stored:
+        raise InputError(f"The plan is damaged: its field {where + name!r} is missing. Make it again.")
+    return _checked(stored[name], kind, where + name)
+
+
+def _items(stored: dict[str, Any], name: str, kind: type) -> list:
+    return [_checked(item, kind, f"{name}[{n}]") for n, item in enumerate(_field(stored, name, list))]
+
+
+def _checked(value: Any, kind: type, name: str) -> Any:
+    """JSON does not tell 2 from 2.0, and Python's reader takes Infinity and NaN for numbers."""
+    if kind in (int, float):
+        if type(value) in (int, float) and 0 <= value < math.inf and (kind is float or value == int(value)):
+            return kind(value)
+    elif isinstance(value, list | tuple if kind is list else kind):
+        return value
+    raise _damaged(name, _KINDS[kind], value)
+
+
+def _damaged(name: str, wanted: str, value: Any) -> InputError:
+    return InputError(
+        f"The plan is damaged: its field {name!r} must be {wanted}, but is {json.dumps(value, default=str)[:80]}. "
+        "Correct it, or make the plan again."
+    )

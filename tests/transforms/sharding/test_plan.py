@@ -1,14 +1,19 @@
 import dataclasses
 import json
+import math
 
 import pytest
 
 import shoal
+from shoal._recipe import Recipe
 from tests.models import assert_close, onnx_runtime
+from tests.shoal.test_saved import FIXTURES
 from tests.spread import allreduces, tokens, transformer
 
 WIDE = transformer(layers=4, width=256)
 SMALL = dict.fromkeys(["ids", "mask"], (4, 8))
+KEPT = FIXTURES / "plan-1-tensor.json"
+PLACED = {"name": "a", "rows": None, "columns": None, "column": None}
 
 
 def test_a_plan_is_made_for_hardware_that_is_not_here_and_survives_a_file(tmp_path):
@@ -22,12 +27,46 @@ def test_a_plan_is_made_for_hardware_that_is_not_here_and_survives_a_file(tmp_pa
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "has version 2"), ({"format": "x"}, "not a plan"), ({"operators": [{}]}, "damaged")],
+    [
+        ({"version": 2}, "has version 2"),
+        ({"format": "x"}, "not a plan"),
+        ({"version": "1"}, "'version' must be a whole number from 0, but is \"1\""),
+        ({"meshes": 1}, "no field 'meshes'"),
+        ({"mesh": [1, math.inf]}, r"'mesh\[1\]' must be a whole number from 0, but is Infinity"),
+        ({"mesh": [2]}, "'mesh' must be the numbers of rows and of columns"),
+        ({"micro_batches": 1.5}, "'micro_batches' must be a whole number"),
+        ({"predicted_seconds": math.nan}, "'predicted_seconds' must be a finite number"),
+        ({"assumed": {"n_n": "8"}}, "'assumed.n_n' must be a whole number"),
+        ({"ranks": [{"flops": math.inf}]}, r"'ranks\[0\].flops' must be"),
+        ({"operators": [{}]}, r"damaged: its field 'operators\[0\].name' is missing"),
+        ({"operators": [PLACED | {"width": math.inf}]}, r"'operators\[0\].width' must be"),
+        ({"operators": [PLACED | {"column": -1}]}, r"'operators\[0\].column' must be"),
+        ({"operators": [PLACED | {"rows": ["_i0", math.inf]}]}, r"'operators\[0\].rows' must be null, or an axis"),
+        ({"operators": [PLACED | {"columns": ["_i0", "n +"]}]}, r"'operators\[0\].columns' must be null, or an axis"),
+    ],
 )
 def test_a_bad_file_is_refused(change, message, tmp_path):
-    (tmp_path / "plan.json").write_text(json.dumps(shoal.plan(transformer(1), devices="cpu,cpu").to_json() | change))
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(KEPT.read_text()) | change))
     with pytest.raises(shoal.Error, match=message):
         shoal.Plan.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_and_a_recipe_load_as_windows_saves_them(encoding, tmp_path):
+    for kept, read in ((KEPT, shoal.Plan.load), (FIXTURES / "recipe-1.json", Recipe.read)):
+        (tmp_path / "file.json").write_text(kept.read_text(), encoding, newline="\r\n")
+        assert read(tmp_path / "file.json") == read(kept)
+
+
+def test_a_failed_save_keeps_the_earlier_plan(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "plan.json").write_text("earlier")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(shoal.Error, match="No space left"):
+        shoal.Plan.load(KEPT).save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
 
 
 def test_a_placement_is_one_stage_wide_unless_it_says_otherwise():
