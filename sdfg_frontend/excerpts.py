@@ -1,10 +1,11 @@
 """Cuts a run of nodes out of a model, as a model of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from libnodes import dtypes
 from sdfg_frontend import loading
@@ -16,8 +17,20 @@ def whole(source: loading.Source) -> onnx.ModelProto:
     model = onnx.ModelProto()
     model.CopyFrom(loading.parse(source))
     if not isinstance(source, bytes | onnx.ModelProto):
-        onnx.load_external_data_for_model(model, str(Path(source).absolute().parent))
+        # ONNX's own loader refuses links, and so all of Hugging Face's cache.
+        for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors([model.graph], model.functions)):
+            value = loading.to_numpy(ir.serde.deserialize_tensor(tensor, Path(source).absolute().parent))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(value, tensor.name))
     return model
+
+
+def _tensors(
+    graphs: Sequence[onnx.GraphProto], functions: Sequence[onnx.FunctionProto] = ()
+) -> Iterator[onnx.TensorProto]:
+    yield from (tensor for graph in graphs for tensor in graph.initializer)
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [*graphs, *functions]
+    for attribute in (attribute for body in bodies for node in body.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors, *_tensors([attribute.g, *attribute.graphs]))
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -48,6 +48,7 @@ class Importer:
         self.builder = Builder(dace.SDFG("model"))
         self.scope = Scope(self.builder, model.functions, model.opset_imports)
         self._defaults = tuple(str(value.name) for value in self.graph.inputs if value.const_value is not None)
+        self._dimensions: dict[str, str] = {}
 
     def run(self, shapes: Mapping[str, Any], values: Mapping[str, Any], override: Collection[str]) -> Model:
         inputs = self.lower(shapes, values, override)
@@ -61,7 +62,8 @@ class Importer:
         try:
             self.scope.lower(self.graph)
         except ValuesNeededError as error:
-            raise ValuesNeededError(error.names, Signature(inputs, {}, (), self._defaults)) from None
+            signature = Signature(inputs, {}, (), self._defaults, dimensions=self._dimensions)
+            raise ValuesNeededError(error.names, signature) from None
         return inputs
 
     def finish(self, inputs: dict[str, Port], outputs: dict[str, Port]) -> Model:
@@ -83,6 +85,7 @@ class Importer:
             tuple(g.capacities),
             {name: tensor.array for name, tensor in g.reports.items() if tensor.array in used},
             g.seed.array if g.seed and g.seed.array in used else None,
+            self._dimensions,
         )
         tensors = {str(value.name): found for value, found in self.scope.values.items() if isinstance(found, Tensor)}
         arrays = {name: tensor.array for name, tensor in tensors.items() if tensor.array in used}
@@ -92,7 +95,8 @@ class Importer:
         self, fed: list[ir.Value], shapes: Mapping[str, Any], values: Mapping[str, Any], override: Collection[str]
     ) -> dict[str, Port]:
         g, names = self.builder, [str(value.name) for value in self.graph.inputs]
-        types = declared_types(fed, {**shapes, **{name: np.shape(values[name]) for name in names if name in values}})
+        of_values = {name: np.shape(values[name]) for name in names if name in values}
+        types, self._dimensions = declared_types(fed, {**shapes, **of_values})
         symbols = sizes.names(*(extent for shape, _ in types.values() for extent in shape))
         # The shape of a value may have settled a size that `values` gives too.
         settled = {name for name in values if name.startswith("n_") and values.keys() & names}

@@ -1,5 +1,6 @@
 """Turns a graph's declared inputs into tensors, with a symbol for each open dimension."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,26 +15,36 @@ from sdfg_frontend.loading import dtype_name
 
 #: What exporters write for a dimension that has no name.
 NO_NAME = (None, "", "?", "None")
+#: In ``shapes``: the dimension stays open, and need not agree with the others of its name.
+UNTIED = "untied"
 
 
-def declared_types(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any]]) -> dict[str, tuple[Shape, str]]:
-    """The shape and element type of each input. Dimensions of one name share a symbol, or the size in ``shapes``."""
+def declared_types(
+    inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any]]
+) -> tuple[dict[str, tuple[Shape, str]], dict[str, str]]:
+    """The shape and element type of each input, and the model's name for each symbol that has one.
+
+    Dimensions of one name share a symbol, or the size in ``shapes``, unless that gives them different sizes.
+    """
     by_name = {str(value.name): value for value in inputs}
     if unknown := [name for name in shapes if name not in by_name]:
         raise InputError(f"`shapes` names {unknown[0]!r}, which is not an input. The inputs are {list(by_name)}.")
     dims = {name: _dimensions(name, value, shapes.get(name)) for name, value in by_name.items()}
 
-    meanings: dict[Any, Size] = {}
+    fixed = defaultdict[Any, set](set)
     for name, shape in shapes.items():
         for declared, given in zip(dims[name], shape, strict=True):
-            if (
-                given is not None
-                and (declared if isinstance(declared, int) else meanings.setdefault(declared, int(given))) != given
-            ):
+            if isinstance(declared, int) and given not in (None, UNTIED, declared):
                 raise InputError(
-                    f"`shapes` gives {name!r} the shape {list(shape)}, but its dimension {declared!r} "
-                    f"is {meanings.get(declared, declared)}. Correct it, or put None there."
+                    f"`shapes` gives {name!r} the shape {list(shape)}, but its dimension {declared} "
+                    f"is {declared}. Correct it, or put None there."
                 )
+            fixed[declared] |= {given} - {None}
+    untied = {dim for dim, given in fixed.items() if isinstance(dim, str) and (len(given) > 1 or UNTIED in given)}
+    dims = {name: [(name, n) if dim in untied else dim for n, dim in enumerate(dims[name])] for name in dims}
+
+    pairs = (pair for name, shape in shapes.items() for pair in zip(dims[name], shape, strict=True))
+    meanings: dict[Any, Size] = {dim: int(given) for dim, given in pairs if given not in (None, UNTIED)}
     taken = set(by_name)  # `values` may name either
     for dim in (dim for shape in dims.values() for dim in shape if not isinstance(dim, int) and dim not in meanings):
         name = "n_" + identifier(dim if isinstance(dim, str) else "_".join(map(str, dim)))
@@ -43,9 +54,12 @@ def declared_types(inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[Any
         taken.add(name)
         meanings[dim] = sizes.symbol(name)
 
-    return {
+    types = {
         name: (tuple(meanings.get(dim, dim) for dim in dims[name]), dtype_name(value.dtype or 0, f"The input {name!r}"))
         for name, value in by_name.items()
+    }
+    return types, {
+        str(size): dim for dim, size in meanings.items() if isinstance(dim, str) and not sizes.is_static(size)
     }
 
 
@@ -54,7 +68,8 @@ def _dimensions(name: str, value: ir.Value, given: Sequence[Any] | None) -> list
     if not isinstance(value.type, ir.TensorType):
         raise InputError(f"The input {name!r} has the type {value.type}. Shoal takes only tensors.")
     if given is not None and not (
-        isinstance(given, Sequence) and all(n is None or (isinstance(n, int | np.integer) and n >= 0) for n in given)
+        isinstance(given, Sequence)
+        and all(n is None or n is UNTIED or (isinstance(n, int | np.integer) and n >= 0) for n in given)
     ):
         raise InputError(f"`shapes` gives {name!r} the shape {given!r}. Give a list of sizes, with None for open ones.")
     if value.shape is None:

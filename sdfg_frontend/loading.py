@@ -18,6 +18,8 @@ from sdfg_frontend import wire
 
 Source = str | os.PathLike | bytes | onnx.ModelProto
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 def is_source(source: Any) -> bool:
     return isinstance(source, Source)
@@ -60,15 +62,16 @@ def _parse(source: Source, split: Callable[[bytes], tuple[bytes, dict]]) -> tupl
         proto, start = source, b""
     else:
         data, proto = _read(source), onnx.ModelProto()
-        start = data[:64]
-        data, weights = split(data)
+        start, (rest, weights) = data[:64], split(data)
         try:
-            proto.ParseFromString(data)
+            proto.ParseFromString(rest)
         except DecodeError:
             proto.Clear()
+        if not proto.graph.output and not isinstance(source, bytes) and not start.startswith(_LFS_POINTER):
+            proto, weights = _from_text(source, data), {}
     if proto.graph.output and proto.opset_import:
         return proto, weights
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(_LFS_POINTER):
         problem = "is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`"
     elif start.startswith((b"PK\x03\x04", b"\x80\x02")):
         problem = "is a zip archive or a PyTorch checkpoint, not an ONNX model. Export it with torch.onnx.export"
@@ -77,9 +80,44 @@ def _parse(source: Source, split: Callable[[bytes], tuple[bytes, dict]]) -> tupl
     raise InputError(f"{_describe(source)} {problem}.")
 
 
+def _from_text(path: str | os.PathLike, data: bytes) -> onnx.ModelProto:
+    """The model in the text format that ``onnx.load`` takes for this file's extension. It is empty if there is none."""
+    form = onnx.serialization.registry.get_format_from_file_extension(Path(path).suffix)
+    if form in (None, "protobuf"):
+        return onnx.ModelProto()
+    try:
+        return onnx.load_model_from_string(data.decode("utf-8-sig"), form)
+    except Exception as error:  # each format's parser has exceptions of its own
+        detail = error.args[0].decode(errors="replace") if error.args and isinstance(error.args[0], bytes) else error
+        reason = " ".join(str(detail).split())[:300].rstrip(".")
+        raise InputError(
+            f"{_describe(path)} is not a model in ONNX's format {form}: {reason}. Correct it, or export it again."
+        ) from error
+
+
+def _check_kinds(graph: onnx.GraphProto) -> None:
+    """Refuses what ONNX allows but onnx-ir cannot read, so that it is not taken for damage."""
+    for role, values in {"input": graph.input, "output": graph.output, "value": graph.value_info}.items():
+        for value in values:
+            kind, words = value.type, list[str]()
+            while (case := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                kind, words = getattr(kind, case).elem_type, [*words, case]
+            if case in ("map_type", "opaque_type"):
+                described = " of ".join(word.removesuffix("_type") for word in (*words, case))
+                hint = " In skl2onnx, give options={'zipmap': False}." if case == "map_type" else ""
+                raise InputError(
+                    f"The {role} {value.name!r} has an unsupported type, {described}. Export the model with tensors "
+                    f"only.{hint}"
+                )
+    if graph.sparse_initializer:
+        name = graph.sparse_initializer[0].values.name
+        raise InputError(f"The initializer {name!r} has an unsupported type, sparse tensor. Store it as a dense one.")
+
+
 def load(source: Source) -> ir.Model:
     """The model, with its nodes in order. External data is checked, but not read."""
     proto, weights = _parse(source, wire.without_weights)
+    _check_kinds(proto.graph)
     logger = logging.getLogger("onnx_ir.serde")  # it warns of faults that the import then reports as one error
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -94,6 +132,13 @@ def load(source: Source) -> ir.Model:
                 array = np.frombuffer(raw, kind.numpy()).reshape(stored.dims)
                 model.graph.initializers[stored.name].const_value = ir.Tensor(array, kind, name=stored.name)
     except Exception as error:  # onnx-ir reports a malformed graph with many kinds of exception
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, NotImplementedError):
+            raise InputError(
+                f"{_describe(source)} has an unsupported type in it ({cause}). Export it with dense tensors only."
+            ) from error
         raise InputError(f"{_describe(source)} is damaged: {error.__cause__ or error}. Export it again.") from error
     finally:
         logger.disabled = was_disabled
@@ -128,14 +173,26 @@ def _checked_folder(source: Source, tensor: ir.ExternalTensor) -> Path:
         raise InputError(f"{where}, which cannot be found without the model's folder. Pass the model's path.")
     folder = Path(source).absolute().parent
     path = (folder / tensor.location).resolve()
-    # A model that is itself a link, as in Hugging Face's cache, may have its data beside either end.
-    if not any(path.is_relative_to(home) for home in (folder.resolve(), Path(source).resolve().parent)):
+    homes = [folder.resolve(), Path(source).resolve().parent]  # a model that is a link may have data beside either end
+    if (folder / tensor.location).parent.resolve().is_relative_to(homes[0]):
+        homes += _blob_stores(*homes)
+    if not any(path.is_relative_to(home) for home in homes):
         raise InputError(f"{where}, outside the model's folder. Move the file there, and refer to it by that path.")
     if not path.is_file():
         raise InputError(f"{where}, which is missing from '{folder}'. Copy the external data along with the model.")
     if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise InputError(f"{where}, which is cut short. Export or download it again.")
     return folder
+
+
+def _blob_stores(folder: Path, linked: Path) -> list[Path]:
+    """Where the links in a snapshot of Hugging Face's cache lead, for a model in ``folder`` that lies in ``linked``.
+
+    ``<cache>/<repository>/snapshots`` links into ``<repository>/blobs``, and that may link into ``<cache>/blobs/<xx>``.
+    """
+    snapshots = [parent for parent in folder.parents if parent.name == "snapshots"]
+    stores = [owner / "blobs" for found in snapshots for owner in (found.parent, found.parent.parent)]
+    return stores + [linked.parent] * (linked != folder and linked.parent.name == "blobs")
 
 
 def fingerprint(source: Path | bytes) -> str:

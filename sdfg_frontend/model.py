@@ -64,6 +64,8 @@ class Signature:
     reports: dict[str, str] = field(default_factory=dict)
     #: The uint64 argument from which random operators draw, if there are any.
     seed: str | None = None
+    #: For a symbol in the inputs' shapes, the model's own name for that dimension.
+    dimensions: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -75,6 +77,7 @@ class Signature:
             "capacities": list(self.capacities),
             "reports": self.reports,
             "seed": self.seed,
+            "dimensions": self.dimensions,
         }
 
     @classmethod
@@ -91,6 +94,7 @@ class Signature:
             tuple(stored["capacities"]),
             stored["reports"],
             stored["seed"],
+            stored.get("dimensions", {}),  # the first release kept none
         )
 
 

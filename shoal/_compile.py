@@ -15,12 +15,13 @@ from dace.transformation.pass_pipeline import Pass
 
 from libnodes.errors import InputError
 from sdfg_frontend import Model, loading
+from sdfg_frontend.model import Port, Signature
 from shoal import _devices
 from shoal._compiled_model import CompiledModel
 from shoal._devices import Device
 from shoal._model_builder import ModelBuilder
 from shoal._parallel import Parallel, hardware_of
-from shoal._program import Program
+from shoal._program import Builder, Form, Program
 from shoal._progress import reporting, silent
 from shoal._recipe import Recipe
 from shoal._sdfg_program import SdfgProgram
@@ -79,13 +80,23 @@ def compile(
         source, ranks, precision=precision, shapes=shapes, passes=passes, options=options, recipe=recipe
     )
 
-    def build(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> CompiledModel:
+    def build(
+        builder: ModelBuilder | SpreadBuilder, values: Mapping[str, np.ndarray], overridden: frozenset[str]
+    ) -> CompiledModel:
         with reporting(progress) as report:
             if isinstance(builder, ModelBuilder) and (memory_limit is not None or isinstance(parallel, Plan)):
                 options.planned(builder, hardware_of(ranks), report, values, overridden)  # raises if it does not fit
             return started(builder.folder(values, overridden, report), ranks, timeout)
 
-    return Program(build, ranks)
+    def untie(form: Form, inputs: Mapping[str, Port]) -> tuple[Signature, Builder]:
+        single = builder if isinstance(builder, ModelBuilder) else builder.single
+        single = single.untied(form.untied, inputs)
+        loose = single if isinstance(builder, ModelBuilder) else dataclasses.replace(builder, single=single)
+        return single.signature(form.overridden), functools.partial(build, loose)
+
+    # An imported model has its symbols already, and a plan fits one graph.
+    is_settled = isinstance(source, Model) or isinstance(parallel, Plan)
+    return Program(functools.partial(build, builder), ranks, None if is_settled else untie)
 
 
 def plan(

@@ -1,5 +1,7 @@
 """Reads the ``devices`` argument, and finds out which GPUs there are."""
 
+import functools
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,11 @@ import numpy as np
 
 from libnodes.errors import InputError, MachineError
 from libnodes.toolchain import GPU_EXTRA
+
+_AFTER_FORK = (
+    "No GPU can be used, since CUDA does not start in a forked child of a process that used it. Start the process "
+    "with multiprocessing's method 'spawn', or choose the device 'cpu'."
+)
 
 
 @dataclass(frozen=True)
@@ -42,12 +49,22 @@ def gpu_count() -> int:
         reason = "is not installed" if error.name == "cupy" else "cannot be loaded"
         raise MachineError(f"No GPU can be used, because CuPy {reason}. {GPU_EXTRA}.") from error
     try:
-        return int(cupy.cuda.runtime.getDeviceCount())
+        count = int(cupy.cuda.runtime.getDeviceCount())
     except RuntimeError as error:
+        if "cudaErrorInitializationError" in str(error):  # as when another library started CUDA in the parent
+            raise MachineError(_AFTER_FORK) from error
         raise MachineError(
             f"No GPU can be used ({error}). Check the NVIDIA driver with nvidia-smi and the variable "
             "CUDA_VISIBLE_DEVICES, or choose the device 'cpu'."
         ) from error
+    if _process_that_started_cuda() != os.getpid():
+        raise MachineError(_AFTER_FORK)
+    return count
+
+
+@functools.cache
+def _process_that_started_cuda() -> int:
+    return os.getpid()
 
 
 def parse(devices: Any, architecture: str | None = None) -> list[Device]:

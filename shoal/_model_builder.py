@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from libnodes import cache
 from libnodes.errors import InputError
 from libnodes.settings import dace_settings
 from sdfg_frontend import Model, import_onnx, loading, registry
+from sdfg_frontend.inputs import UNTIED
+from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from shoal import _compiled_model, _identity, _weights
 from shoal._build import build
 from shoal._pipeline import apply_passes, default_passes
@@ -55,6 +57,26 @@ class ModelBuilder:
             for folder in filter(cache.is_whole, sorted((cache.root() / "models").glob(f"{key}-*"))):
                 return folder
         return cache.entry("models", f"{key}-{compilers}", fill)
+
+    def untied(self, dims: Collection[tuple[str, int]], inputs: Mapping[str, Port]) -> "ModelBuilder":
+        """A builder for which ``dims``, each one of ``inputs`` and a place in its shape, get symbols of their own."""
+        shapes: dict[str, Any] = dict(self.shapes or {})
+        for name, dim in dims:
+            shapes[name] = list(shapes.get(name) or [None] * len(inputs[name].shape))
+            shapes[name][dim] = UNTIED
+        return dataclasses.replace(self, shapes=shapes)
+
+    def signature(self, overridden: frozenset[str]) -> Signature:
+        """Imports the model, and builds nothing. If that needs values, the signature has only the inputs."""
+        if isinstance(self.source, Model):
+            return self.source.signature
+        self._source_digest()
+        try:
+            return import_onnx(self.source, shapes=self.shapes, override=overridden).signature
+        except ValuesNeededError as error:
+            if error.signature is None:
+                raise
+            return error.signature
 
     def _key(self, *parts: Any) -> str:
         return cache.key(_identity.environment(self.gpu_architecture), *parts)

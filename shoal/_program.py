@@ -2,11 +2,10 @@
 
 import functools
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import dace
 import numpy as np
@@ -17,11 +16,25 @@ from shoal import _saved, _shapes
 from shoal._arrays import as_array, gpu_of
 from shoal._compiled_model import CompiledModel
 from shoal._devices import Device
+from shoal._fork import CallLock
 from shoal._stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
 #: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
 Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
+
+
+class Form(NamedTuple):
+    """How a call departs from the model's declared inputs."""
+
+    #: The initializers that it gives values for.
+    overridden: frozenset[str] = frozenset()
+    #: The input and the place of each dimension that is not tied to the others of its name.
+    untied: frozenset[tuple[str, int]] = frozenset()
+
+
+#: Imports the model in a form with untied dimensions, given its inputs. Gives its signature, and what builds it.
+Untier = Callable[[Form, Mapping[str, Port]], tuple[Signature, Builder]]
 
 _KEPT_BUILDS = 8
 
@@ -32,15 +45,16 @@ class Program:
     It is a context manager that calls :meth:`close`.
     """
 
-    def __init__(self, build: Builder, devices: Sequence[Device]) -> None:
+    def __init__(self, build: Builder, devices: Sequence[Device], untie: Untier | None = None) -> None:
         self._devices = list(devices)
         self._build: Builder | None = build
-        self._lock = threading.RLock()
+        self._untie, self._untied = untie, dict[Form, tuple[Signature, Builder]]()
+        self._lock = CallLock(devices)
         self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
-        #: For each set of overridden initializers, the inputs, and the inputs and sizes that the code depends on.
-        self._forms: dict[frozenset[str], tuple[Signature, frozenset[str]]] = {}
+        #: For each form, the inputs, and the inputs and sizes that the code depends on.
+        self._forms: dict[Form, tuple[Signature, frozenset[str]]] = {}
         self._shortcut: Callable[[Mapping[str, Any]], dict[str, Any] | None] | None = None
-        self._signature = self._form(frozenset())[0]
+        self._signature = self._form(Form())[0]
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -77,7 +91,8 @@ class Program:
         One thread reads a few batches ahead and another runs them, while the caller uses earlier results. On
         one GPU, the copies of NumPy arrays overlap the kernels too.
         """
-        return stream(self.run, batches, self._transfers)
+        with self._lock:
+            return stream(self.run, batches, self._transfers)
 
     @functools.cached_property
     def _transfers(self) -> Transfers:
@@ -103,18 +118,41 @@ class Program:
             self._shortcut = None
             self._builder()
             overridden = frozenset() if inputs.keys() == self._signature.inputs.keys() else self._check_names(inputs)
-            signature, _ = self._form(overridden)
+            signature, _ = self._form(form := Form(overridden))
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
-            while True:
-                try:
-                    chosen = _chosen(self._forms[overridden][1], signature, arrays)
-                    build = self._variant(overridden, chosen)
-                    results = build.run(arrays)
-                    if not chosen and isinstance(build, CompiledModel):
-                        self._shortcut = build.shortcut(inputs, arrays, results)
-                    return results
-                except ValuesNeededError as error:
-                    self._forms[overridden] = (signature, self._forms[overridden][1] | error.names)
+            try:
+                return self._run(form, inputs, arrays)
+            except _shapes.DisagreementError as error:
+                if self._untie is None:
+                    raise
+                problem = error.problem
+            try:
+                return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays)
+            except _shapes.RequirementError as error:
+                raise _shapes.DisagreementError(problem, f"{error.reason}. ") from None
+
+    def _run(self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+        while True:
+            signature, needed = self._form(form)
+            try:
+                chosen = _chosen(needed, signature, arrays)
+                build = self._variant(form, chosen)
+                results = build.run(arrays)
+                if not chosen and isinstance(build, CompiledModel):
+                    self._shortcut = build.shortcut(inputs, arrays, results)
+                return results
+            except ValuesNeededError as error:
+                self._forms[form] = (signature, needed | error.names)
+
+    def _untied_form(self, untie: Untier, form: Form, arrays: Mapping[str, Any]) -> Form:
+        """The form in which dimensions of one name may differ as in ``arrays``. Exporters name them carelessly."""
+        signature, shapes = self._forms[form][0], {name: array.shape for name, array in arrays.items()}
+        form = form._replace(untied=_shapes.disagreeing(signature, shapes))
+        if form not in self._untied:
+            self._untied[form] = untie(form, signature.inputs)
+        if form not in self._forms:  # most such calls are mistakes, which are not worth a build
+            _shapes.solve(self._untied[form][0], shapes)
+        return form
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the code, the weights and the plan into one file, for :func:`shoal.load`.
@@ -122,9 +160,9 @@ class Program:
         :raises shoal.Error: If the file cannot be written, or the code depends on the values of inputs.
         """
         with self._lock:
-            if names := self._forms[frozenset()][1]:
+            if names := self._forms[Form()][1]:
                 raise ValuesNeededError(names)
-            _saved.write(Path(path), self._variant(frozenset(), {}).folder, self._devices)
+            _saved.write(Path(path), self._variant(Form(), {}).folder, self._devices)
 
     def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
         """Gives the names of the initializers that ``inputs`` overrides."""
@@ -133,23 +171,24 @@ class Program:
             raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(required)}.")
         if missing := [name for name in required if name not in inputs]:
             raise InputError(f"The input {missing[0]!r} is missing. Give all of {list(required)}.")
-        return frozenset(inputs) - required.keys()
+        return frozenset(inputs).difference(required)
 
-    def _form(self, overridden: frozenset[str]) -> tuple[Signature, frozenset[str]]:
-        if overridden not in self._forms:
+    def _form(self, form: Form) -> tuple[Signature, frozenset[str]]:
+        if form not in self._forms:
             try:
-                self._forms[overridden] = (self._variant(overridden, {}).signature, frozenset())
+                self._forms[form] = (self._variant(form, {}).signature, frozenset())
             except ValuesNeededError as error:
                 if error.signature is None:
                     raise
-                self._forms[overridden] = (error.signature, error.names)
-        return self._forms[overridden]
+                self._forms[form] = (error.signature, error.names)
+        return self._forms[form]
 
-    def _variant(self, overridden: frozenset[str], fixed: Mapping[str, Any]) -> CompiledModel:
+    def _variant(self, form: Form, fixed: Mapping[str, Any]) -> CompiledModel:
         values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
-        key = (overridden, *((name, value.shape, value.tobytes()) for name, value in values.items()))
+        key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
         if key not in self._builds:
-            self._builds[key] = self._builder()(values, overridden)
+            build = self._untied[form][1] if form.untied else self._builder()
+            self._builds[key] = build(values, form.overridden)
             if len(self._builds) > _KEPT_BUILDS:
                 self._builds.popitem(last=False)[1].close()
         self._builds.move_to_end(key)
@@ -162,8 +201,11 @@ class Program:
 
     def close(self) -> None:
         """Frees the program's memory. Results that it has given stay valid."""
+        if self._lock.is_disowned:
+            return
         with self._lock:
-            self._build = self._shortcut = None
+            self._build = self._shortcut = self._untie = None
+            self._untied.clear()
             while self._builds:
                 self._builds.popitem()[1].close()
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from libnodes.errors import Error, InputError
 from libnodes.settings import dace_settings
 from shoal import _ranks
 from shoal._devices import Device
+from shoal._fork import CallLock
 from shoal._parameters import Parameters
 from shoal._progress import Report
 from shoal._ranks.call import Call, Executor, new_arrays
@@ -36,7 +36,7 @@ class SdfgProgram:
     def __init__(
         self, source: dace.SDFG | DaceProgram, devices: Sequence[Device], timeout: float, report: Report, recipe: Recipe
     ) -> None:
-        self._lock, self._source = threading.Lock(), source if isinstance(source, DaceProgram) else None
+        self._lock, self._source = CallLock(devices), source if isinstance(source, DaceProgram) else None
         with dace_settings():
             report("Reading the program")
             sdfg = _graph_of(source)
@@ -110,6 +110,8 @@ class SdfgProgram:
 
     def close(self) -> None:
         """Ends the ranks and frees the program's memory."""
+        if self._lock.is_disowned:
+            return
         with self._lock:
             if self._executor is not None:
                 self._executor.close()

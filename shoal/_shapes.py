@@ -1,5 +1,6 @@
 """Checks the shapes of a call's inputs, and works out the open sizes and the outputs' shapes from them."""
 
+import re
 from collections.abc import Mapping
 
 from libnodes import expression, sizes
@@ -7,6 +8,22 @@ from libnodes.errors import InputError
 from sdfg_frontend.model import Port, Signature
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+
+class DisagreementError(InputError):
+    """Dimensions of one name have different sizes."""
+
+    def __init__(self, problem: str, reason: str = "") -> None:
+        super().__init__(f"{problem}. {reason}Give them the same size.")
+        self.problem = problem
+
+
+class RequirementError(InputError):
+    """An operator cannot take the sizes that it would get. ``reason`` gives them as numbers."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
@@ -26,8 +43,10 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
                 if declared != extent:
                     raise InputError(f"{problem}. Resize or transpose it, or build the model with that size left open.")
             elif symbols.setdefault(declared.name, extent) != extent:
-                known = f"{declared} is {symbols[declared.name]} in {sources[declared.name]!r}"
-                raise InputError(f"{problem}, and {known}. Give them the same size.")
+                raise DisagreementError(
+                    f"The dimension {signature.dimensions.get(declared.name, declared.name)!r} is "
+                    f"{symbols[declared.name]} in {sources[declared.name]!r}, but {extent} in {name!r}"
+                )
             else:
                 sources.setdefault(declared.name, name)
     given = dict(symbols)
@@ -39,7 +58,8 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
             used = ", ".join(
                 f"{name} = {symbols[name]}" for name in sorted(names if names <= given.keys() else symbols)
             )
-            raise InputError(f"The model cannot take inputs with {used}. {requirement.message}.")
+            reason = re.sub(r"\w+", lambda word: str(symbols.get(word[0], word[0])), requirement.message)
+            raise RequirementError(f"The model cannot take inputs with {used}. {requirement.message}.", reason)
     return symbols, {name: shape_of(port, symbols) for name, port in signature.outputs.items() if not port.capacity}
 
 
@@ -49,4 +69,17 @@ def shape_of(port: Port, symbols: Mapping[str, int]) -> tuple[int, ...]:
 
 def open_sizes(signature: Signature, shapes: Shapes) -> dict[str, int]:
     """The value of each symbol in the inputs' shapes."""
-    return solve(Signature(signature.inputs, {}), shapes)[0]
+    return solve(Signature(signature.inputs, {}, dimensions=signature.dimensions), shapes)[0]
+
+
+def disagreeing(signature: Signature, shapes: Shapes) -> frozenset[tuple[str, int]]:
+    """The input and the place of each dimension whose symbol has several sizes in ``shapes``."""
+    found = [
+        (name, dim, declared, extent)
+        for name, port in signature.inputs.items()
+        for dim, (declared, extent) in enumerate(zip(port.shape, shapes[name], strict=False))
+        if not sizes.is_static(declared)
+    ]
+    any_size = {declared: extent for *_, declared, extent in found}
+    several = {declared for *_, declared, extent in found if extent != any_size[declared]}
+    return frozenset((name, dim) for name, dim, declared, _ in found if declared in several)

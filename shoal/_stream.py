@@ -1,5 +1,6 @@
 """Runs a model over a data set, so that loading, transfers, computing and using the results overlap."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from libnodes import dtypes
+from libnodes.errors import InputError
 from sdfg_frontend.model import Port
 
 #: The batches that may be loaded or computed before their results are asked for.
@@ -52,7 +54,7 @@ class GpuTransfers(Transfers):
 
 def stream(run: Callable[[Any], Any], batches: Iterable[Any], transfers: Transfers) -> Iterator[Any]:
     """Gives ``run(batch)`` for each batch, in order. An error is raised in the place of its batch."""
-    source, pending = iter(batches), deque[Future]()
+    source, pending, process = iter(batches), deque[Future](), os.getpid()
     pools = loader, runner, unloader = [ThreadPoolExecutor(1, f"shoal-{job}") for job in ("load", "run", "unload")]
 
     def load() -> tuple[Any, bool]:
@@ -73,8 +75,10 @@ def stream(run: Callable[[Any], Any], batches: Iterable[Any], transfers: Transfe
             if (result := pending.popleft().result()) is _END:
                 return
             yield result
+            if os.getpid() != process:
+                raise InputError("A forked child cannot go on with its parent's `map`. Call `map` again in the child.")
     finally:
-        for pool in pools:
+        for pool in pools if os.getpid() == process else ():  # a child has none of their threads
             pool.shutdown(wait=False, cancel_futures=True)
 
 

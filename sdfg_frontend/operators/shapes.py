@@ -62,6 +62,11 @@ def flatten(g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(g: Builder, x: Tensor, axes_input: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     dims = {x.axis(axis) for axis in (axes if axes_input is None else known.numbers(g, axes_input))}
     if not dims and (axes_input is None or axes_input.size == 0):
+        g.require(
+            not sizes.names(*x.shape) & g.running,
+            "without axes, the rank of its result depends on data, as a size of its input is only found in the run. "
+            "Name the axes to remove, as in x.squeeze(1), or reshape to [-1] instead",
+        )
         dims = {dim for dim, extent in enumerate(x.shape) if known.number(g, equal(extent, 1))}
     for dim in dims:
         g.require(equal(x.shape[dim], 1), f"dimension {dim} of the shape {list(x.shape)} is not 1")

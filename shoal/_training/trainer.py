@@ -4,7 +4,6 @@ import contextlib
 import math
 import numbers
 import os
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +12,11 @@ import dace
 import numpy as np
 
 from libnodes.errors import Error, InputError
+from libnodes.files import replacing
 from sdfg_frontend import loading
 from sdfg_frontend.trainable import Trainable
 from shoal import _devices
-from shoal._files import replacing
+from shoal._fork import CallLock
 from shoal._progress import reporting
 from shoal._ranks.replicas import replicate
 from shoal._spread_builder import GRAPH
@@ -69,7 +69,7 @@ class Trainer:
             if value is not None and not checked(name, value):
                 raise InputError(f"`{name}` must be above 0.")
         self._clip_norm, self._seed, self._lr = clip_norm or math.inf, int(seed), float(optimizer.lr)
-        self._lock = threading.RLock()
+        self._lock = CallLock(ranks, shares_memory=len(ranks) > 1)
         with reporting(progress) as report:
             report("Reading the model")
             source = loading.frozen(model)
@@ -204,6 +204,8 @@ class Trainer:
 
     def close(self) -> None:
         """Ends the ranks and frees the weights."""
+        if self._lock.is_disowned:
+            return
         with self._lock:
             if self._open is not None:
                 self._open = None
