@@ -1,7 +1,8 @@
 """How compiling grows with the number of nodes, and how much memory it takes beside the weights.
 
 Each model is compiled for the CPU in a process of its own, with nothing but the support library in the cache. The
-exit status is 1 if 2,000 nodes take over 13 times as long as 200, or the peak is over twice the weights plus 1 GB.
+exit status is 1 if ten times the nodes, crops, pads or joined inputs take over 13 times as long, or the peak is over
+twice the weights plus 1 GB.
 """
 
 import json
@@ -24,12 +25,32 @@ BLOCK = """
     d{n} = Mul(e{n}, u{n})  x{m} = Sub(d{n}, x{n})"""
 
 
+#: Links of a chain on an open length, whose formula each of them lengthens.
+LINKS = {
+    "crops": "s{n} = Slice(x{n}, one, last)  x{m} = Relu(s{n})",
+    "pads": """n{n} = Shape(x{n})  g{n} = Neg(n{n})  r{n} = Mod(g{n}, seven)  w{n} = Concat <axis = 0> (zero, r{n})
+        p{n} = Pad(x{n}, w{n})  t{n} = Tanh(p{n})  x{m} = Slice(t{n}, zero, n{n})""",
+}
+HEAD = '<ir_version: 10, opset_import: ["" : 21]>'
+
+
+def save_sized(path: str, kind: str, count: int) -> None:
+    if kind in LINKS:
+        numbers = "<int64[1] last = {-1}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] seven = {7}>"
+        body = " ".join(LINKS[kind].format(n=n, m=n + 1) for n in range(count))
+        graph = f"(float[length] x0) => (x{count}) {numbers} {{ {body} }}"
+    else:
+        inputs = ", ".join(f"float[batch, {f'n{n}' if 'open' in kind else 2}] x{n}" for n in range(count))
+        graph = f"({inputs}) => (y) {{ y = Concat <axis = 1> ({', '.join(f'x{n}' for n in range(count))}) }}"
+    onnx.save(onnx.parser.parse_model(f"{HEAD} sized {graph}"), path)
+
+
 def save(path: str, nodes: int, width: int, is_external: bool) -> int:
     """Gives the bytes of the weights."""
     blocks = nodes // 10
     body = "".join(BLOCK.format(n=n, m=n + 1) for n in range(blocks))
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 21]> chain (float[batch, {width}] x0) => (x{blocks})'
+        f"{HEAD} chain (float[batch, {width}] x0) => (x{blocks})"
         f"<int64[1] last = {{-1}}> {{ {body} }}"
     )
     rng = np.random.default_rng(0)
@@ -75,6 +96,14 @@ def main() -> int:
             ratio = large[clock] / small[clock]
             print(f"{clock} time: 200 nodes {small[clock]:.1f} s, 2,000 nodes {large[clock]:.1f} s, {ratio:.1f} times")
         holds = large["wall"] <= 13 * small["wall"]
+        for kind, count in {"crops": 20, "pads": 20, "joined inputs": 100, "joined inputs of open sizes": 100}.items():
+            times = []
+            for number in (count, 10 * count):
+                apart("save_sized", path := f"{folder}/{kind}-{number}.onnx", kind, number)
+                times.append(apart("measure", path)["wall"])
+            few, many = times
+            print(f"{kind}: {count} take {few:.1f} s, {10 * count:,} take {many:.1f} s, {many / few:.1f} times")
+            holds &= many <= 13 * few
         for what, found in {
             "2,000 nodes": large,
             "weights inside the file": run(220, 4096),
@@ -89,4 +118,4 @@ def main() -> int:
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         sys.exit(main())
-    print(json.dumps({"save": save, "measure": measure}[sys.argv[1]](*json.loads(sys.argv[2]))))
+    print(json.dumps({"save": save, "save_sized": save_sized, "measure": measure}[sys.argv[1]](*json.loads(sys.argv[2]))))

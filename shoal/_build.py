@@ -16,7 +16,7 @@ from typing import Any
 
 import dace.library
 from dace import config, subsets
-from dace.codegen import codegen, compiler, exceptions
+from dace.codegen import compiler, exceptions
 from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
 from dace.sdfg.validation import InvalidSDFGError
@@ -31,7 +31,7 @@ from shoal import _identity, _machine
 from shoal._entry import entry_code, is_by_value
 from shoal._native import DESCRIPTION, LIBRARY
 from shoal._progress import Report, silent
-from transforms.dace_faults import size_printing
+from transforms.dace_faults import code_generation
 from transforms.plan_memory import live_ranges
 
 _ENVIRONMENT_LOCK = threading.Lock()
@@ -66,16 +66,13 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
     _shorten_view_edges(sdfg)
     try:
-        with size_printing.exact_sizes():
-            objects = codegen.generate_code(sdfg)
+        objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
         raise InputError(f"The SDFG is not valid: {error}") from error
     frame = objects[0]
     uses_cuda = any(code.language == "cu" for code in objects)
     for code in objects:
         code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
-        if code.linkable:
-            code.code = size_printing.with_size_functions(code.code)
         if code.language == "cu":
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 

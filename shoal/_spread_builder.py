@@ -12,6 +12,7 @@ import dace
 import numpy as np
 
 from libnodes import cache, sizes
+from libnodes.collectives import RANKS
 from libnodes.errors import InputError
 from libnodes.settings import dace_settings
 from sdfg_frontend import Model, registry
@@ -24,6 +25,7 @@ from shoal._pipeline import apply_passes
 from shoal._progress import Report
 from shoal._ranks.job import Build, Job, build_job, transport_of
 from transforms import LowerMultidevice, Shard
+from transforms.multidevice.schedule import RANK
 from transforms.sharding import Plan
 
 MANIFEST, GRAPH = "ranks.json", "graph.sdfgz"
@@ -89,8 +91,9 @@ def store(folder: Path, model: Model, job: Job, plan: Plan | None) -> None:
     builds, files = [], dict[str, dict[str, int]]()
     for rank, build in enumerate(job.builds):
         boxes = {name: piece.of(rank, len(job.builds)) for name, piece in job.lowered.pieces.items()}
+        symbols = {RANK.name: rank, RANKS.name: len(job.builds)}
         if (file := f"weights-{cache.key(boxes)}.bin") not in files:  # ranks with the same weights share a file
-            files[file] = _write_weights(folder / file, model, boxes)
+            files[file] = _write_weights(folder / file, model, boxes, symbols)
         paths = (names[build.folder], libraries.get(build.library or ""))
         builds.append(Build(*paths, build.on_gpu, file, files[file]))
     model.sdfg.save(str(folder / GRAPH), hash=False, compress=True)
@@ -98,14 +101,16 @@ def store(folder: Path, model: Model, job: Job, plan: Plan | None) -> None:
     (folder / MANIFEST).write_text(json.dumps({name: part and part.to_json() for name, part in parts.items()}))
 
 
-def _write_weights(path: Path, model: Model, boxes: Mapping[str, tuple[slice, ...] | None]) -> dict[str, int]:
-    """Gives the offset of each weight. Those that the rank does not read take no room."""
+def _write_weights(
+    path: Path, model: Model, boxes: Mapping[str, tuple[slice, ...] | None], symbols: Mapping[str, int]
+) -> dict[str, int]:
+    """Gives the offset of each weight, for the rank with these ``symbols``. What it does not read takes no room."""
     layouts, pieces, names = dace.SDFG("weights"), {}, model.weights.keys() & model.sdfg.arrays.keys()
     for name in names:
         desc, weight = model.sdfg.arrays[name], model.weights[name]
         if (box := boxes.get(name, tuple(slice(0, extent) for extent in weight.shape))) is not None:
             pieces[name] = piece = _cut(weight, box)
-            strides = sizes.dense_strides(piece.shape, sizes.memory_order(desc.strides))
+            strides = [sizes.evaluate(stride, symbols) for stride in desc.strides]
             layouts.add_array(name, piece.shape, desc.dtype, strides=strides)
     return dict.fromkeys(names, 0) | _weights.write(path, layouts, pieces)
 

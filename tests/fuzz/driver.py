@@ -7,12 +7,13 @@ A generator is a module of this package with three functions:
 - ``smaller(case)`` gives simpler variants of a case.
 """
 
+import faulthandler
+import functools
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 import traceback
@@ -106,33 +107,37 @@ def shrink(trial, verdict, case, deadline, per_build=12):
 
 def _run_apart(trial, cases):
     """The verdicts, or why there are none. A process of its own takes any crash."""
-    root = Path(__file__).parents[2]
-    variables = {"SHOAL_CHECK": trial.checking, "MPI4PY_RC_INITIALIZE": "0", "OMP_WAIT_POLICY": "passive"}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "exchange"
-        file.write_bytes(pickle.dumps((trial, cases)))
-        command = [sys.executable, "-X", "faulthandler", "-m", __name__, str(file)]
-        try:
-            ended = subprocess.run(
-                command, cwd=folder, env=os.environ | variables, capture_output=True, timeout=_LONGEST_RUN
-            )
-        except subprocess.TimeoutExpired:
+        process = _processes().Process(target=_serve, args=(trial, cases, Path(folder)))
+        process.start()
+        process.join(_LONGEST_RUN)
+        if (status := process.exitcode) is None:
+            process.kill()
+            process.join()
             return f"It had not ended after {_LONGEST_RUN} s."
-        if status := ended.returncode:
+        if status:
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
-            return f"It ended with {cause}:\n{ended.stderr.decode(errors='replace')[-2500:]}"
-        return pickle.loads(file.read_bytes())
+            return f"It ended with {cause}:\n{Path(folder, 'log').read_text(errors='replace')[-2500:]}"
+        return pickle.loads(Path(folder, "verdicts").read_bytes())
 
 
-def _serve(file):
-    trial, cases = pickle.loads(file.read_bytes())
+@functools.cache
+def _processes():
+    """They fork from one that has imported Shoal, which takes longer than a small build."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["shoal", __name__])
+    return context
+
+
+def _serve(trial, cases, folder):
+    os.chdir(folder)
+    os.environ.update(SHOAL_CHECK=trial.checking, MPI4PY_RC_INITIALIZE="0", OMP_WAIT_POLICY="passive")
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    faulthandler.enable(log)
     try:
         verdicts = list(trial.module.run(cases, list(trial.devices)))
     except Exception:
         verdicts = traceback.format_exc()[-2500:]
-    file.write_bytes(pickle.dumps(verdicts))
-
-
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))
+    Path(folder, "verdicts").write_bytes(pickle.dumps(verdicts))

@@ -1,5 +1,6 @@
 """A size has one value, in Python and wherever generated code computes it, and a layout depends on no guess."""
 
+import copy
 import itertools
 import random
 
@@ -12,6 +13,7 @@ from dace import symbolic
 import shoal
 from libnodes import Compute, dataflow, expression, sizes
 from libnodes.bounds import last_index
+from transforms.dace_faults import code_generation
 
 A, B = sizes.symbol("a"), sizes.symbol("b")
 OPERATIONS = [
@@ -77,6 +79,13 @@ def test_python_and_generated_code_give_a_size_the_same_value(device):
 def test_dace_still_needs_its_sizes_printed_for_it_and_is_left_as_it_was():
     shoal.compile(program_of([sizes.floor_div(-A, 4)]), devices="cpu").close()
     assert symbolic.symstr(sizes.floor_div(-A, 4), cpp_mode=True) == "(((-a) / (4)))"
+
+
+def test_dace_still_writes_its_own_placement_of_arrays_and_shoal_leaves_it_out():
+    sdfg = program_of([A + 1])
+    sdfg.arrays["numbers"].transient, sdfg.arrays["numbers"].lifetime = True, dace.AllocationLifetime.External
+    assert "set_external_memory" not in code_generation.generate_code(copy.deepcopy(sdfg))[0].code
+    assert "set_external_memory" in sdfg.generate_code()[0].code
 
 
 RANK, RANKS = sizes.symbol("__rank"), sizes.symbol("num_ranks")

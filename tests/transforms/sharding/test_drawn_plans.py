@@ -1,6 +1,5 @@
 """Drawn graphs under drawn plans, however foolish, give the one-device answer."""
 
-import dataclasses
 import random
 import re
 
@@ -8,12 +7,8 @@ import numpy as np
 import pytest
 
 import shoal
-import transforms
-from libnodes import sizes
+from tests.fuzz.graph_builds import drawn_plan
 from tests.models import assert_close, parse, randoms
-from transforms.base import Pass
-from transforms.sharding.network import Network, block_size
-from transforms.sharding.plan import Placement, Split
 
 #: Each keeps the shape (n, 4, 6, 6).
 LAYERS = [
@@ -48,48 +43,11 @@ def draw_model(draw, count=12):
     return parse(f"(float[n, 4, 6, 6] x0) => ({outputs}) {{ {' '.join(lines)} }}", **weights)
 
 
-def draw_plan(draw, model, mesh):
-    networks = []
-
-    class Look(Pass):
-        def transform(self, sdfg):
-            networks.append(Network(sdfg))
-
-    def with_look(passes):
-        at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.LowerMultidevice))
-        return [*passes[:at], Look(), *passes[at:]]
-
-    plan = shoal.plan(model, devices=["cpu"] * (mesh[0] * mesh[1]), passes=with_look)
-    (network,) = networks
-
-    def split(step, side, but=None):
-        counts = (sizes.symbol("n_n"), 2, 3)
-        choices = [
-            Split(str(axis.symbol), count)
-            for axis in step.axes
-            for count in (axis.extent, axis.extent, *(n for n in counts if block_size(axis.extent, n) is not None))
-            if network.cuts(step, axis, count) is not None and (side or not axis.reduces or mesh[1] == 1)
-        ]
-        return draw.choice([None, *(c for c in choices if not but or c.axis != but.axis)]) if mesh[side] > 1 else None
-
-    def place(step):
-        rows = split(step, 0)
-        if mesh[1] > 1 and draw.random() < 0.25:
-            return Placement(rows, None, draw.randrange(mesh[1]))
-        columns = split(step, 1, rows)
-        if columns and not step.axis(columns.axis).reduces and draw.random() < 0.4:
-            return Placement(rows, columns, draw.randrange(mesh[1] - 1), width=2)
-        return Placement(rows, columns)
-
-    operators = tuple((name, place(step)) for (name, _), step in zip(plan.operators, network.steps, strict=True))
-    return dataclasses.replace(plan, mesh=mesh, micro_batches=1, operators=operators)
-
-
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_drawn_plans_give_the_one_device_answer(seed):
     draw, (rows, columns) = random.Random(seed), MESHES[seed % len(MESHES)]
     model = draw_model(draw)
-    plan = draw_plan(draw, model, (rows, columns))
+    plan = drawn_plan(model, ["cpu"] * (rows * columns), (rows, columns), lambda name: draw)
     with (
         shoal.compile(model, devices="cpu") as one,
         shoal.compile(model, devices=["cpu"] * (rows * columns), parallel=plan) as many,

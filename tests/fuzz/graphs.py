@@ -1,0 +1,35 @@
+"""ONNX graphs with weights and shape arithmetic, against ONNX Runtime. See :mod:`tests.fuzz.driver`."""
+
+import random
+
+from tests.fuzz import graph_builds
+from tests.fuzz.graph_cases import Graph, joined
+from tests.fuzz.graph_drawing import Drawing
+
+GRAPHS_PER_BUILD, CALLS = 32, 3
+
+smaller = Graph.smaller
+
+
+def way_of(seed, ranks):
+    return random.Random(f"way {seed}").choice(graph_builds.WAYS[ranks > 1])
+
+
+def draw(seed, ranks):
+    rng, way = random.Random(f"graphs {seed}"), way_of(seed, ranks)
+    batches = rng.sample(sorted({1, max(ranks - 1, 1), ranks, ranks + 1, 2 * ranks + 1, 7}), CALLS)
+    if rng.random() < 0.2:  # few operators are defined for it, so most builds go without
+        batches[-1] = 0
+    keeps_batch = way in ("data", "pipeline", "auto") and rng.random() < 0.6
+    return [Drawing(seed * 100 + n, way, ranks, batches, keeps_batch).graph() for n in range(GRAPHS_PER_BUILD)]
+
+
+def run(graphs, devices):
+    verdicts = [None] * len(graphs)
+    with graph_builds.compiled(joined(graphs), graphs[0].way, devices, graph_builds.choosers(graphs)) as program:
+        for call in range(CALLS):
+            feed = {f"g{n}_{name}": graph.values[call][name] for n, graph in enumerate(graphs) for name in graph.inputs}
+            results = program.run(feed)
+            for n, graph in enumerate(graphs):
+                verdicts[n] = verdicts[n] or graph.mismatch(call, {x: results[f"g{n}_{x}"] for x in graph.outputs})
+    return verdicts

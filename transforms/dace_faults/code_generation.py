@@ -1,0 +1,70 @@
+"""Runs DaCe's code generator with some of its parts replaced, for the length of the call.
+
+- It prints a floor division as ``/``, which rounds toward zero, and its ``Min`` and ``Max`` narrow to the type of
+  their first argument. It derives sizes of its own meanwhile, so no rewrite of the graph would reach all of them.
+- It writes a function that places the arena's arrays one after another. Shoal places them itself, and with open sizes
+  that function's text is quadratic in their number.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import dace
+import sympy
+from dace import symbolic
+from dace.codegen import codegen, common
+from dace.codegen.codeobject import CodeObject
+from dace.codegen.targets.framecode import DaCeCodeGenerator
+
+from libnodes import sizes
+from libnodes.support_library import SOURCES
+
+_LOCK = threading.RLock()
+_DACE_HEADER = "#include <dace/dace.h>"
+_dace_intdiv_fix = symbolic.sympy_intdiv_fix
+
+
+class _Printer(symbolic.DaceSympyPrinter):
+    def _print_Function(self, expr: Any) -> str:
+        if self.cpp_mode and type(expr).__name__ in ("int_floor", "__int_floor"):
+            return f"int_floor({self._print(expr.args[0])}, {self._print(expr.args[1])})"
+        return str(super()._print_Function(expr))
+
+
+def _with_integer_divisions(expr: Any) -> Any:
+    """DaCe finds the division inside a ``floor`` or a ``ceiling`` by patterns, and takes the others for C's."""
+    if not isinstance(expr, sympy.Basic) or not expr.has(sympy.floor, sympy.ceiling):
+        return expr
+    return _dace_intdiv_fix(sizes.with_integer_divisions(expr))
+
+
+def _forget_printed_sizes() -> None:
+    symbolic.symstr.cache_clear()
+    common._sym2cpp.cache_clear()
+
+
+@contextlib.contextmanager
+def _replaced_parts() -> Iterator[None]:
+    with (
+        _LOCK,
+        mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
+        mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
+    ):
+        _forget_printed_sizes()
+        try:
+            yield
+        finally:
+            _forget_printed_sizes()
+
+
+def generate_code(sdfg: dace.SDFG) -> list[CodeObject]:
+    """DaCe's files for ``sdfg``, in which each size has the value that :func:`libnodes.sizes.evaluate` gives."""
+    with _replaced_parts():
+        objects: list[CodeObject] = codegen.generate_code(sdfg)
+    for code in (code for code in objects if code.linkable):
+        assert _DACE_HEADER in code.code
+        code.code = code.code.replace(_DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "shoal" / "sizes.h"}"', 1)
+    return objects
