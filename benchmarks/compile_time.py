@@ -50,8 +50,7 @@ def save(path: str, nodes: int, width: int, is_external: bool) -> int:
     blocks = nodes // 10
     body = "".join(BLOCK.format(n=n, m=n + 1) for n in range(blocks))
     model = onnx.parser.parse_model(
-        f"{HEAD} chain (float[batch, {width}] x0) => (x{blocks})"
-        f"<int64[1] last = {{-1}}> {{ {body} }}"
+        f"{HEAD} chain (float[batch, {width}] x0) => (x{blocks})<int64[1] last = {{-1}}> {{ {body} }}"
     )
     rng = np.random.default_rng(0)
     for n in range(blocks):
@@ -118,4 +117,6 @@ def main() -> int:
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         sys.exit(main())
-    print(json.dumps({"save": save, "save_sized": save_sized, "measure": measure}[sys.argv[1]](*json.loads(sys.argv[2]))))
+    print(
+        json.dumps({"save": save, "save_sized": save_sized, "measure": measure}[sys.argv[1]](*json.loads(sys.argv[2])))
+    )

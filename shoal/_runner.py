@@ -96,7 +96,9 @@ class Runner:
                 arena.fill(_checking.POISON)
         with _checking.poisoned_heap():
             self.device.launch(*self._latest)
-        for guards in (*self.arguments, *self._latest_guards):
+        for arguments in self.arguments:
+            arguments.verify()
+        for guards in self._latest_guards:
             guards.verify()
 
     def _guards(self, sized: _Sized) -> list[Guards]:

@@ -129,7 +129,7 @@ class LocalRanks:
         self._stores = [(name, view) for name, view in views if call.layouts[name].is_written and view.size]
         self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), host.bytes, at)) for n, (at, t) in scalars.items()]
         self._guarded = []
-        for side, memory in enumerate(memories if self._guard else ()):
+        for side, memory in zip((False, True), memories if self._guard else (), strict=False):
             if spans := {n: (at, call.layouts[n].size) for n, (at, where) in places.items() if where == side}:
                 self._guarded.append((memory, _checking.Guards(memory, spans)))
         self._arranged = (call, on_gpu)
