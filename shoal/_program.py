@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import dace
 import numpy as np
 
+from libnodes import sizes
 from libnodes.errors import InputError
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from shoal import _saved, _shapes
@@ -143,6 +144,11 @@ class Program:
                 return results
             except ValuesNeededError as error:
                 self._forms[form] = (signature, needed | error.names)
+            except _shapes.EmptySizeError:
+                if self._untie is None:  # there is no model to import again
+                    raise
+                names = sizes.names(*(extent for port in signature.inputs.values() for extent in port.shape))
+                return self._variant(form, _chosen(needed | names, signature, arrays)).run(arrays)
 
     def _untied_form(self, untie: Untier, form: Form, arrays: Mapping[str, Any]) -> Form:
         """The form in which dimensions of one name may differ as in ``arrays``. Exporters name them carelessly."""

@@ -26,6 +26,10 @@ class RequirementError(InputError):
         self.reason = reason
 
 
+class EmptySizeError(RequirementError):
+    """As above, where one of them is zero. That may be valid, since open sizes are broadcast by taking the larger."""
+
+
 def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     """The value of each symbol and the shape of each output, as far as they do not depend on data.
 
@@ -59,7 +63,11 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
                 f"{name} = {symbols[name]}" for name in sorted(names if names <= given.keys() else symbols)
             )
             reason = re.sub(r"\w+", lambda word: str(symbols.get(word[0], word[0])), requirement.message)
-            raise RequirementError(f"The model cannot take inputs with {used}. {requirement.message}.", reason)
+            message = f"The model cannot take inputs with {used}. {requirement.message}."
+            compared = (part.value for part in expression.walk(requirement.condition) if part.op == "index")
+            if any(not sizes.is_static(size) and sizes.evaluate(size, symbols) == 0 for size in compared):
+                raise EmptySizeError(f"{message} If a size of zero is meant, compile for it with `shapes`.", reason)
+            raise RequirementError(message, reason)
     return symbols, {name: shape_of(port, symbols) for name, port in signature.outputs.items() if not port.capacity}
 
 

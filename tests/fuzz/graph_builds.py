@@ -18,6 +18,8 @@ WAYS = (
     ["optimized", "optimized", "optimized", "unoptimized", *_SPLIT_BY_HAND],
     ["auto", "data", "tensor", "spatial", "pipeline", "annotated", "drawn plan", *_SPLIT_BY_HAND * 2],
 )
+#: These cannot import the model again, as a call needs in which open sizes of 0 and 1 are broadcast.
+SETTLED = ("split as imported", "drawn plan")
 
 
 def compiled(model, way, devices, chooser):

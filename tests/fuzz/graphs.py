@@ -1,12 +1,16 @@
 """ONNX graphs with weights and shape arithmetic, against ONNX Runtime. See :mod:`tests.fuzz.driver`."""
 
 import random
+import re
 
+import shoal
 from tests.fuzz import graph_builds
+from tests.fuzz.driver import REFUSED
 from tests.fuzz.graph_cases import Graph, joined
 from tests.fuzz.graph_drawing import Drawing
 
 GRAPHS_PER_BUILD, CALLS = 32, 3
+_EMPTY = r"Node 'g(\d+)_.* do not broadcast. If a size of zero is meant"
 
 smaller = Graph.smaller
 
@@ -29,7 +33,14 @@ def run(graphs, devices):
     with graph_builds.compiled(joined(graphs), graphs[0].way, devices, graph_builds.choosers(graphs)) as program:
         for call in range(CALLS):
             feed = {f"g{n}_{name}": graph.values[call][name] for n, graph in enumerate(graphs) for name in graph.inputs}
-            results = program.run(feed)
+            try:
+                results = program.run(feed)
+            except shoal.Error as error:
+                if graphs[0].way not in graph_builds.SETTLED or not (blamed := re.search(_EMPTY, str(error))):
+                    raise
+                others = [*graphs[: (at := int(blamed[1]))], *graphs[at + 1 :]]
+                verdicts = run(others, devices) if others else []
+                return [*verdicts[:at], REFUSED, *verdicts[at:]]
             for n, graph in enumerate(graphs):
                 verdicts[n] = verdicts[n] or graph.mismatch(call, {x: results[f"g{n}_{x}"] for x in graph.outputs})
     return verdicts

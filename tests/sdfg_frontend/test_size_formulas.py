@@ -31,6 +31,20 @@ def test_a_pad_by_the_remainder_of_a_negative_size(devices):
                 assert_close(program.run(inputs)[name], expected, what=f"{name} at {length}")
 
 
+def test_open_sizes_of_zero_and_one_broadcast_to_zero():
+    model = parse("(float[m, 2] a, float[n, 2] b) => (y) { y = Add(a, b) }")
+
+    def shape(program, m, n):
+        return program.run({"a": np.ones((m, 2), np.float32), "b": np.ones((n, 2), np.float32)})["y"].shape
+
+    with shoal.compile(model, devices="cpu") as program:
+        assert [shape(program, *pair) for pair in [(0, 1), (3, 1), (1, 0), (0, 0)]] == [(0, 2), (3, 2), (0, 2), (0, 2)]
+        with pytest.raises(shoal.Error, match=r"\[0, 2\] and \[3, 2\] do not broadcast"):
+            shape(program, 0, 3)
+    with shoal.compile(import_onnx(model), devices="cpu") as program, pytest.raises(shoal.Error, match="with `shapes`"):
+        shape(program, 0, 1)
+
+
 #: Each takes x@ to x#. The other names that end in @ are its own.
 LINKS = {
     "crop": "s@ = Slice(x@, one, minus)  x# = Relu(s@)",
