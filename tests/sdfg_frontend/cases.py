@@ -86,6 +86,7 @@ def assert_same(found, expected, tolerance=1e-5, what=""):
 def check(cases, device, **options):
     """Runs the cases as one program, and reports all that differ."""
     cases, wrong = list(cases), []
+    assert cases
     expected = [case.expected or oracle(case.model, case.feed) for case in cases]
     results = Batch([case.model for case in cases], device, **options).run([case.feed for case in cases])
     for case, outputs, wanted in zip(cases, results, expected, strict=True):

@@ -67,6 +67,8 @@ def test_a_kill_loses_nothing(start, tmp_path, sign):
             time.sleep(0.0005)
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
+        else:  # only the last of the signs is too brief to be sure to see
+            assert sign == ".m.shoal*" or any(tmp_path.glob(sign))
     if output.read_bytes() != b"earlier":
         assert_negates(output)
     assert start(output).communicate()[1] == b""

@@ -1,4 +1,4 @@
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -74,20 +74,12 @@ def test_a_bad_input_is_named_and_the_program_still_works(program, change, messa
 
 
 def test_threads_share_a_program(program):
-    wrong = []
-
     def work(n):
         for seed in range(20):
-            given = inputs(n, seed)
-            if not np.allclose(program.run(given)["y"], expected(given), atol=1e-5):
-                wrong.append((n, seed))
+            assert_close(program.run(inputs(n, seed))["y"], expected(inputs(n, seed)))
 
-    threads = [threading.Thread(target=work, args=(n,)) for n in (3, 3, 700)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, (3, 3, 700)))  # it raises what a thread has raised
 
 
 def test_a_closed_program_says_so_and_its_results_stay():
