@@ -14,7 +14,7 @@ def lowering(op_type: str, since: int = 1, domain: str = "") -> Callable[[F], F]
     """Registers a function as the lowering of an operator, from the opset ``since`` until a later one takes over.
 
     The function takes the :class:`Builder`, then the node's inputs (None where one is left out), then its attributes
-    as keyword arguments. It returns a tensor, or a tuple of them.
+    as keyword arguments. It returns a tensor, or a tuple of them. Shoal's own lowerings never take over from yours.
     """
 
     def register(function: F) -> F:
@@ -27,12 +27,13 @@ def lowering(op_type: str, since: int = 1, domain: str = "") -> Callable[[F], F]
 def find(domain: str, op_type: str, opset: int) -> Lowering | None:
     versions = LOWERINGS.get((domain, op_type), {})
     usable = [since for since in versions if since <= opset]
-    return versions[max(usable)] if usable else None
+    return versions[max(usable, key=lambda since: (not _is_built_in(versions[since]), since))] if usable else None
+
+
+def _is_built_in(function: Lowering) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("sdfg_frontend.")
 
 
 def outside_lowerings() -> bool:
     """Whether code from outside this package has registered a lowering."""
-    functions = (
-        getattr(function, "func", function) for versions in LOWERINGS.values() for function in versions.values()
-    )
-    return not all(str(getattr(function, "__module__", "")).startswith("sdfg_frontend.") for function in functions)
+    return not all(_is_built_in(function) for versions in LOWERINGS.values() for function in versions.values())

@@ -28,13 +28,22 @@ class _Rows:
         is_old = np.lib.format.read_magic(stream) == (1, 0)
         header = (np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0)(stream)
         self.shape, is_fortran, self.dtype = header
-        if is_fortran:
-            raise InputError(
-                f"'{path}' holds an array in Fortran order, whose rows cannot be read in turn. Save it in C order."
-            )
+        #: The rows that are left of an array in Fortran order, which do not follow each other in the stream.
+        self._mapped = self._map() if is_fortran and 0 not in self.shape and not self.dtype.hasobject else None
+
+    def _map(self) -> np.ndarray:
+        if not isinstance(self._stream, zipfile.ZipExtFile):
+            return np.memmap(self._path, self.dtype, "r", self._stream.tell(), self.shape, "F")
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(self._stream, unpacked, 1 << 22)
+            unpacked.flush()
+            return np.memmap(unpacked, self.dtype, "r", 0, self.shape, "F")
 
     def take(self, count: int | None = None) -> np.ndarray:
         """The next ``count`` rows, or the whole array."""
+        if self._mapped is not None:
+            rows, self._mapped = self._mapped[:count], self._mapped[count:]
+            return np.asarray(rows)
         shape = self.shape if count is None else (count, *self.shape[1:])
         with inputs.reading(self._path):
             return np.frombuffer(self._stream.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)

@@ -76,7 +76,7 @@ class Trainer:
             self._source = Trainable(source, trainable, frozen or ())
             builder = StepBuilder(self._source, loss, optimizer, ranks, precision, dict(shapes or {}))
             self._step = builder.build(loading.fingerprint(source), report)
-        self._replicas = replicate(self._step.job, ranks, timeout)
+        self._replicas = replicate(self._step.job, ranks, timeout or math.inf)
         try:
             self._open: tuple[State, Batches] | None = (
                 State(self._replicas, self._step, optimizer._moments, self._source.values),

@@ -10,7 +10,7 @@ from dace.sdfg import nodes
 from dace.sdfg.analysis.cfg import blockorder_topological_sort
 from dace.sdfg.state import LoopRegion
 
-from libnodes import cache, dtypes, expression, sizes
+from libnodes import Routine, cache, dtypes, expression, sizes
 from libnodes.expression import Expr
 from libnodes.operator import Operator, is_constant
 from libnodes.sizes import Size
@@ -81,6 +81,13 @@ class Network:
         self.assumed: dict[str, int] = {}
         self.value = functools.cache(self._value)
         self._cuts: dict[tuple, dict[str, Cut] | None] = {}
+
+    @functools.cached_property
+    def unplaced(self) -> tuple[str, ...]:
+        """The names of the model's nodes that are no steps, and so run whole on every rank."""
+        placed = {step.node for step in self.steps}
+        found = (node for node, _ in self.sdfg.all_nodes_recursive() if isinstance(node, Operator | Routine))
+        return tuple(dict.fromkeys(node.origin for node in found if node not in placed))
 
     @property
     def fingerprint(self) -> str:

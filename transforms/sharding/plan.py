@@ -77,11 +77,13 @@ class Plan:
     hardware: str = ""
     #: The values that the estimates assume for open sizes.
     assumed: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: The names of the nodes that have no placement, since no strategy can split them, such as sorts and running sums.
+    _unplaced: tuple[str, ...] = ()
 
     @property
     def whole(self) -> list[str]:
         """The operators that are not split, so that every rank runs all of them."""
-        return [name for name, placement in self.operators if placement == Placement()]
+        return [name for name, placement in self.operators if placement == Placement()] + list(self._unplaced)
 
     def __str__(self) -> str:
         rows, columns = self.mesh
@@ -114,7 +116,8 @@ class Plan:
             for name, at in self.operators
         ]
         ranks = list(map(dataclasses.asdict, self.ranks))
-        return {"format": _FORMAT, "version": _VERSION, **vars(self), "operators": operators, "ranks": ranks}
+        fields = {name.lstrip("_"): value for name, value in vars(self).items()}
+        return {"format": _FORMAT, "version": _VERSION, **fields, "operators": operators, "ranks": ranks}
 
     @classmethod
     def from_json(cls, stored: Any) -> "Plan":
@@ -123,7 +126,7 @@ class Plan:
             raise InputError("This is not a plan. Make one with shoal.plan, and write it with its method `save`.")
         if (version := _field(stored, "version", int)) != _VERSION:
             raise InputError(f"The plan has version {version}, not {_VERSION}. Make it again.")
-        if unknown := stored.keys() - {"format", "version", *(field.name for field in dataclasses.fields(cls))}:
+        if unknown := stored.keys() - {"format", "version", *(f.name.lstrip("_") for f in dataclasses.fields(cls))}:
             raise InputError(f"A plan has no field {min(unknown)!r}. Remove it, or make the plan again.")
         if len(mesh := _items(stored, "mesh", int)) != 2 or 0 in mesh:
             raise _damaged("mesh", "the numbers of rows and of columns", mesh)
@@ -131,7 +134,7 @@ class Plan:
             Load(*(_field(load, field.name, int, f"ranks[{n}].") for field in dataclasses.fields(Load)))
             for n, load in enumerate(_items(stored, "ranks", dict))
         )
-        stored = {"predicted_seconds": 0.0, "hardware": "", "assumed": {}} | stored
+        stored = {"predicted_seconds": 0.0, "hardware": "", "assumed": {}, "unplaced": []} | stored
         assumed = _field(stored, "assumed", dict)
         return cls(
             _field(stored, "strategy", str),
@@ -143,6 +146,7 @@ class Plan:
             _field(stored, "predicted_seconds", float),
             _field(stored, "hardware", str),
             {name: _field(assumed, name, int, "assumed.") for name in assumed},
+            tuple(_items(stored, "unplaced", str)),
         )
 
     def save(self, path: str | os.PathLike) -> None:

@@ -143,7 +143,7 @@ class _Planner:
         open_sizes = sizes.names(*(n for array in network.inputs for n in network.sdfg.arrays[array].shape))
         assumed = {name: network.value(sizes.symbol(name)) for name in sorted(open_sizes)}
         figures = (estimate.loads, estimate.seconds, self.hardware.name, assumed)
-        return Plan(name, mesh, micro, operators, network.fingerprint, *figures)
+        return Plan(name, mesh, micro, operators, network.fingerprint, *figures, network.unplaced)
 
     def what_would_fit(self, strategy: str) -> str:
         """Continues a sentence with another remedy, if one is found."""
