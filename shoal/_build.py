@@ -81,7 +81,8 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     initializer = sdfg.init_signature(for_call=True, free_symbols=symbols).replace(",", " ").split()
     buffers = [name for name in ranges if name in sdfg.arrays]
     body = frame.clean_code.partition(f"*__dace_init_{sdfg.name}(")[0]
-    frame.code += entry_code(sdfg, arguments, initializer, buffers, uses_cuda)
+    persistent = _persistent_fields(sdfg, body)
+    frame.code += entry_code(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
 
     def buffer(name: str) -> list:
         desc = sdfg.arrays[name]
@@ -96,9 +97,20 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         "arguments": [[name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in arguments.items()],
         "buffers": list(map(buffer, buffers)),
         "buffer_names": buffers,
+        "persistent": list(persistent.values()),
         "faults": faults,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
     }
+
+
+def _persistent_fields(sdfg: dace.SDFG, code: str) -> dict[str, list[str]]:
+    """The field of DaCe's state for each persistent transient, and the symbols on which its layout depends."""
+    fields = {
+        f"__{owner.cfg_id}_{name}": sorted(sizes.names(*desc.shape, *desc.strides))
+        for owner, name, desc in sdfg.arrays_recursive()
+        if desc.transient and desc.lifetime == dace.AllocationLifetime.Persistent
+    }
+    return {field: symbols for field, symbols in fields.items() if re.search(rf"__state->{field}\b", code)}
 
 
 def _shorten_view_edges(sdfg: dace.SDFG) -> None:

@@ -1,6 +1,6 @@
 """The C interface that is added to a program's generated code.
 
-Every program gets the same four functions, which take all arguments in one array. That costs far less per call than
+Every program gets the same five functions, which take all arguments in one array. That costs far less per call than
 DaCe's own marshalling, has no limit on the number of arguments, and turns C++ exceptions into messages.
 """
 
@@ -22,9 +22,11 @@ def entry_code(
     arguments: Mapping[str, dace.data.Data],
     symbols: Collection[str],
     buffers: Sequence[str],
+    persistent: Sequence[str],
     uses_cuda: bool,
 ) -> str:
-    """``symbols`` are the arguments that DaCe's initializer takes, and ``buffers`` the arrays in the arena."""
+    """``symbols`` are the arguments that DaCe's initializer takes, ``buffers`` the arrays in the arena, and
+    ``persistent`` the fields of DaCe's state that hold values from call to call."""
     name, state = sdfg.name, f"static_cast<{mangle_dace_state_struct_name(sdfg)} *>(state)"
     values = {
         argument: f"shoal::{'Value' if is_by_value(desc) else 'Address'}{{slots[{slot}]}}"
@@ -33,6 +35,8 @@ def entry_code(
     places = (
         f"{state}->__{sdfg.cfg_id}_{array} = shoal::Address{{addresses[{n}]}};" for n, array in enumerate(buffers)
     )
+    other = f"static_cast<{mangle_dace_state_struct_name(sdfg)} *>(other)"
+    swaps = (f"if (which == {n}) std::swap({state}->{field}, {other}->{field});" for n, field in enumerate(persistent))
     call = f"__program_{name}({', '.join([state, *values.values()])});"
     if uses_cuda:
         call = f"__dace_gpu_set_all_streams({state}, shoal::Address{{stream}}); {call}"
@@ -43,6 +47,7 @@ def entry_code(
             f"SHOAL_DECLARE_CUDA({mangle_dace_state_struct_name(sdfg)})" if uses_cuda else "",
             f"SHOAL_START(__dace_init_{name}({', '.join(values[symbol] for symbol in symbols)}))",
             f"SHOAL_PLACE({' '.join(places)})",
+            f"SHOAL_SWAP({' '.join(swaps)})",
             f"SHOAL_RUN({call})",
             f"SHOAL_STOP(__dace_exit_{name}({state}))",
             "",

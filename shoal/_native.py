@@ -44,6 +44,8 @@ class Library:
         self.buffers = [(on_gpu, sizes.from_json(size), *rest) for on_gpu, size, *rest in description["buffers"]]
         #: Their names, which programs saved by the first release lack.
         self.buffer_names = description.get("buffer_names") or [f"temporary {n}" for n in range(len(self.buffers))]
+        #: For each persistent transient, the symbols that its layout depends on.
+        self.persistent: list[list[str]] = description.get("persistent", [])
         self.faults = {int(code): message for code, message in description["faults"].items()}
         self.capturable: bool = description["capturable"]
         try:
@@ -55,7 +57,13 @@ class Library:
             raise MachineError(
                 f"Cannot load the compiled program: {error}. Delete {folder} to build it again."
             ) from error
-        for name, count in {"start": 2, "place": 2, "run": 3, "stop": 1}.items():
+        for name, count in {
+            "start": 2,
+            "place": 2,
+            "run": 3,
+            "stop": 1,
+            **({"swap": 3} if self.persistent else {}),
+        }.items():
             function = getattr(self.dll, f"shoal_{name}")
             function.argtypes, function.restype = [ctypes.c_void_p] * count, ctypes.c_char_p
 
@@ -87,6 +95,10 @@ class Instance:
     def place(self, addresses: Sequence[int]) -> None:
         """Says where each of the library's ``buffers`` lies."""
         _check(self.library.dll.shoal_place(self._state, (ctypes.c_void_p * len(addresses))(*addresses)))
+
+    def swap(self, other: "Instance", which: int) -> None:
+        """Trades the memory of one of the library's ``persistent`` transients with ``other``."""
+        _check(self.library.dll.shoal_swap(self._state, other._state, which))
 
     def run(self, stream: int = 0) -> None:
         """Runs the program. Work on the GPU is only queued, on ``stream``."""

@@ -48,6 +48,8 @@ class Runner:
         #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
         self.fixed: dict[str, int] = {}
         self._sized: OrderedDict[tuple, _Sized] = OrderedDict()
+        #: The instance that has the values of a persistent transient, by its number and the sizes of its layout.
+        self._holders: dict[tuple, _Sized] = {}
         self._arenas: list[Any] = [None, None]  # in host and in GPU memory
         self._bases, self._capacities = (0, 0), [0, 0]
         with self.device.current():
@@ -68,6 +70,8 @@ class Runner:
         sized = self._sized.get(key) or self._start(key, {**symbols, **(values or {})})
         self._sized.move_to_end(key)
         instance = sized.instance
+        if self.library.persistent:
+            self._take_persistent(sized, symbols)
         if sized.bases != self._bases:
             self.device.forget(instance)
             buffers = zip(self.library.buffers, sized.offsets, strict=True)
@@ -81,6 +85,16 @@ class Runner:
         self._latest_guards = sized.guards
         self._latest = instance, (*addresses.values(), *map(repr, values.values() if values else ()))
         self.repeat()
+
+    def _take_persistent(self, sized: _Sized, symbols: Mapping[str, int]) -> None:
+        """A persistent transient keeps its values while its own sizes stay, whatever the others do."""
+        for which, names in enumerate(self.library.persistent):
+            key = (which, *map(symbols.get, names))
+            if (holder := self._holders.setdefault(key, sized)) is not sized:
+                sized.instance.swap(holder.instance, which)
+                self._holders[key] = sized
+                for moved in (sized, holder):
+                    self.device.forget(moved.instance)
 
     def repeat(self) -> None:
         """Runs again, with the arguments of the latest :meth:`run`."""
@@ -135,7 +149,9 @@ class Runner:
         instance.set_addresses(self.fixed)
         self._sized[key] = _Sized(instance, offsets, [byte_counts[buffer[1]] for buffer in buffers])
         if len(self._sized) > _KEPT_INSTANCES:
-            _stop(self.device, self._sized.popitem(last=False)[1].instance)
+            oldest = self._sized.popitem(last=False)[1]
+            self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}
+            _stop(self.device, oldest.instance)
         return self._sized[key]
 
     def _grow(self, on_gpu: int, memory: Host, size: int) -> None:

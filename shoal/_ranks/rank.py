@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Mapping
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, tuple[Any, list]] = {
     "create": (c_char_p, [c_int, c_int, c_char_p, c_void_p, c_void_p, c_int, c_void_p]),
     "destroy": (None, [c_void_p]),
     "set_argument": (None, [c_void_p, c_int, c_void_p, c_int, c_int]),
-    "begin": (None, [c_void_p, c_int64]),
+    "begin": (None, [c_void_p]),
     "end": (c_char_p, []),
 }
 
@@ -84,7 +84,7 @@ class Rank:
         ``shared`` says that all ranks see the same memory there.
         """
         self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.job.builds)}
-        self._sizes, self._has_run = hash(tuple(symbols.values())), False
+        self._has_run = False
         for name, size in self.job.lowered.derived.items():
             self._symbols[name] = int(sizes.evaluate(size, self._symbols))
         self._addresses = {name: address for name, (address, _) in places.items()}
@@ -101,7 +101,7 @@ class Rank:
     def _run(self, values: Mapping[str, Any]) -> None:
         native, is_repeat, self._has_run = self._native, self._has_run and not values, False
         if native:
-            native.shoal_ranks_begin(self._context, self._sizes)
+            native.shoal_ranks_begin(self._context)
         try:
             self._runner.repeat() if is_repeat else self._runner.run(self._symbols, self._addresses, values)
         except InputError:

@@ -4,6 +4,8 @@
   their first argument. It derives sizes of its own meanwhile, so no rewrite of the graph would reach all of them.
 - It writes a function that places the arena's arrays one after another. Shoal places them itself, and with open sizes
   that function's text is quadratic in their number.
+- It writes the headers and fields of environments in the order of a set, so that the code, on which the cache is keyed,
+  differs from process to process.
 """
 
 import contextlib
@@ -12,7 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import dace
+import dace.library
+import networkx as nx
 import sympy
 from dace import symbolic
 from dace.codegen import codegen, common
@@ -25,6 +28,7 @@ from libnodes.support_library import SOURCES
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
 _dace_intdiv_fix = symbolic.sympy_intdiv_fix
+_dace_environments = dace.library.get_environments_and_dependencies
 
 
 class _Printer(symbolic.DaceSympyPrinter):
@@ -41,6 +45,11 @@ def _with_integer_divisions(expr: Any) -> Any:
     return _dace_intdiv_fix(sizes.with_integer_divisions(expr))
 
 
+def _sorted_environments(names: set[str]) -> list[Any]:
+    needs = nx.DiGraph({environment: environment.dependencies for environment in _dace_environments(names)})
+    return list(nx.lexicographical_topological_sort(needs.reverse(), lambda found: found.full_class_path()))
+
+
 def _forget_printed_sizes() -> None:
     symbolic.symstr.cache_clear()
     common._sym2cpp.cache_clear()
@@ -52,6 +61,7 @@ def _replaced_parts() -> Iterator[None]:
         _LOCK,
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
+        mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
     ):
         _forget_printed_sizes()
         try:

@@ -11,7 +11,7 @@ from dace import Memlet, data
 from dace.sdfg.state import ReturnBlock
 
 from libnodes import sizes
-from libnodes.collectives import Barrier, Synchronize
+from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
 from transforms.multidevice import intervals, steps
 from transforms.multidevice.accesses import Access, assigned_symbols, read_by_control_flow
@@ -116,7 +116,11 @@ class Coherence:
             if not any(box):
                 continue
             ends = [dim and tuple(sizes.substitute(end, {PEER.name: RANK}) for end in dim) for dim in box]
-            window = Window.of(desc, ends).shortened(desc, names)
+            window = Window.of(desc, ends)
+            if desc.lifetime != dace.AllocationLifetime.Persistent:
+                window = window.shortened(desc, names)
+            elif not _follows_shape(window, desc):
+                continue
             self.sdfg.arrays[name] = window.descriptor(desc)
             if desc.storage == dace.StorageType.Register:
                 self.sdfg.arrays[name].storage = dace.StorageType.Default
@@ -127,6 +131,12 @@ class Coherence:
                     for edge in state.all_edges(node):
                         if not edge.data.is_empty():
                             edge.data.subset = dace.subsets.Range.from_array(self.sdfg.arrays[name])
+
+
+def _follows_shape(window: Window, desc: data.Data) -> bool:
+    """Whether ``window`` changes from call to call just when the shape of its array does."""
+    ranks, own = {RANK.name, RANKS.name}, sizes.names(*desc.shape)
+    return sizes.names(*window.shape) - ranks == own - ranks and sizes.names(*window.origin) <= own | ranks
 
 
 def _is_own(symbols: set[str], changing: Collection[str]) -> bool:

@@ -13,9 +13,8 @@ struct Context {
       : rank(index, size, unique_id, stream, status) {}
   Rank rank;
   std::map<int, SpreadArray> arrays;
-  // A program keeps its persistent arrays apart for each set of sizes, so their directories must be too.
-  std::map<std::pair<int64_t, int>, SpreadArray> persistent;
-  int64_t sizes = 0;
+  // A program keeps a persistent array apart for each of its shapes, so its directories must be too.
+  std::map<std::pair<std::vector<int64_t>, int>, SpreadArray> persistent;
 };
 
 thread_local Context* running = nullptr;
@@ -59,7 +58,7 @@ const char* guarded(Body body) {
 
 void synchronize(Action action, const Window& window, void (*list)(void*, int64_t, Boxes&), void* closure) {
   Context& here = context();
-  SpreadArray& array = window.persistent ? here.persistent[{here.sizes, window.id}] : here.arrays[window.id];
+  SpreadArray& array = window.persistent ? here.persistent[{window.global_shape, window.id}] : here.arrays[window.id];
   array.attach(here.rank, window);
   Collector found(array.whole());
   for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
@@ -161,9 +160,8 @@ void shoal_ranks_set_argument(void* context, int id, void* data, int on_gpu, int
   static_cast<Context*>(context)->arrays[id].set_argument(data, on_gpu, shared);
 }
 
-void shoal_ranks_begin(void* context, int64_t sizes) {
+void shoal_ranks_begin(void* context) {
   running = static_cast<Context*>(context);
-  running->sizes = sizes;
   running->rank.status.bytes_sent = 0;
   for (auto& [id, array] : running->arrays) array.begin_call();
 }

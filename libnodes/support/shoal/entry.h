@@ -1,8 +1,10 @@
 // The C interface of a built program. Each function gives null, or the message of what went wrong.
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace shoal {
 
@@ -42,6 +44,7 @@ inline void check_gpu(int status) {
   SHOAL_FUNCTION(shoal_start(void** state, void** slots), \
                  if (!(*state = __VA_ARGS__)) throw std::runtime_error("the program could not be initialized"))
 #define SHOAL_PLACE(...) SHOAL_FUNCTION(shoal_place(void* state, void** addresses), __VA_ARGS__)
+#define SHOAL_SWAP(...) SHOAL_FUNCTION(shoal_swap(void* state, void* other, intptr_t which), __VA_ARGS__)
 #define SHOAL_RUN(...) SHOAL_FUNCTION(shoal_run(void* state, void** slots, void* stream), __VA_ARGS__)
 #define SHOAL_STOP(...) SHOAL_FUNCTION(shoal_stop(void* state), __VA_ARGS__)
 
