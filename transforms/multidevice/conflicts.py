@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from libnodes import dtypes
 #: results are kept in 64 bits, so narrower values cannot be mistaken for it.
 _UNTOUCHED = {"i": -0x4F1D27A93BC65E73, "u": 0x4F1D27A93BC65E73, "f": -1.4173920586713094e307}
 _SAMPLES = (-7, -2, 1, 3, 4, 10)
+#: The resolutions that give NumPy's ``max`` and ``min``. DaCe's own drop a NaN, as those of MPI and NCCL may.
+KEEPING_NAN = {"max": "lambda x, y: y if y > x or y != y else x", "min": "lambda x, y: y if y < x or y != y else x"}
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,10 @@ class Resolution:
 
 def resolve(wcr: str, dtype: dace.typeclass) -> Resolution | None:
     """None if ``wcr`` is not associative, so that its writes cannot be grouped by rank."""
+    if type(dtype) is not dace.typeclass:
+        return None
     name, kind = dtypes.from_dace(dtype), detect_reduction_type(wcr)
-    is_integer = dtype.as_numpy_dtype().kind in "biu"
+    is_integer, is_complex = (dtype.as_numpy_dtype().kind in kinds for kinds in ("biu", "c"))
     if kind in (dace.ReductionType.Min, dace.ReductionType.Max):
         is_min = kind == dace.ReductionType.Min
         return Resolution(kind.name.lower(), dtype, dtypes.highest(name) if is_min else dtypes.lowest(name), wcr, wcr)
@@ -46,8 +51,8 @@ def resolve(wcr: str, dtype: dace.typeclass) -> Resolution | None:
             return None
         if not sympy.expand(result - old).has(old):  # as -= is
             return Resolution("sum", dtype, 0, wcr, "lambda a, b: a + b")
-        if not sympy.cancel(result / old).has(old):  # as /= is
-            return Resolution("prod", dtype, 1, wcr, "lambda a, b: a * b")
+        if not sympy.cancel(result / old).has(old):  # as /= is. NCCL cannot multiply complex numbers.
+            return Resolution(None if is_complex else "prod", dtype, 1, wcr, "lambda a, b: a * b")
     if not _is_associative(wcr, int if is_integer else float):
         return None
     wide = {"c": dace.complex128, "u": dace.uint64}.get(dtype.as_numpy_dtype().kind)
@@ -61,7 +66,9 @@ def resolve(wcr: str, dtype: dace.typeclass) -> Resolution | None:
 def _call(wcr: str, a: Any, b: Any) -> Any:
     """The value of the resolution in Python, or None if Python cannot compute it."""
     try:
-        return eval(wcr, {**vars(math), "math": math, "pow": pow, "np": np, "numpy": np, "dace": dace})(a, b)
+        return eval(
+            wcr, {**vars(math), "math": math, "pow": pow, "PyMod": operator.mod, "np": np, "numpy": np, "dace": dace}
+        )(a, b)
     except (ArithmeticError, AttributeError, NameError, TypeError, ValueError):
         return None
 
@@ -87,6 +94,15 @@ def applied(wcr: str, dtype: dace.typeclass, old: str, new: str) -> str:
     return ast.unparse(Rename().visit(function.body))
 
 
+def literal(number: Any) -> str:
+    """``number`` as a tasklet can hold it."""
+    if isinstance(number, float) and math.isinf(number):
+        return f"({math.copysign(1, number)} / 0.0)"
+    if number == -(2**63):  # C++ has no such literal
+        return f"({number + 1} - 1)"
+    return f"dace.uint64(-{2**64 - number})" if number >= 2**63 else repr(number)
+
+
 def cast(dtype: dace.typeclass, value: str) -> str:
     if dtype.as_numpy_dtype().kind in "iu" and dtype.bytes < 8:
         value = f"dace.int64({value})"  # so that a double wraps around as an integer would
@@ -96,4 +112,4 @@ def cast(dtype: dace.typeclass, value: str) -> str:
 def _with_start(wcr: str, dtype: dace.typeclass, wide: dace.typeclass, start: Any) -> str:
     """``wcr`` on values of type ``dtype`` that are stored as ``wide``, with ``start`` as its identity."""
     first, later = (cast(wide, cast(dtype, value)) for value in ("b", applied(wcr, dtype, "a", "b")))
-    return f"lambda a, b: {first} if a == {start!r} else {later}"
+    return f"lambda a, b: {first} if a == {cast(wide, literal(start))} else {later}"

@@ -4,7 +4,6 @@ The fold goes into the array's old values once, so those count once, whatever th
 """
 
 import copy
-import math
 from typing import Any
 
 import dace
@@ -59,12 +58,8 @@ def _add_buffer(sdfg: dace.SDFG, name: str, window: Window, dtype: dace.typeclas
 
 
 def _literal(resolution: Resolution) -> str:
-    start = resolution.start
-    if isinstance(start, float) and math.isinf(start):
-        return "math.inf" if start > 0 else "-math.inf"
-    if start == -(2**63):  # C++ has no such literal
-        return f"({start + 1} - 1)"
-    return f"dace.uint64(-{2**64 - start})" if start >= 2**63 else repr(start)
+    start = conflicts.literal(resolution.start)
+    return conflicts.cast(resolution.dtype, start) if resolution.dtype.as_numpy_dtype().kind == "c" else start
 
 
 def _write_to_partial(state: dace.SDFGState, edge: Any, partial: str, window: Window, resolution: Resolution) -> None:

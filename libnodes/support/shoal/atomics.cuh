@@ -40,6 +40,31 @@ DACE_HDFI T resolve_atomically(Resolve resolve, T* target, const T& value) {
   return old;
 }
 
+// No instruction swaps a complex128, so such elements share these locks.
+static __device__ unsigned complex_locks[1024];
+
+template <class T, class Resolve>
+DACE_HDFI T resolve_under_lock(Resolve resolve, T* target, const T& value) {
+  T old;
+#ifdef __CUDA_ARCH__
+  unsigned* lock = complex_locks + reinterpret_cast<uintptr_t>(target) / sizeof(T) % 1024;
+  volatile auto* parts = reinterpret_cast<volatile typename T::value_type*>(target);
+  for (bool is_done = false; !is_done;) {
+    if (atomicCAS(lock, 0u, 1u)) continue;
+    __threadfence();
+    const typename T::value_type real = parts[0], imaginary = parts[1];
+    const T result = resolve(old = T(real, imaginary), value);
+    parts[0] = result.real(), parts[1] = result.imag();
+    __threadfence();
+    is_done = atomicExch(lock, 0u);
+  }
+#else
+#pragma omp critical
+  *target = resolve(old = *target, value);
+#endif
+  return old;
+}
+
 }  // namespace shoal
 
 namespace dace {
@@ -84,6 +109,28 @@ namespace dace {
 
 #define SHOAL_NARROW_INTEGER(T) SHOAL_INTEGER(T) SHOAL_FIXED(T, Sum, a + b)
 
+#define SHOAL_COMPLEX(T)                                                        \
+  template <>                                                                   \
+  struct wcr_custom<T> {                                                        \
+    template <class Resolve>                                                    \
+    static DACE_HDFI T reduce_atomic(Resolve f, T* target, const T& value) {    \
+      if constexpr (std::is_same_v<Resolve, _wcr_fixed<ReductionType::Sum, T>>) { \
+        using Part = _wcr_fixed<ReductionType::Sum, T::value_type>;             \
+        auto* parts = reinterpret_cast<T::value_type*>(target);                 \
+        return T(Part::reduce_atomic(parts, value.real()), Part::reduce_atomic(parts + 1, value.imag())); \
+      } else {                                                                  \
+        return shoal::resolve_under_lock(f, target, value);                     \
+      }                                                                         \
+    }                                                                           \
+    template <class Resolve>                                                    \
+    static DACE_HDFI T reduce(Resolve f, T* target, const T& value) {           \
+      const T old = *target;                                                    \
+      *target = f(old, value);                                                  \
+      return old;                                                               \
+    }                                                                           \
+  };
+
+SHOAL_COMPLEX(complex64) SHOAL_COMPLEX(complex128)
 SHOAL_PRODUCT(int32) SHOAL_PRODUCT(uint32) SHOAL_PRODUCT(float32) SHOAL_PRODUCT(float64)
 SHOAL_NUMBER(float16) SHOAL_NUMBER(bfloat16)
 SHOAL_INTEGER(int64) SHOAL_INTEGER(uint64)
@@ -91,6 +138,7 @@ SHOAL_NARROW_INTEGER(int16) SHOAL_NARROW_INTEGER(uint16) SHOAL_NARROW_INTEGER(in
 SHOAL_NARROW_INTEGER(bool_)
 
 #undef SHOAL_FIXED
+#undef SHOAL_COMPLEX
 #undef SHOAL_PRODUCT
 #undef SHOAL_NUMBER
 #undef SHOAL_INTEGER
