@@ -7,6 +7,7 @@ from dace.sdfg import nodes
 from dace.transformation.transformation import ExpandTransformation
 
 from libnodes import sizes
+from libnodes.collectives import postponed
 from libnodes.collectives.transport import ENVIRONMENTS
 
 #: The number of ranks that the program runs on. The launcher gives it its value.
@@ -22,6 +23,14 @@ class Communication(nodes.LibraryNode):
     def lower(self, state: dace.SDFGState, environment: Any) -> nodes.Tasklet | dace.SDFG:
         """What the node expands to, in one of :data:`libnodes.collectives.transport.ENVIRONMENTS`."""
         raise NotImplementedError
+
+    def expand(self, state_or_sdfg: Any, state_or_impl: Any = None, **kwargs: Any) -> str:
+        """As in DaCe, but inside a multi-device map a node for which nobody chose waits for the devices."""
+        is_open = isinstance(state_or_sdfg, dace.SDFGState) and state_or_impl is None and self.implementation is None
+        if is_open and postponed.is_in_multidevice_map(state_or_sdfg, self):
+            postponed.postpone(state_or_sdfg, self)
+            return "postponed"
+        return super().expand(state_or_sdfg, state_or_impl, **kwargs)
 
     def has_side_effects(self, sdfg: dace.SDFG) -> bool:
         # Other ranks wait for this node, so it must be neither dropped nor reordered.

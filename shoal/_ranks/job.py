@@ -98,6 +98,12 @@ def build_job(
             f"The multi-device map {unreceived[0]} sends messages but receives none. NCCL could take them for parts of "
             "arrays that move between maps. Receive them in the same map."
         )
+    expanded = (node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, dace.nodes.CodeNode))
+    if len(devices) > 1 and any(transport.SingleRank.full_class_path() in node.environments for node in expanded):
+        raise InputError(
+            f"The collectives of {sdfg.name} were expanded for one rank, but `devices` has {len(devices)} entries. "
+            "Leave their `implementation` unset, and Shoal chooses it."
+        )
     builds: dict[str | None, Build] = {}
     graphs = []
     for architecture, device in {device.architecture(): device for device in devices}.items():

@@ -239,7 +239,7 @@ class Footprints:
         region = state.parent_graph
         while region is not self.sdfg:
             if isinstance(region, LoopRegion) and not any(assigned.get(region.loop_variable, ["no variable"])):
-                access = self._sweep(access, region.loop_variable, _loop_span(region))
+                access = self._sweep(access, region.loop_variable, loop_span(region))
             region = region.parent_graph
         access = access.substituted(steady)
         for name in (access.symbols | sizes.names(*access.conditions)) & (assigned.keys() | self.sdfg.arrays.keys()):
@@ -299,7 +299,7 @@ def _slides_by_one(interval: Interval, name: str) -> bool:
     return steps in ({1}, {-1})
 
 
-def _loop_span(loop: LoopRegion) -> Span | None:
+def loop_span(loop: LoopRegion) -> Span | None:
     first, last = loop_analysis.get_init_assignment(loop), loop_analysis.get_loop_end(loop)
     step = loop_analysis.get_loop_stride(loop)
     return None if loop.inverted or first is None or last is None or step is None else (first, last, step)

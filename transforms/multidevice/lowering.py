@@ -8,7 +8,7 @@ import dace
 from dace import data, properties
 
 from libnodes import sizes
-from libnodes.collectives import RANKS, Collective, Send
+from libnodes.collectives import RANKS, Collective, Send, postponed
 from libnodes.collectives.messages import Message
 from libnodes.errors import InputError
 from libnodes.operator import is_constant
@@ -95,6 +95,7 @@ class LowerMultidevice(Pass):
 
     def lower(self, sdfg: dace.SDFG) -> Lowered:
         """Raises InputError if the program is not valid, as :func:`validate_multidevice` does."""
+        postponed.resume(sdfg)
         validate_multidevice(sdfg)
         if self.ranks == 1 and not multidevice_maps(sdfg):
             return Lowered()

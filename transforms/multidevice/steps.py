@@ -6,8 +6,9 @@ from typing import Any
 
 import dace
 from dace import Memlet, data, subsets
-from dace.sdfg import nodes
+from dace.sdfg import dealias, nodes
 from dace.sdfg import utils as sdfg_utils
+from dace.sdfg.replace import replace_datadesc_names
 from dace.transformation.interstate import InlineMultistateSDFG, InlineSDFG
 
 from libnodes.errors import InputError
@@ -22,6 +23,13 @@ def inline_holders(sdfg: dace.SDFG) -> None:
         parent, node = holder.parent_sdfg, holder.parent_nsdfg_node
         node.no_inline = False
         split(holder.parent)
+        _take_views_inside(holder)
+        # These are the names of connectors, which DaCe's expansions also give their arrays.
+        taken, clashing = (
+            {*holder.arrays, *parent.arrays},
+            [n for n, d in holder.arrays.items() if d.transient and n[0] == "_"],
+        )
+        replace_datadesc_names(holder, {name: dace.utils.find_new_name(f"local{name}", taken) for name in clashing})
         for inline in (InlineSDFG, InlineMultistateSDFG):
             if inline.can_be_applied_to(parent, nested_sdfg=node):
                 inline.apply_to(parent, nested_sdfg=node, verify=False, annotate=False, save=False)
@@ -31,6 +39,23 @@ def inline_holders(sdfg: dace.SDFG) -> None:
                 f"The nested SDFG {node.label} holds a multi-device map, but DaCe cannot inline it. "
                 "Move the map into the outermost program."
             )
+
+
+def _take_views_inside(nested: dace.SDFG) -> None:
+    """Connects ``nested`` to arrays in place of their views, which keep DaCe from inlining it."""
+    state, node = nested.parent, nested.parent_nsdfg_node
+    while edges := [
+        edge for edge in state.all_edges(node) if isinstance(state.sdfg.arrays.get(edge.data.data), data.View)
+    ]:
+        for edge in edges:
+            view = edge.src if edge.dst is node else edge.dst
+            outer = sdfg_utils.get_view_edge(state, view)
+            if edge.dst is node:
+                state.add_edge(outer.src, None, node, edge.dst_conn, copy.deepcopy(outer.data))
+            else:
+                state.add_edge(node, edge.src_conn, outer.dst, None, copy.deepcopy(outer.data))
+            state.remove_node(view)
+        dealias.integrate_nested_sdfg(nested)
 
 
 def isolate(sdfg: dace.SDFG) -> None:

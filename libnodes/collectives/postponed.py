@@ -1,0 +1,64 @@
+"""Keeps the nodes that talk to other ranks through ``sdfg.expand_library_nodes()``.
+
+What they expand to depends on the devices, which are not known until the program is compiled. DaCe leaves no library
+node in place, so a tasklet stands in for each until then.
+"""
+
+import ast
+import json
+
+import dace
+from dace import properties, serialize, symbolic
+from dace.sdfg import nodes
+from dace.sdfg import utils as sdfg_utils
+
+#: In the location of such a tasklet, which holds the node.
+_KEY = "communication"
+
+
+def is_in_multidevice_map(state: dace.SDFGState, node: nodes.Node) -> bool:
+    while (scope := state.entry_node(node)) is None and state.sdfg.parent is not None:
+        node, state = state.sdfg.parent_nsdfg_node, state.sdfg.parent
+    return scope is not None and (scope.schedule.name == "GPU_Multidevice" or is_in_multidevice_map(state, scope))
+
+
+def postpone(state: dace.SDFGState, node: nodes.LibraryNode) -> None:
+    """The tasklet's code names the node's sizes, so that DaCe keeps and renames their symbols."""
+    values = ", ".join(f"{name}={_text(getattr(node, name))}" for name in _symbolic(node))
+    stand_in = nodes.Tasklet(
+        node.label, node.in_connectors, node.out_connectors, f"{_KEY}({values})", side_effects=True
+    )
+    stand_in.location = {_KEY: json.dumps(node.to_json(state))}
+    _replace(state, node, stand_in)
+
+
+def resume(sdfg: dace.SDFG) -> None:
+    """Puts back each node that was postponed."""
+    for stand_in, state in list(sdfg.all_nodes_recursive()):
+        if isinstance(stand_in, nodes.Tasklet) and _KEY in stand_in.location:
+            node = serialize.from_json(json.loads(stand_in.location[_KEY]), {"sdfg": state.sdfg, "sdfg_state": state})
+            for keyword in stand_in.code.code[0].value.keywords:
+                setattr(node, keyword.arg, _value(keyword.value))
+            _replace(state, stand_in, node)
+
+
+def _symbolic(node: nodes.Node) -> list[str]:
+    kinds = properties.SymbolicProperty | properties.ShapeProperty
+    return [prop.attr_name for prop, _ in node.properties() if isinstance(prop, kinds)]
+
+
+def _text(value: object) -> str:
+    return f"[{', '.join(map(_text, value))}]" if isinstance(value, tuple) else symbolic.symstr(value)
+
+
+def _value(node: ast.expr) -> object:
+    return (
+        tuple(map(_value, node.elts)) if isinstance(node, ast.List) else symbolic.pystr_to_symbolic(ast.unparse(node))
+    )
+
+
+def _replace(state: dace.SDFGState, old: nodes.Node, new: nodes.Node) -> None:
+    state.add_node(new)
+    sdfg_utils.change_edge_dest(state, old, new)
+    sdfg_utils.change_edge_src(state, old, new)
+    state.remove_node(old)
