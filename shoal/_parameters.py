@@ -99,7 +99,7 @@ class Parameters:
             layouts[name] = Layout(
                 dtype,
                 tuple(max(extent, 0) for extent in shape),
-                tuple(stride * dtype.itemsize for stride in strides),
+                tuple((stride if min(shape) > 0 else abs(stride)) * dtype.itemsize for stride in strides),
                 is_read=name in forms,
                 is_written=name in self.written,
             )

@@ -2,16 +2,16 @@
 
 import copy
 import functools
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import dace
 from dace.frontend.python.parser import DaceProgram
+from dace.sdfg.validation import InvalidSDFGError
 
 from libnodes import sizes
 from libnodes.collectives import RANKS
-from libnodes.errors import Error, InputError
+from libnodes.errors import InputError
 from libnodes.settings import dace_settings
 from shoal import _ranks
 from shoal._devices import Device
@@ -22,6 +22,8 @@ from shoal._ranks.call import Call, Executor, new_arrays
 from shoal._ranks.job import Job, build_job
 from shoal._recipe import Recipe
 from transforms import LowerMultidevice, PlanMemory
+from transforms.dace_faults import names, repairs
+from transforms.dace_faults.reach import Reach
 from transforms.multidevice import inference
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.multidevice.windows import can_evaluate
@@ -47,11 +49,14 @@ class SdfgProgram:
                     "transforms.GPUMultiTransformMap to it; GPUMultiTransformMap.explain(sdfg) says where that works."
                 )
             self._parameters = Parameters(copy.deepcopy(sdfg), len(devices))
+            reach, self._renamed = Reach(sdfg), names.make_safe(sdfg)
             place = functools.partial(_place, is_spread=bool(multidevice_maps(sdfg)))
             lowered = LowerMultidevice(len(devices), any(device.is_gpu for device in devices)).lower(sdfg)
             self._job, self._sdfg = build_job(sdfg, lowered, devices, place, report)
         self._job.check_maps({RANKS.name: len(devices)})
-        self._call = functools.lru_cache(64)(functools.partial(_checked_call, self._parameters, self._job))
+        self._call = functools.lru_cache(64)(
+            functools.partial(_checked_call, self._parameters, reach, self._renamed, self._job)
+        )
         report("Starting the ranks")
         self._executor: Executor | None = _ranks.launch(self._job, devices, timeout)
 
@@ -83,8 +88,9 @@ class SdfgProgram:
         call = self._call(key)
         if parameters.returned:
             arrays |= new_arrays(call, parameters.returned, arrays)
+        given = (_under(self._renamed, arrays), _under(self._renamed, values)) if self._renamed else (arrays, values)
         with self._lock:
-            self._open().run(call, arrays, values)
+            self._open().run(call, *given)
         if parameters.returned in ([], ["__return"]):
             return arrays.get("__return")
         return tuple(arrays[name] for name in parameters.returned)
@@ -125,28 +131,13 @@ class SdfgProgram:
 
 
 def _graph_of(source: dace.SDFG | DaceProgram) -> dace.SDFG:
+    sdfg = copy.deepcopy(source) if isinstance(source, dace.SDFG) else repairs.parse(source)
     try:
-        sdfg = copy.deepcopy(source) if isinstance(source, dace.SDFG) else _parsed(source)
+        repairs.repair(sdfg)
         sdfg.validate()
-    except Error:
-        raise
-    except Exception as error:
-        hint = "" if isinstance(source, dace.SDFG) else " Each of its arguments needs a type, such as dace.float32[N]."
-        raise InputError(f"DaCe cannot use {source.name}: {error}{hint}") from error
+    except InvalidSDFGError as error:
+        raise InputError(f"DaCe cannot use {source.name}: {error}") from error
     return sdfg
-
-
-def _parsed(program: DaceProgram) -> dace.SDFG:
-    """DaCe's parser imports mpi4py.MPI if it can, which starts MPI and opens ports. It can do without."""
-    hidden = sys.modules.setdefault("mpi4py.MPI", None) is None  # type: ignore[arg-type]
-    types = {name: program.signature.parameters[name].annotation for name in program.default_args}
-    # Unless it gets a value for it, DaCe makes a constant of an argument that has a default.
-    typed = {n: t.type(program.default_args[n]) for n, t in types.items() if isinstance(t, dace.typeclass)}
-    try:
-        return program.to_sdfg(**typed)
-    finally:
-        if hidden:
-            sys.modules.pop("mpi4py.MPI", None)
 
 
 def _place(sdfg: dace.SDFG, on_gpu: bool, is_spread: bool) -> None:
@@ -162,8 +153,14 @@ def _place(sdfg: dace.SDFG, on_gpu: bool, is_spread: bool) -> None:
         PlanMemory().apply_pass(sdfg, {})
 
 
-def _checked_call(parameters: Parameters, job: Job, key: tuple) -> Call:
+def _under(renamed: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {renamed.get(name, name): value for name, value in values.items()}
+
+
+def _checked_call(parameters: Parameters, reach: Reach, renamed: Mapping[str, str], job: Job, key: tuple) -> Call:
     call = parameters.call(key)
+    reach.check(call.symbols)
+    call = Call(*(_under(renamed, table) for table in (call.symbols, call.layouts, call.scalars)))
     job.check_maps(call.symbols)
     call.layouts.update(job.scratch_layouts(call.symbols))
     return call

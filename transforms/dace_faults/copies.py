@@ -1,0 +1,121 @@
+"""Turns the copies that DaCe gets wrong into maps.
+
+A copy cannot broadcast, though the parser makes one of ``a -= row``. It also cannot overlap, have a negative length as
+``a[1:-1]`` of one element does, or convert the type.
+"""
+
+import ast
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dace
+from dace import Memlet, data, subsets
+from dace.sdfg import nodes
+
+from libnodes import sizes
+from libnodes.errors import InputError
+from libnodes.sizes import Size
+from transforms.dace_faults import empty_slices, overlaps, views
+from transforms.dace_faults.source import Source, is_new_axis
+from transforms.dace_faults.unit_slices import Placing
+
+
+def turn_into_maps(sdfg: dace.SDFG, source: Source, placings: Mapping[ast.AugAssign, Placing | None]) -> None:
+    for state in [state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()]:
+        for edge in state.edges():
+            if not _is_copy(state, edge):
+                continue
+            read, written = _subsets(state, edge)
+            have, wanted = ([sizes.plain(n) for n in subset.size() if n != 1] for subset in (read, written))
+            if edge.data.wcr and edge.data.wcr_nonatomic:
+                known = [placings.get(update) for _, update in source.updates_at(edge.dst)]
+                places = _placing(state, edge, have, wanted, source, known[0] if len(known) == 1 else None)
+                _to_map(state, edge, places)
+            elif not edge.data.wcr and sizes.same_shape(have, wanted) and _is_faulty(state, edge, wanted):
+                _to_map(state, edge, range(len(have)))
+
+
+def _is_copy(state: dace.SDFGState, edge: Any) -> bool:
+    if not all(isinstance(end, nodes.AccessNode) for end in (edge.src, edge.dst)) or edge.data.is_empty():
+        return False
+    descs = [end.desc(state.sdfg) for end in (edge.src, edge.dst)]
+    is_plain = all(isinstance(d, data.Array | data.Scalar) and type(d.dtype) is dace.typeclass for d in descs)
+    is_local = len({desc.storage == dace.StorageType.GPU_Global for desc in descs}) == 1
+    return is_plain and is_local and edge.dst_conn != "set" and not views.is_definition(state, edge)
+
+
+def _subsets(state: dace.SDFGState, edge: Any) -> tuple[subsets.Range, subsets.Range]:
+    """Where the memlet leaves out a side, that is its whole array if this has the length, and else the same part."""
+    read, written = edge.data.get_src_subset(edge, state), edge.data.get_dst_subset(edge, state)
+    if read is None or written is None:
+        known = read or written
+        whole = subsets.Range.from_array((edge.dst if read else edge.src).desc(state.sdfg))
+        fits = len(whole) != len(known) or sizes.same(whole.num_elements(), known.num_elements())
+        read, written = (side or (whole if fits else known) for side in (read, written))
+    return read, written
+
+
+def _is_faulty(state: dace.SDFGState, edge: Any, shape: Sequence[Size]) -> bool:
+    at = [dace.symbol(f"__i{dim}") for dim in range(len(shape))]
+    read, written = (_element(subset, at) for subset in _subsets(state, edge))
+    converts = edge.src.desc(state.sdfg).dtype != edge.dst.desc(state.sdfg).dtype
+    overlap = overlaps.clash(state, (edge.src, read), (edge.dst, written), list(map(str, at)))
+    return converts or overlap or any(map(empty_slices.may_be_negative, shape))
+
+
+def _placing(
+    state: dace.SDFGState, edge: Any, have: list[Size], wanted: list[Size], source: Source, known: Placing | None
+) -> Sequence[int]:
+    """The dimension of the target that each of the operand runs along. Those of length 1 do not count."""
+
+    def fits(places: Sequence[int]) -> bool:
+        pairs = zip(have, places, strict=False)
+        return len(places) == len(have) and all(0 <= at < len(wanted) and sizes.same(n, wanted[at]) for n, at in pairs)
+
+    if known is not None and known.rank == len(wanted) and fits(known.dims):
+        return known.dims
+    # An operand that has lost no axis to simplification is aligned at the right, with its axes of length 1.
+    shape = edge.src.desc(state.sdfg).shape
+    whole = [len(wanted) - len(shape) + dim for dim, extent in enumerate(shape) if extent != 1]
+    trailing = range(len(wanted) - len(have), len(wanted))
+    may_have_lost = any(map(_may_make_unit_axis, (node for _, node in source.walk()))) or not source.functions
+    starts = [start for start in range(len(wanted)) if fits(range(start, start + len(have)))]
+    if len(starts) == 1 and (len(have) < 2 or not may_have_lost or len(have) == len(wanted)):
+        return range(starts[0], starts[0] + len(have))
+    if fits(whole) and (1 in shape or not may_have_lost):
+        return whole
+    if fits(trailing) and not (may_have_lost and have):
+        return trailing
+    raise InputError(
+        f"It is not clear along which axes of {edge.dst.data} an augmented assignment broadcasts {edge.src.data}, "
+        "since DaCe's parser does not record that. Write it as `target = target + value`, with its own operator."
+    )
+
+
+def _may_make_unit_axis(node: ast.AST) -> bool:
+    if isinstance(node, ast.Slice):
+        return node.upper is not None or node.lower is not None
+    return is_new_axis(node) or (isinstance(node, ast.Attribute) and node.attr == "reshape")
+
+
+def _element(subset: subsets.Range, at: Sequence[Size]) -> list[Size]:
+    remaining = iter(at)
+    spans = zip(subset.ndrange(), subset.size(), strict=True)
+    return [sizes.plain(first) + (0 if n == 1 else step * next(remaining)) for (first, _, step), n in spans]
+
+
+def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> None:
+    read, written = _subsets(state, edge)
+    ranges = {f"__i{dim}": (0, n - 1, 1) for dim, n in enumerate(n for n in written.size() if n != 1)}
+    at = list(map(dace.symbol, ranges))
+
+    def memlet(node: nodes.AccessNode, subset: subsets.Range, indices: Sequence[Size]) -> Memlet:
+        return Memlet(data=node.data, subset=subsets.Range.from_indices(_element(subset, indices)))
+
+    value, result = memlet(edge.src, read, [at[dim] for dim in places]), memlet(edge.dst, written, at)
+    result.wcr, result.wcr_nonatomic = edge.data.wcr, edge.data.wcr_nonatomic
+    tasklet = state.add_tasklet("copy", {"__inp": None}, {"__out": None}, "__out = __inp", debuginfo=edge.dst.debuginfo)
+    scope = state.add_map("copy", {name: subsets.Range([span]) for name, span in ranges.items()}) if ranges else ()
+    state.remove_edge(edge)
+    state.add_memlet_path(edge.src, *scope[:1], tasklet, dst_conn="__inp", memlet=value)
+    state.add_memlet_path(tasklet, *scope[1:], edge.dst, src_conn="__out", memlet=result)

@@ -1,0 +1,130 @@
+"""Corrects how DaCe reduces.
+
+Its ``all`` starts from False. Its ``max`` and ``min`` drop NaN, and start from the largest finite number. Its
+``argmax`` and ``argmin`` also give any one of equal elements, and -1 if all are the lowest.
+"""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import dace
+import numpy as np
+import sympy
+from dace import subsets
+from dace.frontend.operations import detect_reduction_type
+from dace.libraries.standard import Reduce
+from dace.properties import CodeBlock
+from dace.sdfg import nodes
+
+from libnodes import sizes
+from transforms.dace_faults import statements, views
+from transforms.dace_faults.empty_slices import may_be_negative
+from transforms.dace_faults.source import place_of
+from transforms.multidevice.conflicts import KEEPING_NAN, literal
+from transforms.multidevice.local_copies import wrap
+
+_EXTREMES = {dace.ReductionType.Max: "max", dace.ReductionType.Min: "min"}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A ``Reduce`` node, or the tasklet that its expansion accumulates with."""
+
+    node: Reduce | nodes.Tasklet
+    state: dace.SDFGState
+
+    @property
+    def operand(self) -> nodes.AccessNode:
+        return self.state.memlet_path(next(e for e in self.state.in_edges(self.node) if e.data.data))[0].src
+
+    @property
+    def result(self) -> nodes.AccessNode:
+        return self._path[-1].dst
+
+    @property
+    def _path(self) -> list[Any]:
+        return list(self.state.memlet_path(self.state.out_edges(self.node)[0]))
+
+    @property
+    def kind(self) -> dace.ReductionType:
+        return detect_reduction_type(self.node.wcr if isinstance(self.node, Reduce) else self._path[0].data.wcr)
+
+    def _starts(self) -> list[nodes.Tasklet]:
+        found = statements.tasklets(self.state.sdfg, "reduce_init")
+        ends = ((node, state, state.memlet_path(state.out_edges(node)[0])[-1].dst) for node, state in found)
+        array = views.root(self.state, self.result)
+        return [node for node, state, end in ends if views.root(state, end) == array]
+
+    def replace_start(self, wrong: float, right: str) -> None:
+        def is_wrong(text: Any) -> bool:
+            try:
+                value = ast.literal_eval(str(text))
+            except ValueError:
+                return False
+            return value is not None and bool(np.isclose(value, wrong, 1e-3, 0))
+
+        if isinstance(self.node, Reduce):
+            self.node.identity = right if is_wrong(self.node.identity) else self.node.identity
+        for start in self._starts() if isinstance(self.node, nodes.Tasklet) else ():
+            if is_wrong(start.code.as_string.partition("= ")[2]):
+                start.code = CodeBlock(f"__out = {right}")
+
+    def resolve_with(self, wcr: str) -> None:
+        if isinstance(self.node, Reduce):
+            self.node.wcr = wcr
+        for edge in self._path if isinstance(self.node, nodes.Tasklet) else ():
+            edge.data.wcr = wcr
+
+
+def reductions_of(sdfg: dace.SDFG) -> Iterator[Reduction]:
+    found = [Reduction(node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Reduce)]
+    expanded = statements.tasklets(sdfg, "identity")
+    found += [Reduction(node, state) for node, state in expanded if [e for e in state.out_edges(node) if e.data.wcr]]
+    return (one for one in found if all(isinstance(end, nodes.AccessNode) for end in (one.operand, one.result)))
+
+
+def correct(sdfg: dace.SDFG) -> None:
+    for reduction in reductions_of(sdfg):
+        kind, dtype = reduction.kind, reduction.operand.desc(reduction.state.sdfg).dtype
+        if kind == dace.ReductionType.Logical_And:
+            reduction.replace_start(0, "1")
+        # An expansion that the user chose may know only DaCe's own resolutions.
+        is_chosen = isinstance(reduction.node, Reduce) and reduction.node.implementation not in (None, "auto", "pure")
+        if kind in _EXTREMES and dtype in (dace.float32, dace.float64) and not is_chosen:
+            sign = 1 if kind == dace.ReductionType.Min else -1
+            reduction.replace_start(sign * float(np.finfo(dtype.type).max), literal(sign * np.inf))
+            reduction.resolve_with(KEEPING_NAN[_EXTREMES[kind]])
+    for tasklet, state in statements.tasklets(sdfg, "_arg(max|min)_reduce_"):
+        _take_the_first(state, tasklet)
+    for tasklet, _ in statements.tasklets(sdfg, "_elementwise_"):
+        if (place := place_of(tasklet)) and "mean" in linecache.getline(place.filename or "", place.start_line):
+            _count_no_less_than_none(tasklet)
+
+
+def _count_no_less_than_none(tasklet: nodes.Tasklet) -> None:
+    """A mean divides by the lengths of its operand."""
+    start, _, count = tasklet.code.as_string.replace("(__inp", "__inp(", 1).partition("/")
+    if start == "__out = __inp( ":
+        lengths = sympy.Mul.make_args(dace.symbolic.pystr_to_symbolic(f"({count}"))
+        clamped = (sizes.maximum(n, 0) if may_be_negative(n) else n for n in lengths)
+        tasklet.code = CodeBlock(f"__out = __inp / ({dace.symbolic.symstr(sizes.product(clamped))})")
+
+
+def _take_the_first(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
+    """Each result gets one thread, which meets the elements in order."""
+    entry, (written,) = statements.map_around(state, tasklet), state.out_edges(tasklet)
+    if entry is None or entry.map.schedule == dace.ScheduleType.Sequential:
+        return
+    beats = f"y.val {'>' if 'max' in tasklet.label else '<'} x.val or (y.val != y.val and x.val == x.val)"
+    for edge in state.memlet_path(written):
+        edge.data.wcr, edge.data.wcr_nonatomic = f"lambda x, y: y if x.idx < 0 or {beats} else x", True
+    spans = dict(zip(entry.map.params, entry.map.range, strict=True))
+    kept = {name: span for name, span in spans.items() if name in written.data.subset.free_symbols}
+    outer = nodes.Map(entry.label, list(kept) or ["__once"], subsets.Range(list(kept.values()) or [(0, 0, 1)]))
+    outer.schedule, entry.map.schedule = entry.map.schedule, dace.ScheduleType.Sequential
+    entry.map.params = [name for name in spans if name not in kept]
+    entry.map.range = subsets.Range([spans[name] for name in entry.map.params])
+    wrap(state, entry, state.exit_node(entry), outer)

@@ -1,0 +1,94 @@
+"""Gives a DaCe program the meaning that its source has in Python, or refuses it."""
+
+import sys
+from typing import Any
+
+import dace
+from dace.frontend.python.parser import DaceProgram
+
+from libnodes.collectives import postponed
+from libnodes.errors import Error, InputError
+from transforms.dace_faults import (
+    aliases,
+    arithmetic,
+    copies,
+    empty_slices,
+    flipped_views,
+    indices,
+    overlaps,
+    products,
+    promotion,
+    reductions,
+    slice_bounds,
+    slice_views,
+    strides,
+    unit_slices,
+)
+from transforms.dace_faults.source import Source
+from transforms.multidevice.local_copies import remove_local_copies
+
+
+def parse(program: DaceProgram) -> dace.SDFG:
+    """The graph of ``program``. Its statements are repaired before DaCe simplifies it, which would blur them."""
+    try:
+        sdfg = _parsed(program)
+        _repair_statements(sdfg, Source(sdfg, program.global_vars))
+        if dace.Config.get_bool("optimizer", "automatic_simplification"):
+            sdfg.simplify(validate=False)
+    except Error:
+        raise
+    except Exception as error:
+        raise InputError(f"DaCe cannot use {program.name}: {_sentence(error)} {_remedy(program)}") from error
+    return sdfg
+
+
+def repair(sdfg: dace.SDFG) -> None:
+    """Repairs ``sdfg``, which may be simplified, expanded or split. Raises InputError where it cannot."""
+    postponed.resume(sdfg)
+    for nested in sdfg.all_sdfgs_recursive():
+        remove_local_copies(nested)
+    _repair_statements(sdfg, Source(sdfg))
+    overlaps.read_before_writing(sdfg)
+    arithmetic.follow_numpy(sdfg)
+    empty_slices.allocate_nothing(sdfg)
+
+
+def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
+    slice_bounds.refuse_misread(source)
+    aliases.refuse_shared_variables(source)
+    placings = unit_slices.follow_axes(sdfg, source)
+    flipped_views.give_memory(sdfg)
+    slice_views.turn_into_arrays(sdfg, source)
+    strides.restore(sdfg, source)
+    indices.widen_and_wrap(sdfg)
+    reductions.correct(sdfg)
+    promotion.follow_numpy(sdfg, source)
+    products.convert_operands(sdfg)
+    copies.turn_into_maps(sdfg, source, placings)
+    arithmetic.floor_remainders(sdfg)
+
+
+def _parsed(program: DaceProgram) -> dace.SDFG:
+    """DaCe's parser imports mpi4py.MPI if it can, which starts MPI and opens ports. It can do without."""
+    hidden = sys.modules.setdefault("mpi4py.MPI", None) is None  # type: ignore[arg-type]
+    types = {name: program.signature.parameters[name].annotation for name in program.default_args}
+    # Unless it gets a value for it, DaCe makes a constant of an argument that has a default.
+    typed = {n: t.type(program.default_args[n]) for n, t in types.items() if isinstance(t, dace.typeclass)}
+    try:
+        with dace.config.set_temporary("compiler", "lineinfo", value="inspect"):
+            return program.to_sdfg(**typed, simplify=False)
+    finally:
+        if hidden:
+            sys.modules.pop("mpi4py.MPI", None)
+
+
+def _sentence(error: Any) -> str:
+    return f"{str(error).rstrip('. ') or type(error).__name__}."
+
+
+def _remedy(program: DaceProgram) -> str:
+    parameters = program.signature.parameters
+    untyped = [n for n in program.argnames if n in parameters and parameters[n].annotation is parameters[n].empty]
+    if untyped := [name for name in untyped if name not in program.default_args]:
+        return f"Its argument {untyped[0]} needs a type, such as dace.float32[N]."
+    return "DaCe's parser takes only a part of Python and NumPy. Write that statement in another way."

@@ -1,0 +1,242 @@
+"""The parser drops the axis of a slice of length 1, as if it were an index. Refuses the programs where that matters.
+
+The graph does not show it, so this follows the axes of each value through the source.
+"""
+
+import ast
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dace
+import numpy as np
+from dace import data
+
+from libnodes import sizes
+from transforms.dace_faults.source import Function, Source, is_constant, is_new_axis, items_of
+
+#: An axis of length 1 that NumPy has and DaCe has not.
+_DROPPED = "dropped"
+#: For each axis its length, None if that is open, or ``_DROPPED``. A value that cannot be followed has None.
+Axes = tuple[int | str | None, ...] | None
+
+_REDUCTIONS = {"sum", "prod", "mean", "max", "min", "amax", "amin", "any", "all", "argmax", "argmin", "reduce"}
+_LIKE_FIRST = {"copy", "astype", "flip", "roll", "zeros_like", "ones_like", "empty_like", "full_like", "real", "imag"}
+_REASON = (
+    "uses a slice of length 1, whose axis DaCe's parser drops. Take that element with an index, and add the axis with "
+    "None where it is needed, as in `a[:, 0][:, None]`."
+)
+
+
+@dataclass(frozen=True)
+class Placing:
+    """Of the ``rank`` axes of a target that are longer than 1, those along which an operand varies."""
+
+    rank: int
+    dims: tuple[int, ...]
+
+
+def follow_axes(sdfg: dace.SDFG, source: Source) -> dict[ast.AugAssign, Placing | None]:
+    """Gives how each augmented assignment broadcasts, where that is known."""
+    follower = _Follower(source)
+    if source.program is not None:
+        given = {name: desc for name, desc in sdfg.arrays.items() if name in sdfg.arg_names}
+        follower.call(source.program, {name: _axes_of(desc) for name, desc in given.items()})
+    for function in source.functions:
+        if function not in follower.followed:
+            follower.call(function, {})
+    return follower.placings
+
+
+def _axes_of(desc: data.Data) -> Axes:
+    return () if isinstance(desc, data.Scalar) else tuple(int(n) if sizes.is_static(n) else None for n in desc.shape)
+
+
+def _is_long(axis: Any) -> bool:
+    return axis not in (1, _DROPPED)
+
+
+class _Follower:
+    def __init__(self, source: Source) -> None:
+        self.source, self.followed = source, set[Function]()
+        self.placings: dict[ast.AugAssign, Placing | None] = {}
+        self._stack: list[tuple[Function, dict[str, Axes]]] = []
+        self._returned: Axes = None
+
+    def call(self, function: Function, arguments: dict[str, Axes]) -> Axes:
+        self.followed.add(function)
+        self._stack.append((function, arguments))
+        self._returned = None
+        self._run(function.tree.body, in_map=False)
+        self._stack.pop()
+        return self._returned
+
+    def _require(self, holds: bool, node: ast.AST) -> None:
+        if not holds:
+            raise self._stack[-1][0].refusal(node, _REASON)
+
+    def _run(self, body: Sequence[ast.stmt], in_map: bool) -> None:
+        function, variables = self._stack[-1]
+        for node in body:
+            if isinstance(node, ast.Assign | ast.AugAssign):
+                target, value = node.targets[0] if isinstance(node, ast.Assign) else node.target, self._axes(node.value)
+                if isinstance(node, ast.Assign) and isinstance(target, ast.Name):
+                    self._require(not self._is_stale_view(function, target.id, node.value, value), node)
+                    variables[target.id] = value
+                else:
+                    self._store(node, self._axes(target), value, in_map)
+            elif isinstance(node, ast.Return | ast.Expr) and node.value is not None:
+                value = self._axes(node.value)
+                if isinstance(node, ast.Return):
+                    self._require(function != self.source.program or _DROPPED not in (value or ()), node)
+                    self._returned = value
+            elif isinstance(node, ast.For | ast.While | ast.If):
+                head = node.iter if isinstance(node, ast.For) else node.test
+                if isinstance(node, ast.For):
+                    variables |= {name.id: () for name in ast.walk(node.target) if isinstance(name, ast.Name)}
+                else:
+                    self._axes(head)
+                self._run([*node.body, *node.orelse], in_map or "map[" in ast.unparse(head))
+
+    def _is_stale_view(self, function: Function, name: str, value: ast.expr, axes: Axes) -> bool:
+        """Of a slice with one element in several dimensions, DaCe takes a copy."""
+        is_copy = isinstance(value, ast.Subscript) and len(items_of(value)) > 1
+        is_copy = is_copy and not any(getattr(item, "step", None) for item in items_of(value))  # type: ignore[arg-type]
+        if not is_copy or not axes or any(map(_is_long, axes)):
+            return False
+        stores = [n for n in ast.walk(function.tree) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
+        changed = {ast.unparse(node.value) for node in stores}
+        changed |= {ast.unparse(node.target) for node in ast.walk(function.tree) if isinstance(node, ast.AugAssign)}
+        return bool(changed & {name, ast.unparse(value.value)})  # type: ignore[attr-defined]
+
+    def _store(self, node: ast.Assign | ast.AugAssign, target: Axes, value: Axes, in_map: bool) -> None:
+        placing = None
+        if target is not None and value is not None:
+            aligned = [1] * len(target) + list(value)
+            along = [_is_long(b) for a, b in zip(target[::-1], aligned[::-1], strict=False) if _is_long(a)][::-1]
+            placing = Placing(len(along), tuple(dim for dim, varies in enumerate(along) if varies))
+            # An augmented assignment outside maps is rebuilt from its placing. Any other is aligned by the parser.
+            if not all(along) and any(along) and (isinstance(node, ast.Assign) or in_map):
+                kept = [_is_long(axis) for axis in value if axis != _DROPPED]
+                self._require(([False] * len(along) + kept)[-len(along) :] == along, node)
+        if isinstance(node, ast.AugAssign):
+            self.placings[node] = placing if self.placings.get(node, placing) == placing else None
+
+    def _axes(self, node: ast.expr) -> Axes:
+        function, variables = self._stack[-1]
+        if isinstance(node, ast.Name):
+            arguments = {argument.arg for argument in function.tree.args.args}
+            return variables.get(node.id, None if node.id in arguments else self._of_global(node))
+        if isinstance(node, ast.Subscript):
+            return self._of_subscript(node)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            return self._of_product(node, self._axes(node.left), self._axes(node.right))
+        if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.BoolOp):
+            return self._broadcast(node, [self._axes(n) for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)])
+        if isinstance(node, ast.Attribute):
+            axes = self._axes(node.value)
+            return (axes and axes[::-1]) if node.attr == "T" else axes if node.attr in _LIKE_FIRST else None
+        if isinstance(node, ast.Call):
+            return self._of_call(node)
+        return () if isinstance(node, ast.Constant) else None
+
+    def _of_global(self, node: ast.Name) -> Axes:
+        return () if self.source.is_scalar(self._stack[-1][0], node.id) else None
+
+    def _of_subscript(self, node: ast.Subscript) -> Axes:
+        axes, items = self._axes(node.value), items_of(node)
+        taking = [item for item in items if not is_new_axis(item) and not is_constant(item, ...)]
+        if axes is None:  # a subscript with several items is taken to name all dimensions
+            axes = (
+                (None,) * len(taking)
+                if len(items) > 1 and len(taking) + sum(map(is_new_axis, items)) == len(items)
+                else None
+            )
+        if axes is None or len(taking) > len(axes):
+            return None
+        found: list[Any] = []
+        left = list(axes)
+        for item in items:
+            if is_new_axis(item):
+                found.append(1)
+            elif is_constant(item, ...):
+                found += [left.pop(0) for _ in range(len(axes) - len(taking))]
+            else:
+                is_shifted = _DROPPED in axes[: len(axes) - len(left) + 1]
+                self._require(not is_shifted or ast.unparse(item) in (":", "0:"), node)
+                whole = left.pop(0)
+                if isinstance(item, ast.Slice):
+                    found.append(self._length(item, whole))
+                elif (index := self._axes(item)) is None:
+                    return None
+                else:
+                    found += index
+        sliced = [_DROPPED if axis == 1 else axis for axis in left]
+        result = (*found, *sliced)
+        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
+
+    def _length(self, item: ast.Slice, whole: Any) -> Any:
+        function, parts = self._stack[-1][0], (item.lower, item.upper, item.step)
+        values = [self.source.number(function, part) for part in parts]
+        if whole == _DROPPED or (
+            item.lower and item.upper and ast.unparse(item.upper) == f"{ast.unparse(item.lower)} + 1"
+        ):
+            return _DROPPED
+        if any(part is not None and value is None for part, value in zip(parts, values, strict=True)):
+            return None
+        lengths = {len(range(n)[slice(*values)]) for n in ((1 << 40, 1 << 41) if whole is None else (whole,))}
+        return None if len(lengths) > 1 else _DROPPED if lengths == {1} else lengths.pop()
+
+    def _broadcast(self, node: ast.AST, operands: Sequence[Axes]) -> Axes:
+        known = [axes[::-1] for axes in operands if axes is not None]
+        columns = itertools.zip_longest(*known, fillvalue=_DROPPED)
+        result = [next(filter(_is_long, column), 1 if 1 in column else _DROPPED) for column in columns]
+        for axes in known:
+            for at in (at for at, axis in enumerate(axes) if _is_long(axis)):
+                self._require(axes[:at].count(_DROPPED) == result[:at].count(_DROPPED), node)
+        return tuple(result[::-1]) if len(known) == len(operands) else None
+
+    def _of_product(self, node: ast.AST, left: Axes, right: Axes) -> Axes:
+        if not left or not right or len(left) > 2 or len(right) > 2:
+            return None
+        self._require(_DROPPED not in (left[-1], right[0]), node)
+        result = (*left[:-1], *right[1:])
+        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
+
+    def _of_call(self, node: ast.Call) -> Axes:
+        name = ast.unparse(node.func).rpartition(".")[2]
+        operands = list(map(self._axes, node.args))
+        if isinstance(node.func, ast.Attribute) and (owner := self._axes(node.func.value)) is not None:
+            operands.insert(0, owner)
+        callee = next((f for f in self.source.functions if f.tree.name == name and f not in dict(self._stack)), None)
+        if callee is not None:
+            names = [argument.arg for argument in callee.tree.args.args]
+            for formal, given, axes in zip(names, node.args, operands, strict=False):
+                self._require(not self._is_stale_view(callee, formal, given, axes), node)
+            return self.call(callee, dict(zip(names, operands, strict=False)))
+        first = operands[0] if operands else None
+        if name in ("dot", "matmul") and len(operands) == 2:
+            return self._of_product(node, *operands)
+        if name == "outer" and len(operands) == 2:
+            return None if first is None or operands[1] is None else first + operands[1]
+        if name in _REDUCTIONS and not (isinstance(node.func, ast.Name) and len(operands) > 1):
+            return self._along_axis(node, first, removes=True)
+        if name in _LIKE_FIRST:
+            return self._along_axis(node, first, removes=False)
+        if name == "transpose":
+            return first[::-1] if first and len(operands) == 1 and not node.keywords else None
+        is_elementwise = name in ("where", "clip", "max", "min", "abs") or isinstance(vars(np).get(name), np.ufunc)
+        return self._broadcast(node, operands) if is_elementwise else None
+
+    def _along_axis(self, node: ast.Call, axes: Axes, removes: bool) -> Axes:
+        given = [keyword.value for keyword in node.keywords if keyword.arg == "axis"]
+        if not given or is_constant(given[0], None):
+            is_plain = len(node.args) < 2 and len(node.keywords) == len(given)
+            return (() if is_plain else None) if removes else axes
+        axis = self.source.number(self._stack[-1][0], given[0])
+        if axes is None or axis is None or not -len(axes) <= axis < len(axes) or len(node.keywords) > 1:
+            return None
+        self._require(_DROPPED not in (axes[: axis + 1] if axis >= 0 else axes[axis:]), node)
+        result = tuple(found for at, found in enumerate(axes) if at != axis % len(axes) or not removes)
+        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
