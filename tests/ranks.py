@@ -4,6 +4,7 @@ import copy
 
 import dace
 import pytest
+from dace.sdfg.replace import replace_datadesc_names
 from dace.sdfg.state import ControlFlowRegion
 
 
@@ -22,7 +23,7 @@ def one_after_another(name, sdfgs):
     """One SDFG that runs all of ``sdfgs``. The array ``x`` of the one called ``f`` becomes ``f_x``."""
     whole, previous = dace.SDFG(name), None
     for sdfg in map(copy.deepcopy, sdfgs):
-        sdfg.replace_dict({array: f"{sdfg.name}_{array.lstrip('_')}" for array in sdfg.arrays})
+        replace_datadesc_names(sdfg, {array: f"{sdfg.name}_{array.lstrip('_')}" for array in sdfg.arrays})
         whole.symbols.update(sdfg.symbols)
         for array, desc in sdfg.arrays.items():
             whole.add_datadesc(array, desc)
