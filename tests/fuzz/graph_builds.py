@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 
 import shoal
 import transforms
@@ -138,7 +139,7 @@ def choosers(graphs):
     """Gives a node of the joined ``graphs`` the same random numbers whichever others are there."""
 
     def chooser(name):
-        prefix, _, own = name.partition("_")
-        return random.Random(f"{graphs[int(prefix[1:])].seed} {own}")
+        found = re.fullmatch(r"g(\d+)_(.*)", name)  # the nodes of a loop's body have their graph's seed in their name
+        return random.Random(f"{graphs[int(found[1])].seed} {found[2]}" if found else name)
 
     return chooser

@@ -7,7 +7,7 @@ import shoal
 from tests.fuzz import graph_builds
 from tests.fuzz.driver import REFUSED
 from tests.fuzz.graph_cases import Graph, joined
-from tests.fuzz.graph_drawing import Drawing
+from tests.fuzz.graph_steps import Steps
 
 GRAPHS_PER_BUILD, CALLS = 32, 3
 _EMPTY = r"Node 'g(\d+)_.* do not broadcast. If a size of zero is meant"
@@ -25,7 +25,7 @@ def draw(seed, ranks):
     if rng.random() < 0.2:  # few operators are defined for it, so most builds go without
         batches[-1] = 0
     keeps_batch = way in ("data", "pipeline", "auto") and rng.random() < 0.6
-    return [Drawing(seed * 100 + n, way, ranks, batches, keeps_batch).graph() for n in range(GRAPHS_PER_BUILD)]
+    return [Steps(seed * 100 + n, way, ranks, batches, keeps_batch).draw() for n in range(GRAPHS_PER_BUILD)]
 
 
 def run(graphs, devices):
