@@ -24,6 +24,7 @@ from pathlib import Path
 REFUSED = "refused"
 #: A build that takes longer than this is taken to hang.
 _LONGEST_RUN = 600
+_MOST_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,14 @@ class Outcome:
     def __str__(self):
         lines = [f"{self.trial}: {self.right} right, {self.refused} refused, {len(self.failures)} failed"]
         for verdict, cases in self.failures:
-            lines += [f"FAILED {self.trial}", verdict, *map(str, cases)]
+            lines += [f"FAILED {self.trial}", verdict, *map(str, cases[:_MOST_SHOWN])]
         return "\n".join(lines)
 
 
 def examine(trial, shrink_for=120.0):
-    """Runs ``trial``. Its first failure is shrunk, for about that many seconds."""
+    """Runs ``trial``. Its first failure is shrunk for about that many seconds. With none, no build is repeated."""
     outcome = Outcome(trial)
-    for verdict, cases in _blame(trial, trial.module.draw(trial.seed, len(trial.devices))):
+    for verdict, cases in _blame(trial, trial.module.draw(trial.seed, len(trial.devices)), shrink_for > 0):
         if verdict is None:
             outcome.right += 1
         elif verdict == REFUSED:
@@ -77,14 +78,14 @@ def examine(trial, shrink_for=120.0):
     return outcome
 
 
-def _blame(trial, cases):
+def _blame(trial, cases, halves=True):
     """Each verdict with its cases. A build that fails as a whole is halved until the cause is alone."""
     verdicts = _run_apart(trial, cases)
     if not isinstance(verdicts, str):
         yield from ((verdict, [case]) for verdict, case in zip(verdicts, cases, strict=True))
         return
     has_failed = False
-    for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]) if len(cases) > 1 else ():
+    for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]) if halves and len(cases) > 1 else ():
         for found in _blame(trial, half):
             has_failed |= found[0] not in (None, REFUSED)
             yield found
