@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from libnodes import processor, toolchain
+from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 from shoal._native import DESCRIPTION
 
@@ -37,7 +38,13 @@ def needs(folder: Path) -> dict[str, Any]:
         "machine": platform.machine(),
         "features": sorted({name for description in descriptions for name in description["features"]}),
         "libraries": {vendor.name: version for vendor in linked if (version := vendor.version())},
+        "mpi": _kind_of_mpi() if b"libmpi" in code else None,
     }
+
+
+def _kind_of_mpi() -> str:
+    """Those that descend from MPICH share its interface."""
+    return "Open MPI" if mpi.require().is_open_mpi else "MPICH"
 
 
 def check(needs: Mapping[str, Any], what: str) -> None:
@@ -48,6 +55,11 @@ def check(needs: Mapping[str, Any], what: str) -> None:
         raise MachineError(
             f"{what} uses instructions that this processor lacks: {', '.join(missing)}. "
             "Compile it here, or for older processors with `shoal compile --cpu x86-64-v3`."
+        )
+    if (kind := needs.get("mpi")) and kind != _kind_of_mpi():  # the first release recorded none
+        raise MachineError(
+            f"{what} was built for {kind}, and this machine has {_kind_of_mpi()}. Compile it here, or set MPICC to "
+            f"the mpicc of {kind}."
         )
     for vendor in toolchain.VENDORS:
         if wanted := needs["libraries"].get(vendor.name):

@@ -8,6 +8,7 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import dace
 import numpy as np
@@ -24,7 +25,7 @@ from shoal._devices import Device
 from shoal._recipe import Recipe
 from shoal._saved import Saved
 from shoal._tools import inputs as given_inputs
-from shoal._tools import tolerance
+from shoal._tools import tolerance, tuning
 from shoal._training.trainer import _check_arguments
 from tests import interface
 from tests.models import assert_close, parse, randoms
@@ -155,6 +156,14 @@ def test_a_recipe_fuses_schedules_and_tiles_maps(tmp_path):
         ("Sequential", 1, 1),
     }
     np.testing.assert_array_equal(b, (a + 1) * 2)
+
+
+@pytest.mark.parametrize(("speedup", "outcome"), [(1.02, "not faster"), (1.04, "kept")])
+def test_tune_keeps_a_change_that_is_three_percent_faster(speedup, outcome, monkeypatch):
+    monkeypatch.setattr(tuning, "_race", lambda *_: [[speedup] * 5, [1.0] * 5])
+    new, best = (SimpleNamespace(sdfg=dace.SDFG(name), results=dict) for name in ("new", "best"))
+    new.sdfg.add_array("x", [1], dace.float32)
+    assert tuning._judge(new, best, {}, None)["outcome"] == outcome
 
 
 def test_sizes_that_depend_on_data_run_on_one_device_only():

@@ -9,6 +9,7 @@ import pytest
 
 import shoal
 from libnodes import toolchain
+from libnodes.collectives import mpi
 from tests.libnodes import references
 from tests.libnodes.test_one_pass import attention
 from tests.models import assert_close, onnx_runtime, parse, randoms
@@ -54,6 +55,7 @@ def assert_runs_the_mlp(program):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not toolchain.ONEDNN.find(), reason="needs x86 and oneDNN")
+@pytest.mark.skipif(not mpi.find() or mpi.find().is_open_mpi, reason="the kept file calls MPICH")
 def test_the_saved_program_of_two_ranks_runs():
     with shoal.load(FIXTURES / "format-1-two-ranks.shoal") as program:
         assert_runs_the_mlp(program)

@@ -55,6 +55,12 @@ def test_a_saved_program_of_two_ranks_needs_none_either(tmp_path):
         program.save(tmp_path / "m.shoal")
         with shoal.load(tmp_path / "m.shoal") as loaded:
             assert str(loaded.plan) == str(program.plan)
+    other = {"MPICH": "Open MPI", "Open MPI": "MPICH"}
+    with_manifest(
+        tmp_path / "m.shoal", tmp_path / "other.shoal", lambda m: m["needs"].update(mpi=other[m["needs"]["mpi"]])
+    )
+    with pytest.raises(shoal.Error, match=r"built for .*MPI.*, and this machine has .*MPI.*MPICC"):
+        shoal.load(tmp_path / "other.shoal")
     run_elsewhere(tmp_path / "m.shoal", tmp_path)
 
 
