@@ -26,14 +26,19 @@ _ONE_MACHINE = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_RAS_ENABLE": "0",
 }
+#: With these, a rank that waits gives up its core.
+YIELDING_MPI = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "64",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+}
 
 
 def of_local_ranks(count: int) -> dict[str, str]:
     """What ``count`` ranks on this machine start with. The user's own settings win."""
     defaults = dict(_ONE_MACHINE)
     if count > len(os.sched_getaffinity(0)):  # a rank that spins would keep the one that it waits for from running
-        defaults |= {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "64"}
-        defaults |= {"OMPI_MCA_mpi_yield_when_idle": "1"}
+        defaults |= YIELDING_MPI
     return defaults | {name: value for name, value in os.environ.items() if not name.startswith(_OF_AN_MPI_JOB)}
 
 

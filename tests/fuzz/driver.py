@@ -20,11 +20,15 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shoal._ranks import environment
+
 #: The verdict on a case that was refused as the manual says. It tests nothing, so it is not counted.
 REFUSED = "refused"
 #: A build that takes longer than this is taken to hang.
 _LONGEST_RUN = 600
 _MOST_SHOWN = 4
+#: Builds share the cores, so a thread or a rank that spins would keep the one that it waits for from running.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "passive", **environment.YIELDING_MPI}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Trial:
     generator: str
     seed: int
     devices: tuple[str, ...]
+    #: Leaves out the cases after this many.
+    limit: int | None = None
 
     @property
     def module(self):
@@ -66,7 +72,8 @@ class Outcome:
 def examine(trial, shrink_for=120.0):
     """Runs ``trial``. Its first failure is shrunk for about that many seconds. With none, no build is repeated."""
     outcome = Outcome(trial)
-    for verdict, cases in _blame(trial, trial.module.draw(trial.seed, len(trial.devices)), shrink_for > 0):
+    drawn = trial.module.draw(trial.seed, len(trial.devices))[: trial.limit]
+    for verdict, cases in _blame(trial, drawn, shrink_for > 0):
         if verdict is None:
             outcome.right += 1
         elif verdict == REFUSED:
@@ -132,7 +139,7 @@ def _processes():
 
 def _serve(trial, cases, folder):
     os.chdir(folder)
-    os.environ.update(SHOAL_CHECK=trial.checking, MPI4PY_RC_INITIALIZE="0", OMP_WAIT_POLICY="passive")
+    os.environ.update(SHOAL_CHECK=trial.checking, MPI4PY_RC_INITIALIZE="0", **_NO_SPINNING)
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
     for stream in (1, 2):
         os.dup2(log, stream)

@@ -9,7 +9,7 @@ from tests.fuzz.driver import REFUSED
 from tests.fuzz.graph_cases import Graph, joined
 from tests.fuzz.graph_steps import Steps
 
-GRAPHS_PER_BUILD, CALLS = 32, 3
+GRAPHS_PER_BUILD, CALLS = 56, 3
 _EMPTY = r"Node 'g(\d+)_.* do not broadcast. If a size of zero is meant"
 
 smaller = Graph.smaller
