@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "cudnn_graph.h"
+#include "probe.h"
 
 namespace shoal::cudnn {
 namespace {
@@ -186,7 +187,7 @@ struct Plans {
   PlanCache<bool> finite_biases;
   Scratch scratch;
 
-  // Fused engines may clamp their results to finite numbers. So they get no bias that could be infinite.
+  // The probe lets an infinity become NaN. So fused engines get no bias that could be infinite.
   bool may_fuse(cudaStream_t stream, const Tensor& bias) {
     return !present(bias) || (bias.constant && finite_biases.get(Key(bias.data, bias), [&] { return is_finite(stream, bias); }));
   }
@@ -220,13 +221,15 @@ struct Plans {
     if (last) steps.push_back({*last});
     const bool has_epilogue = !steps.empty() || options.activation != Activation::none;
 
+    Probe probe(stream, window, options, t);
+    const auto vetted = [&](Launch launch) { return launch && probe.passes(launch) ? launch : Launch(); };
     std::vector<Candidate> candidates;
     const int64_t modest_workspace = (8 << 20) + 2 * element_count(t.x) * element_bytes(t.x.type);
     const auto consider = [&](const std::vector<Proposal>& offered, bool fused, int most) {
       for (int n = 0, compiled = 0; n < int(offered.size()) && most > 0; ++n) {
         if (offered[n].is_compiled_on_demand && ++compiled > most_compiled) continue;
         const std::string name = (fused ? "fused " : "plain ") + std::to_string(n) + (offered[n].is_compiled_on_demand ? "*" : "");
-        candidates.push_back({name, [=, this, one = offered[n]] { return launch_of(one, options, fused, modest_workspace); }});
+        candidates.push_back({name, [=, this, one = offered[n]] { return vetted(launch_of(one, options, fused, modest_workspace)); }});
         --most;
       }
     };
@@ -236,7 +239,7 @@ struct Plans {
 
     for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK})
       for (const Proposal& proposal : propose({}, mode))
-        if (Launch launch = launch_of(proposal, options, !has_epilogue, INT64_MAX)) return launch;
+        if (Launch launch = vetted(launch_of(proposal, options, !has_epilogue, INT64_MAX))) return launch;
     throw std::runtime_error("cuDNN has no engine that convolves " + describe(t.x) + " with " + describe(t.w) +
                              "; set that node's implementation to 'pure'");
   }

@@ -139,15 +139,19 @@ class Cases:
 
     def check_every_candidate(self, kind, expansion, capfd):
         """Runs all cases on the GPU with each candidate of the node that has the most, and gives the names of all."""
-        names, number, count = set(), 0, 1
+        names, wrong, number, count = set(), [], 0, 1
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SHOAL_VERBOSE", "1")
             while number < count:
                 patch.setenv("SHOAL_CANDIDATE", str(number))
-                self.check(kind, "cuda", expansion)
+                try:
+                    self.check(kind, "cuda", expansion)
+                except AssertionError as error:
+                    wrong.append(f"With candidate {number}: {error}")
                 taken = re.findall(r": ([^:]*), candidate \d+ of (\d+)$", capfd.readouterr().err, re.MULTILINE)
                 names |= {name for name, _ in taken}
-                number, count = number + 1, max(count, *(int(total) for _, total in taken))
+                number, count = number + 1, max([count, *(int(total) for _, total in taken)])
+        assert not wrong, "\n".join(wrong)
         return names
 
     def differences(self, results, precision):
@@ -156,4 +160,6 @@ class Cases:
             try:
                 assert_close(results[name], value, TOLERANCES[precision or dtype.name])
             except AssertionError:
-                yield what
+                found, wanted = results[name].astype(float).ravel(), value.ravel()
+                errors = np.where((found == wanted) | np.isnan(found) & np.isnan(wanted), 0, abs(found - wanted))
+                yield f"{what}: {found[errors.argmax()]} for {wanted[errors.argmax()]}"

@@ -81,14 +81,30 @@ def test_epilogues_on_the_cpu(draw, kind, expansion, forms):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("draw", [activations, special_values])
 @pytest.mark.parametrize(
-    ("kind", "expansion", "forms"),
+    ("draw", "kind", "expansion", "forms"),
     [
-        pytest.param(Conv, "cuDNN", ["narrow depthwise", "dense"], id="cuDNN"),
-        pytest.param(Conv, "tuned", ["depthwise", "dense"], id="tuned"),
-        pytest.param(Gemm, "cuBLASLt", ["dense"], id="cuBLASLt"),
+        # cuDNN compiles an engine for most of these cases, in a second or so.
+        pytest.param(activations, Conv, "cuDNN", ["narrow depthwise"], id="cuDNN-activations", marks=pytest.mark.slow),
+        pytest.param(special_values, Conv, "cuDNN", ["dense"], id="cuDNN-special_values", marks=pytest.mark.slow),
+        *(
+            pytest.param(draw, kind, expansion, forms, id=f"{expansion}-{draw.__name__}")
+            for kind, expansion, forms in ((Conv, "tuned", ["depthwise", "dense"]), (Gemm, "cuBLASLt", ["dense"]))
+            for draw in (activations, special_values)
+        ),
     ],
 )
 def test_epilogues_of_every_candidate_on_the_gpu(draw, kind, expansion, forms, capfd):
     assert len(draw(kind, expansion, forms).check_every_candidate(kind, expansion, capfd)) > 1
+
+
+@pytest.mark.gpu
+def test_no_engine_of_cudnn_makes_a_number_of_an_infinity_in_the_data(capfd):
+    cases, attributes = Cases(seed=0), {"strides": [1, 1], "dilations": [1, 1]}
+    cases.begin("float16")
+    x = cases.rng.standard_normal((1, 8, 4, 4))
+    x[0, 0, 0, :3] = -np.inf, np.inf, np.nan
+    for biases in ([], [cases.random([8], True)]):
+        operands = cases.given(x, False), cases.given(np.ones((8, 8, 1, 1)), True), *biases
+        cases.expect(cases.apply("Conv", partial(references.conv, **attributes), *operands), f"{len(biases)} biases")
+    assert len(cases.check_every_candidate(Conv, "cuDNN", capfd)) > 1
