@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import dace.library
-from dace import config, subsets
+from dace import config
 from dace.codegen import compiler, exceptions
 from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
@@ -26,7 +26,7 @@ from libnodes.emit import fault_code
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.settings import dace_settings
-from libnodes.support_library import SOURCES, SupportLibrary, Tools
+from libnodes.support_library import SupportLibrary, Tools
 from shoal import _identity, _machine
 from shoal._entry import entry_code, is_by_value
 from shoal._native import DESCRIPTION, LIBRARY
@@ -35,12 +35,6 @@ from transforms.dace_faults import code_generation
 from transforms.plan_memory import live_ranges
 
 _ENVIRONMENT_LOCK = threading.Lock()
-
-#: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
-_FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
-#: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
-_ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
-_LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
 def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
@@ -64,17 +58,12 @@ def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report =
 
 def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
     ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
-    _shorten_view_edges(sdfg)
     try:
         objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
         raise InputError(f"The SDFG is not valid: {error}") from error
     frame = objects[0]
     uses_cuda = any(code.language == "cu" for code in objects)
-    for code in objects:
-        code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
-        if code.language == "cu":
-            code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
     symbols = sdfg.used_symbols(all_symbols=False)
     arguments = sdfg.arglist(free_symbols=symbols)
@@ -111,33 +100,6 @@ def _persistent_fields(sdfg: dace.SDFG, code: str) -> dict[str, list[str]]:
         if desc.transient and desc.lifetime == dace.AllocationLifetime.Persistent
     }
     return {field: symbols for field, symbols in fields.items() if re.search(rf"__state->{field}\b", code)}
-
-
-def _shorten_view_edges(sdfg: dace.SDFG) -> None:
-    """Has the edge of each view on a GPU name its first element alone, which is all that the generated code uses.
-
-    DaCe examines such an edge as if it were a copy, and that takes seconds for a model with open sizes.
-    """
-    for state in sdfg.states():
-        for edge in state.edges():
-            if edge.dst_conn == "views" and isinstance(edge.src, nodes.AccessNode) and edge.data.data == edge.src.data:
-                view = edge.dst.desc(sdfg)
-                if view.storage == dace.StorageType.GPU_Global and 0 not in (*view.shape, *edge.data.subset.size()):
-                    edge.data.subset = subsets.Range.from_indices([start for start, _, _ in edge.data.subset.ranges])
-                    edge.data.other_subset = subsets.Range.from_indices([0] * len(view.shape))
-
-
-def _with_own_headers(cuda: str) -> str:
-    """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them.
-
-    Otherwise it adds the atomics that those lack.
-    """
-    own = SOURCES / "shoal"
-    others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
-    included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
-    if others or included != {"cuda_runtime.h", "dace/dace.h"}:
-        return cuda.replace("<dace/dace.h>", f'<dace/dace.h>\n#include "{own / "atomics.cuh"}"', 1)
-    return cuda.replace("<dace/dace.h>", f'"{own / "device.h"}"')
 
 
 def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:

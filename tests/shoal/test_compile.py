@@ -1,6 +1,5 @@
 import copy
 import os
-import re
 import subprocess
 import sys
 
@@ -12,10 +11,9 @@ import pytest
 import shoal
 import transforms
 from libnodes import Gemm, toolchain
-from libnodes.settings import dace_settings
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
-from shoal import _build, _devices, _progress
+from shoal import _devices, _progress
 from shoal._model_builder import ModelBuilder
 from shoal._native import Library
 from shoal._tools import profiling
@@ -168,19 +166,3 @@ def test_the_marks_of_a_profile_compile_for_a_gpu():
     folder = folder_of(model, gpu_architecture="90", passes=profiling._marking)
     assert b"NVTX_INJECTION64_PATH" in (folder / "program.so").read_bytes()
     assert not Library(folder).capturable
-
-
-def test_nested_graphs_side_by_side_use_the_only_stream():
-    inner, sdfg = dace.SDFG("inner"), dace.SDFG("outer")
-    state, on_gpu = sdfg.add_state(), ([8], dace.float32, dace.StorageType.GPU_Global)
-    inner.add_array("y", *on_gpu)
-    fill = ("fill", {"i": "0:8"}, {}, "v = 1", {"v": dace.Memlet("y[i]")}, dace.ScheduleType.GPU_Device)
-    inner.add_state().add_mapped_tasklet(*fill, external_edges=True)[1].map.gpu_block_size = [32, 1, 1]
-    for name in "ab":
-        sdfg.add_array(name, *on_gpu)
-        node = state.add_nested_sdfg(copy.deepcopy(inner), {}, {"y": None})
-        state.add_edge(node, "y", state.add_write(name), None, dace.Memlet(f"{name}[0:8]"))
-    with dace_settings("90"):
-        code = "".join(part.code for part in _build._generate(sdfg)[0])
-    assert "dace::cuda::Context(1, " in code
-    assert set(re.findall(r"->streams\[(\d+)\]", code)) == {"0"}

@@ -1,0 +1,45 @@
+"""Each edit of the generated CUDA takes effect, and DaCe's own code still needs it."""
+
+import copy
+import re
+
+import dace
+import pytest
+from dace.codegen import codegen
+
+from libnodes.settings import dace_settings
+from transforms.dace_faults import code_generation
+
+
+def side_by_side():
+    inner, sdfg = dace.SDFG("inner"), dace.SDFG("outer")
+    state, on_gpu = sdfg.add_state(), ([8], dace.float32, dace.StorageType.GPU_Global)
+    inner.add_array("y", *on_gpu)
+    fill = ("fill", {"i": "0:8"}, {}, "v = 1", {"v": dace.Memlet("y[i]")}, dace.ScheduleType.GPU_Device)
+    inner.add_state().add_mapped_tasklet(*fill, external_edges=True)[1].map.gpu_block_size = [32, 1, 1]
+    for name in "ab":
+        sdfg.add_array(name, *on_gpu)
+        node = state.add_nested_sdfg(copy.deepcopy(inner), {}, {"y": None})
+        state.add_edge(node, "y", state.add_write(name), None, dace.Memlet(f"{name}[0:8]"))
+    return sdfg
+
+
+@pytest.fixture(scope="module")
+def codes():
+    """DaCe's own, and Shoal's."""
+    with dace_settings("90"):
+        made = [module.generate_code(side_by_side()) for module in (codegen, code_generation)]
+    return ["".join(part.code for part in objects if part.linkable) for objects in made]
+
+
+def test_nested_graphs_side_by_side_use_the_only_stream(codes):
+    assert all("dace::cuda::Context(1, " in code for code in codes)
+    assert [set(re.findall(r"->streams\[(\d+)\]", code)) for code in codes] == [{"0", "1"}, {"0"}]
+
+
+def test_the_program_runs_on_the_current_gpu(codes):
+    assert ["cudaGetDevice(&__dace_device)" in code for code in codes] == [False, True]
+
+
+def test_plain_kernels_go_without_the_headers_of_cub(codes):
+    assert [code.count("<dace/dace.h>") for code in codes] == [2, 1]  # the host's file keeps it

@@ -1,0 +1,54 @@
+"""Edits the CUDA that DaCe generates, so that it runs on the current GPU and one stream, and compiles sooner."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import dace
+from dace import subsets
+from dace.codegen.codeobject import CodeObject
+from dace.sdfg import nodes
+
+from libnodes import dtypes
+from libnodes.support_library import SOURCES
+
+#: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
+_FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
+#: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
+_ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
+_LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
+
+
+def edit(objects: Sequence[CodeObject]) -> None:
+    for code in objects:
+        code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
+        if code.language == "cu":
+            assert _FIXED_DEVICE in code.code
+            code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
+
+
+def shorten_view_edges(sdfg: dace.SDFG) -> None:
+    """Has the edge of each view on a GPU name its first element alone, which is all that the generated code uses.
+
+    DaCe examines such an edge as if it were a copy, and that takes seconds for a model with open sizes.
+    """
+    for state in sdfg.states():
+        for edge in state.edges():
+            if edge.dst_conn == "views" and isinstance(edge.src, nodes.AccessNode) and edge.data.data == edge.src.data:
+                view = edge.dst.desc(sdfg)
+                if view.storage == dace.StorageType.GPU_Global and 0 not in (*view.shape, *edge.data.subset.size()):
+                    edge.data.subset = subsets.Range.from_indices([start for start, _, _ in edge.data.subset.ranges])
+                    edge.data.other_subset = subsets.Range.from_indices([0] * len(view.shape))
+
+
+def _with_own_headers(cuda: str) -> str:
+    """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them.
+
+    Otherwise it adds the atomics that those lack.
+    """
+    own = SOURCES / "shoal"
+    others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
+    included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
+    if others or included != {"cuda_runtime.h", "dace/dace.h"}:
+        return cuda.replace("<dace/dace.h>", f'<dace/dace.h>\n#include "{own / "atomics.cuh"}"', 1)
+    return cuda.replace("<dace/dace.h>", f'"{own / "device.h"}"')
