@@ -104,6 +104,19 @@ def correct(sdfg: dace.SDFG) -> None:
             _count_no_less_than_none(tasklet)
 
 
+def expand_conversions(sdfg: dace.SDFG) -> None:
+    """A reduction over axes of length 1 expands to a copy, which must become a map if it is to change the type."""
+    for reduction in reductions_of(sdfg):
+        node, state = reduction.node, reduction.state
+        if (
+            isinstance(node, Reduce)
+            and reduction.operand.desc(state.sdfg).dtype != reduction.result.desc(state.sdfg).dtype
+        ):
+            lengths = next(edge for edge in state.in_edges(node) if edge.data.data).data.subset.size()
+            if all(lengths[axis] == 1 for axis in node.axes or range(len(lengths))):
+                node.expand(state, "pure")
+
+
 def _count_no_less_than_none(tasklet: nodes.Tasklet) -> None:
     """A mean divides by the lengths of its operand."""
     start, _, count = tasklet.code.as_string.replace("(__inp", "__inp(", 1).partition("/")

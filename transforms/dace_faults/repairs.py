@@ -63,6 +63,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     indices.widen_and_wrap(sdfg)
     reductions.correct(sdfg)
     promotion.follow_numpy(sdfg, source)
+    reductions.expand_conversions(sdfg)
     products.convert_operands(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
     arithmetic.floor_remainders(sdfg)
