@@ -127,6 +127,10 @@ class Collective(Communication):
         wiring, piece = Wiring(self, state, environment), self.piece_shape
         given = wiring.operand("_in", self.shape)
         dtype = self._wire_type(wanted := wiring.operand("_out", self.result_shape), backend)
+        if (backend, self.op) == ("NCCL", "prod") and dtype.as_numpy_dtype().kind == "c":
+            raise InputError(
+                f"NCCL cannot multiply complex numbers in {self.kind}. Use allgather, and multiply the parts."
+            )
         is_direct = self.kind == "allreduce" and self.op != "mean" and given == wanted == dtype and wiring.flatten()
         sent_parts, received_parts = (1 if a is None else self.ranks for a in (self.split_axis, self.concat_axis))
         for name, scalar_type in (("_handle", dace.int64), ("_at", dace.int32), ("_size", dace.int32)):

@@ -8,7 +8,7 @@ import ast
 import json
 
 import dace
-from dace import properties, serialize, symbolic
+from dace import properties, symbolic
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
@@ -36,7 +36,8 @@ def resume(sdfg: dace.SDFG) -> None:
     """Puts back each node that was postponed."""
     for stand_in, state in list(sdfg.all_nodes_recursive()):
         if isinstance(stand_in, nodes.Tasklet) and _KEY in stand_in.location:
-            node = serialize.from_json(json.loads(stand_in.location[_KEY]), {"sdfg": state.sdfg, "sdfg_state": state})
+            context = {"sdfg": state.sdfg, "sdfg_state": state, "version": dace.__version__}
+            node = nodes.LibraryNode.from_json(json.loads(stand_in.location[_KEY]), context)
             for keyword in stand_in.code.code[0].value.keywords:
                 setattr(node, keyword.arg, _value(keyword.value))
             _replace(state, stand_in, node)

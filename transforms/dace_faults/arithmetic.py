@@ -11,9 +11,10 @@ from dace.sdfg import nodes
 
 from libnodes import environments, sizes
 from transforms.dace_faults import statements
+from transforms.dace_faults.operators import spelled_out
 
 _FUNCTIONS = {"PyMod": "remainder", "Mod": "remainder", "py_floor": "floor_divide", "round": "rint"}
-_CANDIDATES = re.compile(r"/|\b(PyMod|Mod|py_floor|round|max|min|ceiling|numpy_\w+)\(")
+_CANDIDATES = re.compile(r"//|\b(PyMod|Mod|py_floor|round|max|min|ceiling|numpy_\w+)\(")
 
 
 @dace.library.environment
@@ -23,42 +24,13 @@ class NumpyArithmetic(environments.Environment):
     headers = environments.headers("numpy.h")
 
 
-def floor_remainders(sdfg: dace.SDFG) -> None:
-    """The parser gives ``%`` Python's meaning, but not ``%=``."""
-
-    def floored(code: str) -> str:
-        return ast.unparse(_Remainders().visit(ast.parse(code))) if "%" in code else code
-
-    for tasklet, _ in statements.tasklets(sdfg):
-        if "%" in tasklet.code.as_string:
-            tasklet.code = CodeBlock(floored(tasklet.code.as_string))
-    for edge, _ in sdfg.all_edges_recursive():
-        if isinstance(edge.data, dace.InterstateEdge):
-            edge.data.assignments = {name: floored(str(value)) for name, value in edge.data.assignments.items()}
-        elif edge.data.wcr and "%" in edge.data.wcr:
-            edge.data.wcr = floored(edge.data.wcr)
-
-
-class _Remainders(ast.NodeTransformer):
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        return ast.Call(ast.Name("PyMod"), [node.left, node.right], []) if isinstance(node.op, ast.Mod) else node
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.op, ast.Mod):
-            return node
-        return ast.copy_location(
-            ast.Assign([node.target], self.visit(ast.BinOp(node.target, node.op, node.value))), node
-        )
-
-
 def follow_numpy(sdfg: dace.SDFG) -> None:
     """Must come last, since DaCe can no longer turn the tasklets that this changes into symbols."""
     for tasklet, state in statements.tasklets(sdfg):
         types = [state.sdfg.arrays[edge.data.data].dtype for edge in state.all_edges(tasklet) if edge.data.data]
         types += [dtype for dtype in tasklet.in_connectors.values() if isinstance(dtype, dace.vector)]
         if _CANDIDATES.search(tasklet.code.as_string) and all(type(dtype) is dace.typeclass for dtype in types):
+            types += [dtype for name, dtype in state.sdfg.symbols.items() if name in tasklet.free_symbols]
             has_floats = any(dtype.as_numpy_dtype().kind not in "biu" for dtype in types)
             code = ast.unparse(_Operations(tasklet, has_floats).visit(ast.parse(tasklet.code.as_string)))
             tasklet.code = CodeBlock(code)
@@ -71,29 +43,18 @@ def call(function: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("math"), f"numpy_{function}"), list(arguments), [])
 
 
-def _names(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
 class _Operations(ast.NodeTransformer):
     def __init__(self, tasklet: nodes.Tasklet, has_floats: bool) -> None:
         self._has_floats, self._is_numpy = has_floats, tasklet.label.startswith("_numpy_")
-        self._is_parsed, self._connectors = "__out" in tasklet.out_connectors, tasklet.in_connectors
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         return node  # DaCe treats an index as a size
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        if not isinstance(node.op, ast.FloorDiv):
-            return self.generic_visit(node)
-        return ast.copy_location(
-            ast.Assign([node.target], self.visit(ast.BinOp(node.target, node.op, node.value))), node
-        )
+        return self.generic_visit(spelled_out(node) if isinstance(node.op, ast.FloorDiv) else node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.op, ast.Div) and self._is_parsed and not {"dace", *self._connectors} & _names(node):
-            node.left = ast.Call(ast.Attribute(ast.Name("dace"), "float64"), [node.left], [])  # a quotient of symbols
         return call("floor_divide", node.left, node.right) if isinstance(node.op, ast.FloorDiv) else node
 
     def visit_Call(self, node: Any) -> ast.AST:

@@ -27,6 +27,7 @@ def widen_and_wrap(sdfg: dace.SDFG) -> None:
                 if tasklet.label != "indirection" and subset[dim][0] == 0:
                     subset[dim] = (0, shape[dim] - 1, 1)
                 extents[name] = subset.size()[dim]
+            edge.data.dynamic |= edge.dst is tasklet  # or a kernel's pointer into a view lacks its const
             for item in items_of(subscript):
                 item.id = f"{item.id}_wrapped"  # type: ignore[attr-defined]
         if extents:

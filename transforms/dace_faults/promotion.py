@@ -14,7 +14,8 @@ from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
 from libnodes.errors import InputError
-from transforms.dace_faults import arithmetic, statements
+from transforms.dace_faults import arithmetic, means, statements
+from transforms.dace_faults.operators import is_boolean
 from transforms.dace_faults.reductions import Reduction, reductions_of
 from transforms.dace_faults.source import Source
 from transforms.dace_faults.temporaries import Temporaries, is_number
@@ -25,7 +26,6 @@ _CAST = re.compile(r"dace\.(bool_?|u?int\d+|float\d+|complex\d+)")
 _UFUNCS: dict[Any, np.ufunc] = {
     ast.Div: np.divide,
     ast.FloorDiv: np.floor_divide,
-    ast.Mod: np.mod,
     ast.Pow: np.power,
     "PyMod": np.mod,
     "py_floor": np.floor_divide,
@@ -34,12 +34,15 @@ _UFUNCS: dict[Any, np.ufunc] = {
 
 
 def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
+    averages = means.divide_exactly(sdfg, source)
     found = (_Operation.of(state, tasklet) for tasklet, state in statements.tasklets(sdfg, _LABELS))
     operations = [operation for operation in found if operation is not None]
-    reductions = [r for r in reductions_of(sdfg) if is_number(_types(r)[0]) and _types(r)[0] == _types(r)[1]]
+    reductions = [r for r in reductions_of(sdfg) if is_number(r.types[0]) and r.types[0] == r.types[1]]
     if not operations and not reductions and not source.functions:
         return
     temporaries, seen = Temporaries(sdfg, source), -1
+    for nested, name in averages:
+        temporaries.widen_symbol(nested, name, np.dtype(np.float64))
     while seen != temporaries.changes:
         seen = temporaries.changes
         for reduction in reductions:
@@ -47,10 +50,12 @@ def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
         for operation in operations:
             operation.promote(temporaries)
         temporaries.follow_moves()
+        temporaries.follow_symbols()
     for operation in operations:
         operation.write()
+    temporaries.widen_unsigned_symbols()
     for reduction in reductions:
-        is_count = reduction.kind == dace.ReductionType.Sum and _types(reduction)[1] == dace.bool_
+        is_count = reduction.kind == dace.ReductionType.Sum and reduction.types[1] == dace.bool_
         if is_count and reduction.result.desc(reduction.state.sdfg).transient:
             raise InputError(
                 f"DaCe would sum the booleans of {reduction.operand.data} as a boolean. Convert them first, with "
@@ -58,12 +63,8 @@ def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
             )
 
 
-def _types(reduction: Reduction) -> list[dace.typeclass]:
-    return [node.desc(reduction.state.sdfg).dtype for node in (reduction.operand, reduction.result)]
-
-
 def _result_of(reduction: Reduction) -> np.dtype:
-    dtype = _types(reduction)[0].as_numpy_dtype()
+    dtype = reduction.types[0].as_numpy_dtype()
     if reduction.kind in (dace.ReductionType.Logical_And, dace.ReductionType.Logical_Or):
         return np.dtype(bool)
     accumulates = reduction.kind in (dace.ReductionType.Sum, dace.ReductionType.Product)
@@ -96,6 +97,10 @@ class _Operation:
         self.state, self.tasklet, self.tree, self.assignment = state, tasklet, tree, assignment
         self.value: Any = assignment.value
         self.target = (state.sdfg, statements.edge_on(state, tasklet, "__out").data.data)
+        #: Symbols that simplification has put in the place of scalars.
+        self._elements = {n for e in state.sdfg.all_interstate_edges() for n in e.data.assignments} & {
+            *state.sdfg.symbols
+        }
         self.operands, casts = list[ast.expr](), set[np.dtype]()
         for holder, place in _slots(self.value):
             operand = holder[place] if isinstance(holder, list) else getattr(holder, place)
@@ -135,13 +140,15 @@ class _Operation:
             return sdfg.arrays[statements.edge_on(self.state, self.tasklet, whole.id).data.data].dtype.as_numpy_dtype()
         if not names and not functions:
             return eval(ast.unparse(operand), {})
+        if is_boolean(operand, sdfg.symbols):
+            return np.dtype(bool)
         if names & {*self.tasklet.in_connectors, "dace", "math"}:
             return None
         types = [sdfg.symbols.get(name, dace.int64).type for name in names]
         types += [type(part.value) for part in parts if isinstance(part, ast.Constant) and type(part.value) is not int]
         is_rounded = any(ast.unparse(function) in ("ceiling", "floor") for function in functions)
         types += [float for part in parts if isinstance(part, ast.Div) and not is_rounded]
-        return np.result_type(np.int32, *types)
+        return np.result_type(*types, 0 if names and names <= self._elements else np.int32)
 
     def _types(self) -> tuple[np.dtype, np.dtype]:
         """The type that NumPy computes in, and that of its result."""
@@ -201,14 +208,11 @@ class _Operation:
         common, result = self._types()
         operator, value = getattr(self.value, "op", None), self.value
         is_power = isinstance(operator, ast.Pow) and common.kind in "iu"
-        is_negation = isinstance(operator, ast.Invert) and common == np.bool_
         wraps = result.kind in "biu" and result.itemsize < 4 and self._target_type() != result
-        if self._is_right(common) and not (is_power or is_negation or wraps):
+        if self._is_right(common) and not (is_power or wraps):
             return
         operands = [_cast(common, operand) for operand in self.operands]
         for (holder, place), operand in zip(_slots(value), operands, strict=True):
             holder.__setitem__(place, operand) if isinstance(holder, list) else setattr(holder, place, operand)
-        if is_power or is_negation:
-            value = arithmetic.call("power", *operands) if is_power else ast.UnaryOp(ast.Not(), *operands)
-        self.assignment.value = _cast(result, value)
+        self.assignment.value = _cast(result, arithmetic.call("power", *operands) if is_power else value)
         self.tasklet.code = CodeBlock(ast.unparse(self.tree))

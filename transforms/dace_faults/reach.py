@@ -32,6 +32,8 @@ from transforms.multidevice.schedule import is_multidevice
 Values = dict[str, int]
 #: Of a multi-device map with at most this many iterations, each is looked at, since the first may have no share.
 _FEW_RANKS = 8
+#: Among the values inside a statement that has no elements.
+_EMPTY = "no elements"
 
 
 class Reach:
@@ -54,18 +56,16 @@ class _Access:
 
     def check(self, values: Values, is_certain: bool) -> None:
         ranges = [_range(span, values) for span in self.spans] if is_certain or self.is_slice else []
-        for dim, (found, size) in enumerate(zip(ranges, self.shape, strict=False)):
-            extent = _value(size, values)
-            if found is None or extent is None:
+        # Where no element is taken, the length of each slice still gives the result its shape.
+        is_empty = any(found is not None and not found for found in ranges) or _EMPTY in values
+        for span, found, size in zip(self.spans, ranges, self.shape, strict=False):
+            if found is None or (extent := _value(size, values)) is None:
                 continue
-            counts_back = self.is_slice and found.start - extent < found.stop < 0 <= found.start
-            counts_back &= not sizes.names(self.spans[dim][1]) & sizes.names(size) and not sizes.is_static(
-                self.spans[dim][1]
-            )
-            is_outside = all(r is None or r for r in ranges) and not (
-                0 <= found[0] < extent and 0 <= found[-1] < extent
-            )
-            if is_outside or counts_back:
+            is_counted_back = found.start - extent < found.stop < 0 <= found.start and self.is_slice
+            is_counted_back &= not sizes.is_static(span[1]) and not sizes.names(span[1]) & sizes.names(size)
+            is_sliced = len(found) > 1 or any(map(statements.is_parameter, sizes.names(span[0])))
+            is_taken = found and (is_sliced or not is_empty)
+            if is_counted_back or (is_taken and not (0 <= found[0] < extent and 0 <= found[-1] < extent)):
                 where = f"{found.start}:{found.stop}" if len(found) != 1 else found.start
                 raise InputError(
                     f"At these sizes the program takes {where} of a dimension of {self.array} that has "
@@ -85,11 +85,14 @@ class _Repeat:
         for name in self.names:
             values.pop(name, None)
         ranges = [_range(span, values) for span in self.spans]
-        if not all(ranges):
+        taken = {name: found for name, found in zip(self.names, ranges, strict=True) if found}
+        is_empty = len(taken) < len(ranges)
+        if None in ranges or (is_empty and not (taken and all(map(statements.is_parameter, self.names)))):
             return
-        for end in range(len(ranges[0])) if self.over_ranks and len(ranges[0]) <= _FEW_RANKS else (0, -1):  # type: ignore[arg-type]
-            own = {name: found[end] for name, found in zip(self.names, ranges, strict=True)}  # type: ignore[index]
-            _check(self.body, values | own, is_certain)
+        count = len(taken[self.names[0]]) if self.over_ranks else 0
+        for end in range(count) if 0 < count <= _FEW_RANKS else (0, -1):
+            own = {name: found[end] for name, found in taken.items()}
+            _check(self.body, values | own | ({_EMPTY: 1} if is_empty else {}), is_certain)
 
 
 @dataclass(frozen=True)

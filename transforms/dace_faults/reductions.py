@@ -1,30 +1,22 @@
 """Corrects how DaCe reduces.
 
-Its ``all`` starts from False. Its ``max`` and ``min`` drop NaN, and start from the largest finite number. Its
-``argmax`` and ``argmin`` also give any one of equal elements, and -1 if all are the lowest.
+Its ``all`` starts from False. Its ``max`` and ``min`` drop NaN, and start from the largest finite number.
 """
 
 import ast
-import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import dace
 import numpy as np
-import sympy
-from dace import subsets
 from dace.frontend.operations import detect_reduction_type
 from dace.libraries.standard import Reduce
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from transforms.dace_faults import statements, views
-from transforms.dace_faults.empty_slices import may_be_negative
-from transforms.dace_faults.source import place_of
 from transforms.multidevice.conflicts import KEEPING_NAN, literal
-from transforms.multidevice.local_copies import wrap
 
 _EXTREMES = {dace.ReductionType.Max: "max", dace.ReductionType.Min: "min"}
 
@@ -43,6 +35,11 @@ class Reduction:
     @property
     def result(self) -> nodes.AccessNode:
         return self._path[-1].dst
+
+    @property
+    def types(self) -> list[dace.typeclass]:
+        """Those of the operand and of the result."""
+        return [node.desc(self.state.sdfg).dtype for node in (self.operand, self.result)]
 
     @property
     def _path(self) -> list[Any]:
@@ -88,7 +85,7 @@ def reductions_of(sdfg: dace.SDFG) -> Iterator[Reduction]:
 
 def correct(sdfg: dace.SDFG) -> None:
     for reduction in reductions_of(sdfg):
-        kind, dtype = reduction.kind, reduction.operand.desc(reduction.state.sdfg).dtype
+        kind, dtype = reduction.kind, reduction.types[0]
         if kind == dace.ReductionType.Logical_And:
             reduction.replace_start(0, "1")
         # An expansion that the user chose may know only DaCe's own resolutions.
@@ -97,47 +94,17 @@ def correct(sdfg: dace.SDFG) -> None:
             sign = 1 if kind == dace.ReductionType.Min else -1
             reduction.replace_start(sign * float(np.finfo(dtype.type).max), literal(sign * np.inf))
             reduction.resolve_with(KEEPING_NAN[_EXTREMES[kind]])
-    for tasklet, state in statements.tasklets(sdfg, "_arg(max|min)_reduce_"):
-        _take_the_first(state, tasklet)
-    for tasklet, _ in statements.tasklets(sdfg, "_elementwise_"):
-        if (place := place_of(tasklet)) and "mean" in linecache.getline(place.filename or "", place.start_line):
-            _count_no_less_than_none(tasklet)
 
 
 def expand_conversions(sdfg: dace.SDFG) -> None:
-    """A reduction over axes of length 1 expands to a copy, which must become a map if it is to change the type."""
+    """Has each reduction whose result has another type than its operand accumulate in that type.
+
+    DaCe's sequential expansion does not. Over axes of length 1 the other gives a copy, which must become a map.
+    """
     for reduction in reductions_of(sdfg):
         node, state = reduction.node, reduction.state
-        if (
-            isinstance(node, Reduce)
-            and reduction.operand.desc(state.sdfg).dtype != reduction.result.desc(state.sdfg).dtype
-        ):
+        if isinstance(node, Reduce) and node.implementation in (None, "auto", "pure") and len({*reduction.types}) > 1:
+            node.implementation = "pure"
             lengths = next(edge for edge in state.in_edges(node) if edge.data.data).data.subset.size()
             if all(lengths[axis] == 1 for axis in node.axes or range(len(lengths))):
-                node.expand(state, "pure")
-
-
-def _count_no_less_than_none(tasklet: nodes.Tasklet) -> None:
-    """A mean divides by the lengths of its operand."""
-    start, _, count = tasklet.code.as_string.replace("(__inp", "__inp(", 1).partition("/")
-    if start == "__out = __inp( ":
-        lengths = sympy.Mul.make_args(dace.symbolic.pystr_to_symbolic(f"({count}"))
-        clamped = (sizes.maximum(n, 0) if may_be_negative(n) else n for n in lengths)
-        tasklet.code = CodeBlock(f"__out = __inp / ({dace.symbolic.symstr(sizes.product(clamped))})")
-
-
-def _take_the_first(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
-    """Each result gets one thread, which meets the elements in order."""
-    entry, (written,) = statements.map_around(state, tasklet), state.out_edges(tasklet)
-    if entry is None or entry.map.schedule == dace.ScheduleType.Sequential:
-        return
-    beats = f"y.val {'>' if 'max' in tasklet.label else '<'} x.val or (y.val != y.val and x.val == x.val)"
-    for edge in state.memlet_path(written):
-        edge.data.wcr, edge.data.wcr_nonatomic = f"lambda x, y: y if x.idx < 0 or {beats} else x", True
-    spans = dict(zip(entry.map.params, entry.map.range, strict=True))
-    kept = {name: span for name, span in spans.items() if name in written.data.subset.free_symbols}
-    outer = nodes.Map(entry.label, list(kept) or ["__once"], subsets.Range(list(kept.values()) or [(0, 0, 1)]))
-    outer.schedule, entry.map.schedule = entry.map.schedule, dace.ScheduleType.Sequential
-    entry.map.params = [name for name in spans if name not in kept]
-    entry.map.range = subsets.Range([spans[name] for name in entry.map.params])
-    wrap(state, entry, state.exit_node(entry), outer)
+                node.expand(state)

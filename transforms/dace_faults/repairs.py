@@ -1,5 +1,6 @@
 """Gives a DaCe program the meaning that its source has in Python, or refuses it."""
 
+import copy
 import sys
 from typing import Any
 
@@ -13,9 +14,10 @@ from transforms.dace_faults import (
     arithmetic,
     copies,
     empty_slices,
-    flipped_views,
     indices,
+    operators,
     overlaps,
+    positions,
     products,
     promotion,
     reductions,
@@ -32,14 +34,22 @@ def parse(program: DaceProgram) -> dace.SDFG:
     """The graph of ``program``. Its statements are repaired before DaCe simplifies it, which would blur them."""
     try:
         sdfg = _parsed(program)
-        _repair_statements(sdfg, Source(sdfg, program.global_vars))
-        if dace.Config.get_bool("optimizer", "automatic_simplification"):
-            sdfg.simplify(validate=False)
     except Error:
         raise
     except Exception as error:
         raise InputError(f"DaCe cannot use {program.name}: {_sentence(error)} {_remedy(program)}") from error
-    return sdfg
+    _repair_statements(sdfg, Source(sdfg, program.global_vars))
+    return _simplified(sdfg) if dace.Config.get_bool("optimizer", "automatic_simplification") else sdfg
+
+
+def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
+    """``sdfg`` itself where DaCe's simplification fails, as it does on some views of views and conditions."""
+    simpler = copy.deepcopy(sdfg)
+    try:
+        simpler.simplify(validate=True)
+    except Exception:
+        return sdfg
+    return simpler
 
 
 def repair(sdfg: dace.SDFG) -> None:
@@ -57,16 +67,16 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     slice_bounds.refuse_misread(source)
     aliases.refuse_shared_variables(source)
     placings = unit_slices.follow_axes(sdfg, source)
-    flipped_views.give_memory(sdfg)
     slice_views.turn_into_arrays(sdfg, source)
     strides.restore(sdfg, source)
     indices.widen_and_wrap(sdfg)
+    operators.follow_python(sdfg)
+    positions.search_in_order(sdfg)
     reductions.correct(sdfg)
     promotion.follow_numpy(sdfg, source)
     reductions.expand_conversions(sdfg)
     products.convert_operands(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
-    arithmetic.floor_remainders(sdfg)
 
 
 def _parsed(program: DaceProgram) -> dace.SDFG:

@@ -11,7 +11,9 @@ from libnodes import sizes
 from libnodes.sizes import Size
 from transforms.multidevice.schedule import is_multidevice
 
-_PARAMETER = re.compile(r"__i(nd)?\d+")
+
+def is_parameter(name: str) -> bool:
+    return re.fullmatch(r"__i(nd)?\d+", name) is not None
 
 
 def tasklets(sdfg: dace.SDFG, label: str = ".*") -> Iterator[tuple[nodes.Tasklet, dace.SDFGState]]:
@@ -28,7 +30,7 @@ def tasklets(sdfg: dace.SDFG, label: str = ".*") -> Iterator[tuple[nodes.Tasklet
 def map_around(state: dace.SDFGState, tasklet: nodes.Tasklet) -> nodes.MapEntry | None:
     """The map of the statement that ``tasklet`` computes, if it has one."""
     entry = state.entry_node(tasklet)
-    is_statement = isinstance(entry, nodes.MapEntry) and all(map(_PARAMETER.fullmatch, entry.map.params))
+    is_statement = isinstance(entry, nodes.MapEntry) and all(map(is_parameter, entry.map.params))
     return entry if is_statement else None
 
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import dace
@@ -18,17 +19,19 @@ from dace.sdfg import nodes
 
 from libnodes import dtypes
 from transforms.dace_faults import statements, views
+from transforms.dace_faults.operators import is_boolean
 from transforms.dace_faults.source import Source
 from transforms.dace_faults.views import Array
 
 _ALLOCATION = re.compile(r"zeros|ones|empty|full|ndarray|define_local")
+_KEEPING_TYPES = {"PyMod", "int_floor", "abs", "max", "min"}
 _MOVE = re.compile(r"^__out = (__\w+)(\[.*\])?\Z", re.MULTILINE)
 
 
 class Temporaries:
     def __init__(self, sdfg: dace.SDFG, source: Source) -> None:
         #: Counts the changes.
-        self.changes = 0
+        self.changes, self._sdfg = 0, sdfg
         self._same, self._writers, self._has_source = nx.Graph(), Counter[Array](), bool(source.functions)
         #: The arrays whose types the user chose, or that code with types of its own uses.
         self._fixed: set[Array] = set()
@@ -36,6 +39,8 @@ class Temporaries:
         #: Arrays that get the values of others as they are, and whether by a statement of the program.
         self._moves: list[tuple[list[Array], Array, bool]] = []
         declared = _declared(source)
+        stored = (node for _, node in source.walk() if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        self._variables = {node.id for node in stored} - declared
         for node, state in sdfg.all_nodes_recursive():
             if isinstance(node, nodes.AccessNode):
                 self._add(state, node)
@@ -85,9 +90,6 @@ class Temporaries:
         if self._has_source and isinstance(array[0].arrays[array[1]], data.Scalar) and is_number(_type_of(array)):
             self.change(array, np.result_type(_type_of(array).type, dtype))
 
-    def has_changed(self, array: Array) -> bool:
-        return array in self._former
-
     def follow_moves(self) -> None:
         for origins, target, is_assignment in self._moves:
             if not all(is_number(_type_of(array)) for array in (*origins, target)):
@@ -99,6 +101,39 @@ class Temporaries:
             if is_assignment:
                 self.hold(target, now)
 
+    def follow_symbols(self) -> None:
+        """Widens the symbols that stand for variables, and those computed from a value whose type has changed."""
+        for sdfg, name, text in self._assignments():
+            parts = list(ast.walk(value := ast.parse(text, mode="eval").body))
+            indices = {node for part in parts if isinstance(part, ast.Subscript) for node in ast.walk(part.slice)}
+            names = {part.id for part in parts if isinstance(part, ast.Name) and part not in indices}
+            known = {source: dtype for source in names if is_number(dtype := _type_of((sdfg, source)))}
+            calls = {ast.unparse(part.func) for part in parts if isinstance(part, ast.Call)}
+            types = [dtype.type for source, dtype in known.items() if (sdfg, source) in self._former]
+            if name in self._variables and calls <= _KEEPING_TYPES:
+                types += [dtype.type for dtype in known.values()]
+                types += [float for part in parts if isinstance(part, ast.Constant) and type(part.value) is float]
+            if types and not is_boolean(value, known):
+                self.widen_symbol(sdfg, name, np.result_type(sdfg.symbols[name].type, *types))
+
+    def widen_unsigned_symbols(self) -> None:
+        """Simplification merges the operations on symbols and drops their casts, so C would make the rest unsigned."""
+        for sdfg, name, _ in self._assignments() if self._has_source else ():
+            if sdfg.symbols[name] == dace.uint32:
+                self.widen_symbol(sdfg, name, np.dtype(np.int64))
+
+    def _assignments(self) -> Iterator[tuple[dace.SDFG, str, str]]:
+        for sdfg in self._sdfg.all_sdfgs_recursive():
+            for edge in sdfg.all_interstate_edges():
+                yield from ((sdfg, n, str(text)) for n, text in edge.data.assignments.items() if n in sdfg.symbols)
+
+    def widen_symbol(self, sdfg: dace.SDFG, name: str, dtype: np.dtype) -> None:
+        if (old := sdfg.symbols[name]).as_numpy_dtype() != dtype:
+            self.changes += 1
+            for nested in (nested for nested in sdfg.all_sdfgs_recursive() if nested.symbols.get(name) == old):
+                self._former.setdefault((nested, name), old)
+                nested.symbols[name] = dtypes.to_dace(dtype.name)
+
 
 def is_number(dtype: dace.typeclass) -> bool:
     """Whether it is one of the types that NumPy and C++ both compute in."""
@@ -107,7 +142,8 @@ def is_number(dtype: dace.typeclass) -> bool:
 
 
 def _type_of(array: Array) -> dace.typeclass:
-    return array[0].arrays[array[1]].dtype
+    sdfg, name = array
+    return sdfg.arrays[name].dtype if name in sdfg.arrays else sdfg.symbols.get(name)
 
 
 def _forget_type(connectors: dict[str, dace.typeclass], connector: str | None) -> None:
