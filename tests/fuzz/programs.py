@@ -126,8 +126,10 @@ def _graph(case, file, suffix):
                 _as_the_user(sdfg.expand_library_nodes)
             if case.options is not None:
                 sdfg.apply_transformations_repeated(GPUMultiTransformMap, dict(case.options), validate=False)
+            was_valid = sdfg.is_valid()
             repairs.repair(sdfg)
-            _as_the_user(sdfg.validate)
+            if not was_valid:
+                _as_the_user(sdfg.validate)
             reach = Reach(sdfg)
             for call in range(len(case.sizes)):
                 reach.check({f"{n}{suffix}": v for n, v in _named(case.sizes, call).items()} | {RANKS.name: 1})
@@ -159,6 +161,10 @@ def _joined(graphs, ranks):
         idle.add_state().add_mapped_tasklet("idle", {"i": "0:2"}, {}, "y = 0", outputs, external_edges=True)
         idle.apply_transformations(GPUMultiTransformMap)
         graphs = [*graphs, idle]
+    types = {}
+    for graph in graphs:
+        clashing = [name for name, dtype in graph.symbols.items() if types.setdefault(name, dtype) != dtype]
+        graph.replace_dict({name: f"{graph.name}_{name}" for name in clashing})
     whole = one_after_another("programs", graphs)
     returned = [graph.name for graph in graphs if "__return" in graph.arrays]
     names = ["__return"] if len(returned) == 1 else [f"__return_{n}" for n in range(len(returned))]

@@ -5,6 +5,7 @@ import pytest
 import libnodes
 import shoal
 from tests.ranks import on, one_after_another
+from transforms import GPUMultiTransformMap
 
 N, ROOT, P = dace.symbol("N"), dace.symbol("ROOT"), libnodes.RANKS
 MULTIDEVICE = dace.ScheduleType.GPU_Multidevice
@@ -111,6 +112,38 @@ def test_collectives_match_numpy(sdfg, devices):
             program(**(results := results | inputs), ROOT=root)
             for name, value in expected.items():
                 np.testing.assert_allclose(results[name], value, rtol=2e-7, err_msg=f"{name} with N = {n}")
+
+
+@dace.program
+def shift_and_sum(x: dace.float32[P, N], y: dace.float32[P, N], total: dace.float32[N]):
+    for g in dace.map[0:P] @ MULTIDEVICE:
+        libnodes.send(x[g], (g + 1) % P)
+        y[g] = libnodes.recv(x[g], (g + P - 1) % P) + libnodes.broadcast(x[g], root=ROOT)
+    total[:] = np.sum(y[:, :], axis=0)
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_library_nodes_can_be_expanded_before_the_devices_are_known(devices, tmp_path):
+    sdfg = shift_and_sum.to_sdfg()
+    sdfg.expand_library_nodes()
+    sdfg.simplify()
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    sdfg.save(tmp_path / "expanded.sdfg")
+    x, y, total = np.arange(6, dtype=np.float32).reshape(2, 3), np.zeros((2, 3), np.float32), np.zeros(3, np.float32)
+    with shoal.compile(dace.SDFG.from_file(tmp_path / "expanded.sdfg"), devices=devices) as program:
+        program(x, y, total, ROOT=1)
+    np.testing.assert_array_equal(y, x[::-1] + x[1])
+    np.testing.assert_array_equal(total, y.sum(0))
+
+
+def test_collectives_that_were_expanded_for_one_rank_are_refused_on_two():
+    sdfg = shift_and_sum.to_sdfg()
+    for node, _ in sdfg.all_nodes_recursive():
+        if isinstance(node, libnodes.collectives.Collective):
+            node.implementation = "pure"
+    sdfg.expand_library_nodes()
+    with pytest.raises(shoal.Error, match="were expanded for one rank"):
+        shoal.compile(sdfg, devices=["cpu"] * 2)
 
 
 def test_a_collective_outside_a_program_says_where_it_belongs():

@@ -36,6 +36,11 @@ def strided(x: Vector, y: Vector):
         y[i] = x[i - 1] + x[i // 2]
 
 
+def interpolated(u: dace.float64[2 * M + 1], e: dace.float64[M + 1]):
+    for i in dace.map[0 : M + 1]:
+        u[2 * i] = e[i]
+
+
 def triangular(x: Matrix, y: Vector):
     for i in dace.map[0:N]:
         total = 0.0
@@ -120,7 +125,7 @@ def by_hand(x: Matrix, y: Matrix):
 
 PROGRAMS = [
     *(slices, transposed, strided, triangular, conditional, gathered, scattered, histogram, normalized),
-    *(subtracted_and_multiplied, until_small, serial_between, shrinking, library_call, by_hand),
+    *(subtracted_and_multiplied, until_small, serial_between, shrinking, library_call, by_hand, interpolated),
 ]
 
 
@@ -140,7 +145,7 @@ def tiled(functions, **options):
 def arguments(function, n, m):
     random, found = np.random.default_rng(n), {}
     for name, desc in function.__annotations__.items():
-        shape = [{N: n, M: m}.get(extent, extent) for extent in desc.shape]
+        shape = [dace.symbolic.evaluate(extent, {N: n, M: m}) for extent in desc.shape]
         found[name] = random.permutation(n) if desc.dtype == dace.int64 else random.random(shape)
     return found
 

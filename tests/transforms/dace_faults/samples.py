@@ -1,0 +1,205 @@
+"""Programs that DaCe gets wrong, by the file of transforms/dace_faults that repairs them."""
+
+import dace
+import numpy as np
+
+N, M = dace.symbol("N"), dace.symbol("M")
+Square, Matrix, Row, Integers = dace.float64[N, N], dace.float64[N, M], dace.float64[M], dace.int64[M]
+STEP = 2
+
+
+def update_with_a_step(u: dace.float64[9], e: dace.float64[5]):
+    u[::2] += e
+
+
+def update_with_steps(a: Matrix, b: Matrix):
+    a[1::STEP, ::3] *= b[:-1:2, ::3]
+
+
+def update_of_a_row_with_a_step(a: Matrix, v: Row):
+    row = a[1]
+    row[1::2] -= v[1::2]
+
+
+def broadcast_with_a_step(a: Matrix, v: Row):
+    a[:, 1::2] = v[:-1:2]
+
+
+def subtract_the_first_row(a: dace.float64[3, 3]):
+    a -= a[0]
+
+
+def subtract_a_vector(a: Matrix, v: Row):
+    a -= v
+
+
+def scale_the_rows(a: Square, v: dace.float64[N]):
+    a *= v[:, None]
+
+
+def subtract_the_first_column(a: Square):
+    a -= a[:, 0:1]
+
+
+def update_that_overlaps(v: Row):
+    shifted = v[:-1]
+    inner = shifted[:]
+    v[1:] += inner
+
+
+def empty_inside(a: Matrix, b: Matrix):
+    twice = a[2:-2, 2:-2] * 2
+    b[2:-2] = a[2:-2]
+    b[2:-2, 2:-2] = twice + twice
+
+
+def sum_into_a_slice(a: Matrix, b: dace.float64[N, M, N]):
+    a[:, 1:] = np.sum(b[:, 1:], axis=2)
+
+
+def flip_a_slice(a: Matrix, b: Matrix):
+    b[0, 1:] = np.flip(a[1, 1:]) + 1
+
+
+def negative_indices(v: Row, at: Integers, w: Row):
+    w[:] = v[at % M - M]
+
+
+def remainders(x: Integers, v: Row):
+    x %= 4
+    v %= -2
+
+
+def divisions(x: Integers, v: Row):
+    x[:] = x // (x - x)
+    v[:] = (v * 2) // 0.1
+
+
+def large_powers(x: Integers):
+    x[:] = (x + 1001) ** 6 % 1000
+
+
+def maximum_of_nan(v: Row):
+    v[:] = np.maximum((v - v) / (v - v), 0)
+
+
+def round_halves(v: Row):
+    v[:] = np.rint(v)
+
+
+def extremes(v: Row, w: Row):
+    w[0] = np.max(-1 / (v - v))
+    v[1] = (v[0] - v[0]) / (v[0] - v[0])
+    w[1] = np.min(v)
+
+
+def all_and_any(v: Row, x: Integers):
+    x[0] = np.all(v < 100)
+    x[1] = np.any(v * 0 + 0.25)
+
+
+def first_of_equals(v: Row, x: Integers):
+    x[0] = np.argmax(-1 / (v - v))
+
+
+def first_in_each_row(a: Matrix, first: dace.int64[N]):
+    first[:] = np.argmin(a * 0 / (a - 1), axis=1)
+
+
+def count_and_average(x: Integers, v: Row):
+    v[0] = np.sum(x > -100)
+    v[1] = np.mean(x[::2] * 0 + np.arange(M)[::2] % 4 // 2)
+
+
+def count_in_a_map(a: Matrix, counts: dace.int64[N]):
+    for i in dace.map[0:N]:
+        counts[i] = np.sum(a[i] > -2) + 1
+
+
+def signs(x: Integers, v: Row):
+    v[:] = (x < 0) * x
+    x[:] = ~(x < 0)
+
+
+def single_elements(x: Integers, u: dace.uint32[M]):
+    x[0] = np.sum(x > -100) + np.sum(x > -100)
+    x[1] = ~(x[0] > 0)
+    x[0] //= x[1]
+    u[0] = -x[0] - 1 < u[1]
+
+
+def accumulate_from_zero(v: Row):
+    total = 0
+    for k in range(M):
+        total += v[k] / 4
+    v[0] = total
+
+
+def mixed_product(a: dace.uint32[N, M], b: dace.int8[M, N], c: dace.int64[N, N]):
+    c[:] = (a @ b) // 2
+
+
+REPAIRED = {
+    "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
+    "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column],
+    "overlaps": [update_that_overlaps],
+    "empty_slices": [empty_inside],
+    "slice_views": [sum_into_a_slice, flip_a_slice],
+    "indices": [negative_indices],
+    "operators": [remainders, single_elements],
+    "arithmetic": [divisions, maximum_of_nan, round_halves],
+    "reductions": [extremes, all_and_any],
+    "positions": [first_of_equals, first_in_each_row],
+    "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero],
+    "means": [count_and_average],
+    "products": [mixed_product],
+}
+
+
+def fill_backwards(v: Row):
+    v[::-1] = 1
+
+
+def fill_nothing(v: Row):
+    v[:0] = 1
+
+
+def broadcast_a_column(a: Square):
+    a[:] = a - a[:, 0:1]
+
+
+def keep_the_old_value(v: Row):
+    value = v[0] * 2
+    old = value
+    value = value + 1
+    v[1] = value - old
+
+
+def permute_in_place(v: Row, at: Integers):
+    v[at] = v
+
+
+#: Each with what its refusal says.
+REFUSED = {
+    fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
+    fill_nothing: "stops at 0",
+    broadcast_a_column: "slice of length 1",
+    keep_the_old_value: r"Write `old = value \* 1`",
+    permute_in_place: "Assign a copy",
+}
+
+
+def arguments(function, n, m):
+    random, found = np.random.default_rng([n, m]), {}
+    for name, desc in function.__annotations__.items():
+        shape = [{N: n, M: m}.get(extent, extent) for extent in desc.shape]
+        values = random.integers(0 if desc.dtype == dace.uint32 else -9, 10, shape)
+        found[name] = (values / 2 if desc.dtype == dace.float64 else values).astype(desc.dtype.type)
+    return found | ({"at": np.roll(np.arange(m), 1)} if "at" in found else {})
+
+
+def in_python(function, n, m):
+    values = arguments(function, n, m)
+    with np.errstate(all="ignore"):
+        type(function)(function.__code__, globals() | {"N": n, "M": m})(**values)
+    return values

@@ -1,0 +1,172 @@
+"""Programs that DaCe gets wrong give NumPy's results or are refused, whoever parses them."""
+
+import itertools
+import linecache
+import os
+
+import dace
+import numpy as np
+import pytest
+
+import shoal
+from tests.ranks import on, one_after_another
+from tests.transforms.dace_faults import samples
+from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, M, N, arguments, in_python
+from transforms import GPUMultiTransformMap
+from transforms.dace_faults import repairs
+
+PROGRAMS = list(itertools.chain(*REPAIRED.values()))
+SIZES = [(6, 7), (3, 2)]
+
+
+def named(function, sdfg):
+    sdfg.name = function.__name__
+    return sdfg
+
+
+def differing(function, found, n, m):
+    expected = in_python(function, n, m)
+    return [name for name, value in expected.items() if not np.array_equal(found[name], value, equal_nan=True)]
+
+
+def wrong_of(program, functions):
+    wrong = []
+    for n, m in SIZES:
+        given = {function: arguments(function, n, m) for function in functions}
+        program(**{f"{f.__name__}_{name}": array for f in functions for name, array in given[f].items()})
+        wrong += [(f.__name__, n, m, names) for f in functions if (names := differing(f, given[f], n, m))]
+    return wrong
+
+
+def test_programs_that_shoal_parses_equal_numpy(device):
+    graphs = [named(function, repairs.parse(dace.program(function))) for function in PROGRAMS]
+    with shoal.compile(one_after_another("repaired", graphs), devices=device) as program:
+        assert wrong_of(program, PROGRAMS) == []
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_programs_that_the_user_parsed_and_split_equal_numpy(devices):
+    graphs = [named(f, dace.program(f).to_sdfg(simplify=f is not samples.flip_a_slice)) for f in PROGRAMS]
+    for graph in graphs:
+        graph.apply_transformations_repeated(GPUMultiTransformMap, validate=False)
+        repairs.repair(graph)  # as shoal.compile would, were each built alone
+    with shoal.compile(one_after_another("repaired", graphs), devices=devices) as program:
+        assert wrong_of(program, PROGRAMS) == []
+
+
+@pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
+def test_augmented_assignments_keep_their_steps_and_broadcast(parse, device, tmp_path):
+    @dace.program
+    def update(u: dace.float64[9], e: dace.float64[5], a: dace.float64[3, 3]):
+        u[::2] += e
+        a -= a[0]
+
+    u, a, source = np.zeros(9), np.arange(1.0, 10).reshape(3, 3), parse(update)
+    before = source.to_json() if isinstance(source, dace.SDFG) else None
+    with shoal.compile(source, devices=device) as program:
+        program(u, np.arange(1.0, 6), a)
+    assert u.tolist() == [1, 0, 2, 0, 3, 0, 4, 0, 5]
+    assert a.tolist() == [[0, 0, 0], [3, 3, 3], [6, 6, 6]]
+    assert before is None or source.to_json() == before
+
+
+@pytest.mark.parametrize("function", REFUSED)
+@pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
+def test_what_cannot_be_repaired_is_refused(function, parse):
+    with pytest.raises(shoal.Error, match=REFUSED[function]):
+        shoal.compile(parse(dace.program(function)), devices="cpu")
+
+
+def test_a_flip_that_simplification_removed_is_refused():
+    with pytest.raises(shoal.Error, match=r"`np.flip\(a\[1, 1:\]\)` was removed"):
+        shoal.compile(dace.program(samples.flip_a_slice).to_sdfg(), devices="cpu")
+
+
+def test_a_lost_step_is_refused_if_the_source_is_gone(monkeypatch):
+    sdfg = dace.program(samples.update_with_steps).to_sdfg()
+    monkeypatch.setattr(linecache, "getlines", lambda *arguments: [])
+    with pytest.raises(shoal.Error, match="source file cannot be read"):
+        shoal.compile(sdfg, devices="cpu")
+
+
+def test_a_lost_step_is_refused_if_simplification_may_have_relied_on_it():
+    @dace.program
+    def crossing(u: dace.float64[9], e: dace.float64[5]):
+        u[::2] += e
+        u[8] = 1
+
+    sdfg = crossing.to_sdfg(simplify=False)
+    update, store = (state for state in sdfg.states() if state.nodes())
+    for edge in store.edges():
+        update.add_edge(edge.src, edge.src_conn, edge.dst, edge.dst_conn, edge.data)
+    store.remove_nodes_from(store.nodes())
+    with pytest.raises(shoal.Error, match=r"`u\[::2\] \+= e` has a step.*target = target \+ value"):
+        shoal.compile(sdfg, devices="cpu")
+
+
+def test_a_call_that_would_leave_an_array_is_refused():
+    K = dace.symbol("K")
+
+    @dace.program
+    def reaching(a: dace.float64[N], b: dace.float64[M], c: dace.float64[N]):
+        a[:3] = 1
+        if M > 3:
+            b[:4] = 2
+        for k in range(K):
+            c[k] = a[k - 1]
+
+    with shoal.compile(reaching, devices="cpu") as program:
+        a, b = np.zeros(4), np.zeros(2)
+        program(a, b, np.zeros(4), K=0)
+        assert a.tolist() == [1, 1, 1, 0]
+        with pytest.raises(shoal.Error, match="takes 2 of a dimension of a that has 2 elements"):
+            program(np.zeros(2), b, np.zeros(2), K=0)
+        with pytest.raises(shoal.Error, match=r"takes -1 of a dimension of a .* \(i - 1\) % N"):
+            program(a, b, np.zeros(4), K=2)
+
+
+def test_a_fault_of_the_parser_asks_for_types_only_if_one_is_missing():
+    @dace.program
+    def typed(a: dace.float64[N]):
+        a[:] = a[::-1]
+
+    @dace.program
+    def untyped(a: dace.float64[N], b):
+        a[:] = b
+
+    with pytest.raises(shoal.Error, match="Negative strides") as caught:
+        shoal.compile(typed, devices="cpu")
+    assert "type" not in str(caught.value).replace("typed", "").replace(__file__, "")
+    with pytest.raises(shoal.Error, match="argument b needs a type"):
+        shoal.compile(untyped, devices="cpu")
+
+
+def alone_in_dace(function, folder):
+    """Whether DaCe by itself gives NumPy's results for ``function``. It may raise, or crash the process."""
+    sdfg = dace.program(function).to_sdfg()
+    sdfg.build_folder = folder
+    compiled = sdfg.compile()
+    for n, m in SIZES:
+        found = arguments(function, n, m)
+        compiled(**found, **{name: {"N": n, "M": m}[name] for name in sdfg.free_symbols})
+        if differing(function, found, n, m):
+            return False
+    return True
+
+
+@pytest.mark.slow
+def test_dace_still_needs_each_repair(tmp_path):
+    """Once this fails, the file that it names can go, or lose the part for that program."""
+    is_right = []
+    for kind, function in [
+        *((kind, f) for kind, found in REPAIRED.items() for f in found),
+        *(("", f) for f in REFUSED),
+    ]:
+        if not (child := os.fork()):
+            try:
+                os._exit(int(alone_in_dace(function, str(tmp_path / function.__name__))) * 42)
+            finally:
+                os._exit(1)
+        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 42:
+            is_right.append((kind, function.__name__))
+    assert is_right == []
