@@ -7,7 +7,7 @@ import secrets
 import sys
 import time
 from collections import Counter
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
 from tests.fuzz.driver import Trial, examine
@@ -43,7 +43,7 @@ def main():
     os.environ.setdefault("SHOAL_CACHE_DIR", str(Path(__file__).parents[2] / ".cache" / "shoal"))
     given, right, refused, failed = options(), Counter(), Counter(), Counter()
     waiting, running = trials(given, right), set()
-    with ThreadPoolExecutor(given.jobs) as pool:
+    with ProcessPoolExecutor(given.jobs) as pool:
         while True:
             more = itertools.islice(waiting, given.jobs - len(running))
             if not (running := running | {pool.submit(examine, trial, given.shrink) for trial in more}):

@@ -79,7 +79,7 @@ def examine(trial, shrink_for=120.0):
         elif verdict == REFUSED:
             outcome.refused += 1
         else:
-            if not outcome.failures and len(cases) == 1:
+            if shrink_for and not outcome.failures and len(cases) == 1:
                 verdict, *cases = shrink(trial, verdict, *cases, time.monotonic() + shrink_for)
             outcome.failures.append((verdict, cases))
     return outcome
