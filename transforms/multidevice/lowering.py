@@ -147,7 +147,8 @@ class LowerMultidevice(Pass):
         shared = _shared(sdfg, accesses, spread)
         arguments = {name for name, desc in sdfg.arrays.items() if isinstance(desc, data.Array) and not desc.transient}
         inputs = {name for name in arguments if self.window_inputs and not is_constant(sdfg.arrays[name])}
-        tracked = (split | inputs | (written & (arguments | read_by_control_flow(sdfg)))) - set(shared)
+        returned = {name for name in arguments if name.startswith("__return")}  # DaCe allows no gaps in their numbers
+        tracked = (split | inputs | returned | (written & (arguments | read_by_control_flow(sdfg)))) - set(shared)
         ids = {name: number for number, name in enumerate(sorted(tracked))}
 
         coherence = Coherence(sdfg, accesses, ids)
@@ -199,5 +200,6 @@ def _shared(sdfg: dace.SDFG, accesses: Accesses, spread: dict) -> tuple[str, ...
         name
         for name, desc in sdfg.arrays.items()
         if local_copies.PEER_ACCESS in desc.location and name not in excluded and not is_constant(desc)
+        if not name.startswith("__return")
         if not isinstance(desc, data.View) and not sizes.names(*desc.shape) & changing
     )

@@ -86,13 +86,22 @@ def _retype(state: dace.SDFGState, edge: Any, resolution: Resolution) -> None:
                 )
             _drop_input(state, writer, current.src_conn)
         elif isinstance(writer, nodes.AccessNode) and isinstance(writer.desc(sdfg), data.View):
-            writer.desc(sdfg).dtype = resolution.dtype
+            _own_view(state, writer).dtype = resolution.dtype
             behind = [(state, writer)]
         elif isinstance(writer, nodes.Tasklet) and resolution.op is None:
             writer.out_connectors[current.src_conn] = dace.typeclass(None)
         for inner_state, node in behind:
             for inner in inner_state.in_edges(node):
                 _retype(inner_state, inner, resolution)
+
+
+def _own_view(state: dace.SDFGState, node: nodes.AccessNode) -> data.Data:
+    """Gives ``node`` a view of its own. DaCe points a view that several states use at its array only once."""
+    old, desc = node.data, copy.deepcopy(node.desc(state.sdfg))
+    node.data = state.sdfg.add_datadesc(old, desc, find_new_name=True)
+    for edge in (*state.out_edges(node), *(e for first in state.in_edges(node) for e in branch(state, first, True))):
+        edge.data.data = node.data if edge.data.data == old else edge.data.data
+    return desc
 
 
 def _drop_input(state: dace.SDFGState, node: nodes.NestedSDFG, connector: str) -> None:
