@@ -28,7 +28,7 @@ from transforms.dace_faults import repairs
 from transforms.dace_faults.reach import Reach
 from transforms.multidevice.schedule import multidevice_maps
 
-CASES_IN_A_BUILD = 16
+CASES_IN_A_BUILD = 20
 
 
 def draw(seed, ranks):
@@ -39,7 +39,7 @@ def draw(seed, ranks):
     sizes += [(choices.choice(near), choices.choice(near + [5] * 3)) for _ in range(2)]
     cases = []
     while len(cases) < CASES_IN_A_BUILD:
-        is_fixed = choices.random() < 0.3
+        is_fixed = choices.random() < 0.25
         own = [_fixed_sizes(choices, near)] if is_fixed else sizes
         for _ in range(200):
             if (case := _pruned(_draw_case(choices, ranks, own, is_fixed))).is_sound():
@@ -50,7 +50,7 @@ def draw(seed, ranks):
 
 def _fixed_sizes(choices, near):
     """DaCe has no arrays of a fixed size 0, so most sizes leave room for slices."""
-    sizes = [max(choices.choice(near), 1) if choices.random() < 0.3 else choices.randint(4, 7), choices.randint(4, 6)]
+    sizes = [max(choices.choice(near), 1) if choices.random() < 0.15 else choices.randint(6, 9), choices.randint(6, 8)]
     return tuple(choices.sample(sizes, 2))
 
 

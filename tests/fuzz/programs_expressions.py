@@ -71,7 +71,7 @@ class Expressions:
         return name
 
     def extent(self, base):
-        if self.chance(0.04):
+        if self.chance(0.02):
             return Extent(self.draw.choice([1, 1, 2]))
         return Extent(base, self.draw.choice([0, 0, 0, 1, 1, 2]), self.draw.choice([1, 1, 1, 1, 2, 2, 3]))
 
@@ -103,7 +103,7 @@ class Expressions:
         ends = [None, None, *range(-whole, whole + 1)] + [whole + 2] * self.chance(0.05)
         for _ in range(50):
             parts = self.draw.choice(ends), self.draw.choice(ends), self.draw.choice([None, None, 2, 3])
-            if self.chance(0.02):
+            if self.chance(0.005):
                 parts = *parts[:2], self.draw.choice([-1, -2])
             if len(range(whole)[slice(*parts)]) == wanted:
                 return ":".join("" if part is None else str(part) for part in parts).removesuffix(":") or ":"
@@ -172,7 +172,7 @@ class Expressions:
         if way == "scalar":
             return self.scalar(kind)
         if way == "column" and len(shape) == 2:
-            if self.chance(0.75):
+            if self.chance(0.9):
                 return f"{self.read(shape[:1], kind)}[:, None]"
             return self.read((shape[0], Extent(1)), kind)
         if way == "narrower" and kind in "fc":
@@ -265,7 +265,8 @@ class Expressions:
         if way == "roll":
             return f"np.roll({x}, {self.draw.choice([1, -1, 2])}, axis={axis})"
         if way == "flip":
-            return f"{x}[::-1]" if self.chance(0.04) else f"np.flip({x}, axis={axis})"
+            x = f"np.copy({x})" if self.chance(0.6) else x  # a flipped slice is refused once DaCe has simplified it
+            return f"{x}[::-1]" if self.chance(0.03) else f"np.flip({x}, axis={axis})"
         return f"np.copy({x})" if way == "copy" else self.draw.choice([f"{x}.T", f"np.transpose({x})"])
 
     def rounded(self, shape):

@@ -82,6 +82,7 @@ class Statements(Expressions):
         items = [":" if extent != Extent(base) else self.permutation(base) for extent in array.shape]
         items = [item if item not in items[:at] else ":" for at, item in enumerate(items)]
         value = self.value(array.shape, kind, 0) if self.chance(0.7) else self.scalar(kind)
+        value += "[:]" * (value == array.name and self.chance(0.9))
         return f"{array.name}[{', '.join(items)}] {self.draw.choice(['=', '+='])} {value}"
 
     def variable(self):
@@ -125,7 +126,7 @@ class Statements(Expressions):
         self.indices.append((base, indices))
         self.scalars[name] = "i"
         step = self.draw.choice([1, 1, 1, 2, 3])
-        if self.chance(0.01 if is_parallel else 0.2):
+        if self.chance(0.002 if is_parallel else 0.2):
             return f"{base} - {stop + 1}", start - 1, -step
         return start, Extent(base, stop), step
 

@@ -3,9 +3,11 @@
 import ast
 
 import dace
+import sympy
 from dace import symbolic
 from dace.properties import CodeBlock
 
+from libnodes import sizes
 from transforms.dace_faults import statements
 from transforms.dace_faults.source import items_of
 
@@ -26,12 +28,12 @@ def widen_and_wrap(sdfg: dace.SDFG) -> None:
             for name, dim in zip(names, dims, strict=True):
                 if tasklet.label != "indirection" and subset[dim][0] == 0:
                     subset[dim] = (0, shape[dim] - 1, 1)
-                extents[name] = subset.size()[dim]
+                extents[name] = sympy.sympify(subset.size()[dim])
             edge.data.dynamic |= edge.dst is tasklet  # or a kernel's pointer into a view lacks its const
             for item in items_of(subscript):
                 item.id = f"{item.id}_wrapped"  # type: ignore[attr-defined]
         if extents:
-            lengths = {name: symbolic.symstr(extent) for name, extent in extents.items()}
+            lengths = {name: symbolic.symstr(sizes.with_integer_divisions(extent)) for name, extent in extents.items()}
             wraps = [f"{i}_wrapped = dace.int64({i} + ({n}) if {i} < 0 else {i})" for i, n in lengths.items()]
             tasklet.code = CodeBlock("\n".join([*wraps, ast.unparse(tree)]))
             statements.update_outer_memlets(state, tasklet)

@@ -12,15 +12,17 @@ from libnodes.errors import Error, InputError
 from transforms.dace_faults import (
     aliases,
     arithmetic,
+    conditions,
     copies,
     empty_slices,
     indices,
+    library_operands,
     operators,
     overlaps,
     positions,
-    products,
     promotion,
     reductions,
+    rounded_lengths,
     slice_bounds,
     slice_views,
     strides,
@@ -58,6 +60,7 @@ def repair(sdfg: dace.SDFG) -> None:
     for nested in sdfg.all_sdfgs_recursive():
         remove_local_copies(nested)
     _repair_statements(sdfg, Source(sdfg))
+    rounded_lengths.correct(sdfg)
     overlaps.read_before_writing(sdfg)
     arithmetic.follow_numpy(sdfg)
     empty_slices.allocate_nothing(sdfg)
@@ -67,6 +70,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     slice_bounds.refuse_misread(source)
     aliases.refuse_shared_variables(source)
     placings = unit_slices.follow_axes(sdfg, source)
+    conditions.keep_their_values(sdfg)
     slice_views.turn_into_arrays(sdfg, source)
     strides.restore(sdfg, source)
     indices.widen_and_wrap(sdfg)
@@ -75,7 +79,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     reductions.correct(sdfg)
     promotion.follow_numpy(sdfg, source)
     reductions.expand_conversions(sdfg)
-    products.convert_operands(sdfg)
+    library_operands.pass_through_temporaries(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
 
 

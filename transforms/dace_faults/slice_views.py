@@ -7,11 +7,12 @@ may remove along with the flip.
 """
 
 import ast
+import copy
 from collections import Counter
 
 import dace
-from dace import Memlet, data
-from dace.sdfg import nodes
+from dace import Memlet, data, subsets
+from dace.sdfg import dealias, nodes
 
 from libnodes import sizes
 from transforms.dace_faults import statements, views
@@ -31,12 +32,12 @@ def turn_into_arrays(sdfg: dace.SDFG, source: Source) -> None:
         uses = [(node, state) for state in nested.states() for node in state.data_nodes()]
         counts = Counter(node.data for node, _ in uses)
         for node, state in uses:
-            if (
-                counts[node.data] == 1
-                and isinstance(node.desc(nested), data.ArrayView)
-                and _is_wrong(state, node, source)
-            ):
+            if not isinstance(node.desc(nested), data.ArrayView) or not _is_wrong(state, node, source):
+                continue
+            if counts[node.data] == 1:
                 _give_memory(state, node)
+            elif found := views.viewed(state, node):
+                _take_strides(nested, node.data, found[0].desc(nested), found[1])
 
 
 def _refuse_lost_flips(kept: list[dace.dtypes.DebugInfo | None], source: Source) -> None:
@@ -62,6 +63,17 @@ def _give_memory(state: dace.SDFGState, node: nodes.AccessNode) -> None:
         edge.dst_conn = None
     for edge in state.out_edges(node):
         edge.src_conn = None
+
+
+def _take_strides(sdfg: dace.SDFG, name: str, array: data.Data, subset: subsets.Range) -> None:
+    """For a view that several states use, as in the expansion of a library node."""
+    view, old = sdfg.arrays[name], copy.deepcopy(sdfg.arrays[name])
+    dims = zip(array.strides, subset, subset.size(), strict=True)
+    steps = iter([stride * step for stride, (_, _, step), extent in dims if extent != 1])
+    view.strides = tuple(
+        own if extent == 1 else next(steps) for own, extent in zip(view.strides, view.shape, strict=True)
+    )
+    dealias.rebase_descendants(sdfg, name, old, view)
 
 
 def _is_wrong(state: dace.SDFGState, node: nodes.AccessNode, source: Source) -> bool:

@@ -172,6 +172,11 @@ class _Follower:
                     return None
                 else:
                     found += index
+        is_stored = isinstance(node.ctx, ast.Store) and not any(map(_is_long, found + left))
+        for item, whole in zip(taking, axes, strict=False) if is_stored else ():
+            # DaCe prints such a slice as start:step, and reads that back.
+            has_step = isinstance(item, ast.Slice) and item.step is not None
+            self._require(not has_step or self._length(ast.Slice(item.lower, item.upper), whole) != _DROPPED, node)  # type: ignore[attr-defined]
         sliced = [_DROPPED if axis == 1 else axis for axis in left]
         result = (*found, *sliced)
         return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result

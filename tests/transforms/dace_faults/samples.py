@@ -139,6 +139,23 @@ def mixed_product(a: dace.uint32[N, M], b: dace.int8[M, N], c: dace.int64[N, N])
     c[:] = (a @ b) // 2
 
 
+def product_into_a_slice(a: Matrix, b: dace.float64[M, M], c: Matrix):
+    c[::2] = a[::2] @ b
+
+
+def transpose_into_a_slice(a: Matrix, b: dace.float64[M, N]):
+    b[:, ::2] = np.transpose(a[::2])
+
+
+def sum_every_third(a: Matrix, v: Row):
+    v[1::3] = np.sum(a[:, :-1:3], axis=0) + 1
+
+
+def branch_on_a_method(v: Row):
+    if v.max() > -100:
+        v[0] = 100
+
+
 REPAIRED = {
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
     "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column],
@@ -151,9 +168,13 @@ REPAIRED = {
     "reductions": [extremes, all_and_any],
     "positions": [first_of_equals, first_in_each_row],
     "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero],
+    "rounded_lengths": [sum_every_third],
+    "conditions": [branch_on_a_method],
     "means": [count_and_average],
-    "products": [mixed_product],
+    "library_operands": [mixed_product, product_into_a_slice, transpose_into_a_slice],
 }
+#: Those that simplification spoils beyond repair, each with what its refusal says.
+SPOILED = {flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed", branch_on_a_method: r"Write np.max\(a\)"}
 
 
 def fill_backwards(v: Row):

@@ -11,12 +11,12 @@ import pytest
 import shoal
 from tests.ranks import on, one_after_another
 from tests.transforms.dace_faults import samples
-from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, M, N, arguments, in_python
+from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
 from transforms import GPUMultiTransformMap
 from transforms.dace_faults import repairs
 
 PROGRAMS = list(itertools.chain(*REPAIRED.values()))
-SIZES = [(6, 7), (3, 2)]
+SIZES = [(6, 8), (3, 2)]
 
 
 def named(function, sdfg):
@@ -46,12 +46,25 @@ def test_programs_that_shoal_parses_equal_numpy(device):
 
 @pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
 def test_programs_that_the_user_parsed_and_split_equal_numpy(devices):
-    graphs = [named(f, dace.program(f).to_sdfg(simplify=f is not samples.flip_a_slice)) for f in PROGRAMS]
+    graphs = [named(f, dace.program(f).to_sdfg(simplify=f not in SPOILED)) for f in PROGRAMS]
     for graph in graphs:
         graph.apply_transformations_repeated(GPUMultiTransformMap, validate=False)
         repairs.repair(graph)  # as shoal.compile would, were each built alone
     with shoal.compile(one_after_another("repaired", graphs), devices=devices) as program:
         assert wrong_of(program, PROGRAMS) == []
+
+
+@pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
+def test_programs_that_the_user_expanded_and_split_equal_numpy(devices):
+    functions = [f for kind in ("library_operands", "reductions", "means", "rounded_lengths") for f in REPAIRED[kind]]
+    functions.append(samples.sum_into_a_slice)
+    graphs = [named(function, dace.program(function).to_sdfg()) for function in functions]
+    for graph in graphs:
+        graph.expand_library_nodes()
+        graph.apply_transformations_repeated(GPUMultiTransformMap, validate=False)
+        repairs.repair(graph)
+    with shoal.compile(one_after_another("repaired", graphs), devices=devices) as program:
+        assert wrong_of(program, functions) == []
 
 
 @pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
@@ -77,9 +90,10 @@ def test_what_cannot_be_repaired_is_refused(function, parse):
         shoal.compile(parse(dace.program(function)), devices="cpu")
 
 
-def test_a_flip_that_simplification_removed_is_refused():
-    with pytest.raises(shoal.Error, match=r"`np.flip\(a\[1, 1:\]\)` was removed"):
-        shoal.compile(dace.program(samples.flip_a_slice).to_sdfg(), devices="cpu")
+@pytest.mark.parametrize("function", SPOILED)
+def test_what_simplification_has_removed_is_refused(function):
+    with pytest.raises(shoal.Error, match=SPOILED[function]):
+        shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
 
 
 def test_a_lost_step_is_refused_if_the_source_is_gone(monkeypatch):

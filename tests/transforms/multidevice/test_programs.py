@@ -185,3 +185,15 @@ def test_options_do_not_change_results(devices, options):
     with shoal.compile(tiled(PROGRAMS, **options), devices=devices) as program:
         for n, m in ((23, 5), (2, 3)):
             check(program, PROGRAMS, n, m)
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_several_results_are_returned_where_only_some_could_be_shared(devices):
+    @dace.program
+    def both(x: Vector):
+        return np.sum(x), x + 1
+
+    sdfg = both.to_sdfg()
+    sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"use_p2p": True})
+    with shoal.compile(sdfg, devices=devices) as program:
+        assert [result.tolist() for result in program(np.arange(3.0))] == [[3], [1, 2, 3]]
