@@ -185,14 +185,20 @@ _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "ip
 
 
 def _spelled_out(size: Size) -> Size:
-    """``size`` with a primitive in place of its outermost function, if that is another spelling of one."""
+    """``size`` with a primitive in place of its outermost operation, if that is another spelling of one."""
     if isinstance(size, sympy.floor | sympy.ceiling):
         a, b = sympy.fraction(sympy.together(size.args[0]))
     elif isinstance(size, symbolic.int_ceil):
         a, b = size.args
+    elif not isinstance(size, int) and any(
+        term.as_coeff_Mul(rational=True)[0].q != 1 for term in sympy.Add.make_args(size)
+    ):
+        a, b = sympy.fraction(sympy.together(size))  # SymPy leaves a division that it knows to be exact as a fraction
     else:
-        return plain(size)
-    return plain(symbolic.int_floor(a, b) if isinstance(size, sympy.floor) else -symbolic.int_floor(-a, b))
+        return size
+    if isinstance(size, sympy.ceiling | symbolic.int_ceil):
+        return -symbolic.int_floor(-a, b, evaluate=False)
+    return symbolic.int_floor(a, b, evaluate=False)
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:

@@ -36,8 +36,8 @@ def compiled(model, way, devices, chooser):
         passes = before_lowering(lambda sdfg: split_by_hand(sdfg, len(devices), chooser))
         return shoal.compile(model, devices=devices, passes=passes)
     if way == "drawn plan":
-        ranks, first = len(devices), chooser(model.graph.node[0].name)
-        rows = first.choice([n for n in range(1, ranks + 1) if ranks % n == 0])
+        ranks = len(devices)
+        rows = chooser("mesh").choice([n for n in range(1, ranks + 1) if ranks % n == 0])
         return shoal.compile(
             model, devices=devices, parallel=drawn_plan(model, devices, (rows, ranks // rows), chooser)
         )
@@ -140,6 +140,6 @@ def choosers(graphs):
 
     def chooser(name):
         found = re.fullmatch(r"g(\d+)_(.*)", name)  # the nodes of a loop's body have their graph's seed in their name
-        return random.Random(f"{graphs[int(found[1])].seed} {found[2]}" if found else name)
+        return random.Random(f"{graphs[int(found[1])].seed} {found[2]}" if found else f"{graphs[0].seed // 100} {name}")
 
     return chooser

@@ -66,6 +66,7 @@ def test_python_and_generated_code_give_a_size_the_same_value(device):
     rng = random.Random(0)
     formulas = [pair for pair in (drawn(rng, 2) for _ in range(16)) if not sizes.is_static(pair[0])]
     formulas += [(sizes.floor_div(-A, 4), lambda a, b: -a // 4), (sizes.maximum(B, 0 * A + 3), lambda a, b: max(b, 3))]
+    formulas += [(sizes.floor_div((2 * A - 2 * B) * (A + 1), 2), lambda a, b: (a - b) * (a + 1))]
     with shoal.compile(program_of([size for size, _ in formulas]), devices=device) as program:
         for a, b in itertools.product([0, 1, 2, 3, 7, 13], [0, 1, 2, 4, 9, 2**32 + 1]):
             found = np.zeros((len(formulas), 4), np.int64)
