@@ -15,6 +15,7 @@ from transforms.dace_faults import (
     conditions,
     copies,
     empty_slices,
+    hazards,
     indices,
     library_operands,
     operators,
@@ -62,6 +63,7 @@ def repair(sdfg: dace.SDFG) -> None:
     _repair_statements(sdfg, Source(sdfg))
     rounded_lengths.correct(sdfg)
     overlaps.read_before_writing(sdfg)
+    hazards.read_before_overwriting(sdfg)
     arithmetic.follow_numpy(sdfg)
     empty_slices.allocate_nothing(sdfg)
 

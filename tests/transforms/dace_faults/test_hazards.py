@@ -1,0 +1,44 @@
+"""A statement does not overwrite what an earlier one has yet to read, though DaCe has put both in one state."""
+
+import dace
+import numpy as np
+import pytest
+
+import shoal
+from tests.ranks import on
+from transforms import GPUMultiTransformMap
+from transforms.dace_faults import hazards
+
+
+@dace.program
+def combine(first, second):
+    return first * 2 - second
+
+
+@dace.program
+def row_then_column(a: dace.float64[4], b: dace.float64[4, 4]):
+    b[-1] = combine(a, b[:, 0])
+    for i in dace.map[1:3]:
+        b[i, 0] = a[i - 1] - 3
+
+
+def test_dace_still_leaves_the_two_in_no_order():
+    sdfg = row_then_column.to_sdfg()
+    assert len(sdfg.states()) == 1
+    hazards.read_before_overwriting(sdfg)
+    labels = [
+        node.label for state in sdfg.bfs_nodes() for node in state.nodes() if isinstance(node, dace.nodes.MapEntry)
+    ]
+    assert len(sdfg.states()) > 1
+    assert labels[:2] == ["_Mult__map", "_Sub__map"]
+
+
+@pytest.mark.parametrize("devices", on("cpu", "~cpu cpu", "cuda"))
+def test_the_read_comes_first(devices):
+    sdfg, a, b = row_then_column.to_sdfg(), np.arange(4.0), np.full((4, 4), 10.0)
+    if len(devices) > 1:
+        sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices=devices) as program:
+        program(a, b)
+    assert b[3].tolist() == [-10, -8, -6, -4]
+    assert b[1:3, 0].tolist() == [-3, -2]

@@ -1,0 +1,71 @@
+"""DaCe fuses two states though the second overwrites what the first reads, and leaves the two steps in no order."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import dace
+import networkx as nx
+from dace import Memlet, data, subsets
+from dace.sdfg import nodes
+from dace.sdfg import utils as sdfg_utils
+
+from transforms.dace_faults import views
+from transforms.multidevice import steps
+from transforms.multidevice.accesses import subset_on
+
+
+class _Use(NamedTuple):
+    """A read or a write of the value at ``access``. It has happened once ``node`` has run."""
+
+    access: nodes.AccessNode
+    node: nodes.Node
+    #: None stands for any part.
+    part: subsets.Range | None
+
+
+def read_before_overwriting(sdfg: dace.SDFG) -> None:
+    """Turns each state that has such a pair into a line of states, in which the read comes first."""
+    unordered = [state for nested in sdfg.all_sdfgs_recursive() for state in nested.states() if _add_order(state)]
+    for state in unordered:
+        steps.split(state)
+    if unordered:
+        sdfg.reset_cfg_list()
+        sdfg_utils.set_nested_sdfg_parent_references(sdfg)
+
+
+def _add_order(state: dace.SDFGState) -> bool:
+    reads, writes = list(_uses(state, writes=False)), list(_uses(state, writes=True))
+    is_changed = False
+    for read, write in ((read, write) for read in reads for write in writes if _overwrites(state, write, read)):
+        if not (nx.has_path(state.nx, read.node, write.node) or nx.has_path(state.nx, write.node, read.node)):
+            state.add_nedge(read.node, write.node, Memlet())
+            is_changed = True
+    return is_changed
+
+
+def _overwrites(state: dace.SDFGState, write: _Use, read: _Use) -> bool:
+    if write.access is read.access or write.access.data != read.access.data:
+        return False
+    is_initial = all(edge.data.is_empty() for edge in state.in_edges(read.access))
+    if not is_initial and not nx.has_path(state.nx, read.access, write.access):
+        return False
+    return read.part is None or write.part is None or subsets.intersects(read.part, write.part) is not False
+
+
+def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
+    for access in state.scope_children()[None]:
+        if not isinstance(access, nodes.AccessNode) or isinstance(access.desc(state.sdfg), data.Stream):
+            continue
+        array = access
+        while found := views.viewed(state, array):
+            array = found[0]
+        for edge in state.in_edges(access) if writes else state.out_edges(access):
+            if edge.data.is_empty() or views.is_definition(state, edge):
+                continue
+            # A map starts at its entry and ends at its exit. A copy is made at its target.
+            if writes:
+                node = state.entry_node(edge.src) if isinstance(edge.src, nodes.ExitNode) else edge.src
+                node = access if isinstance(node, nodes.AccessNode) else node
+            else:
+                node = state.exit_node(edge.dst) if isinstance(edge.dst, nodes.EntryNode) else edge.dst
+            yield _Use(array, node, subset_on(edge, access.data, writes) if array is access else None)
