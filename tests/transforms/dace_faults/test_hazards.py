@@ -24,12 +24,12 @@ def row_then_column(a: dace.float64[4], b: dace.float64[4, 4]):
 
 def test_dace_still_leaves_the_two_in_no_order():
     sdfg = row_then_column.to_sdfg()
-    assert len(sdfg.states()) == 1
+    assert len(sdfg.nodes()) == 1
     hazards.read_before_overwriting(sdfg)
     labels = [
         node.label for state in sdfg.bfs_nodes() for node in state.nodes() if isinstance(node, dace.nodes.MapEntry)
     ]
-    assert len(sdfg.states()) > 1
+    assert len(sdfg.nodes()) > 1
     assert labels[:2] == ["_Mult__map", "_Sub__map"]
 
 
