@@ -6,11 +6,12 @@
   that function's text is quadratic in their number.
 - It writes the headers and fields of environments in the order of a set, so that the code, on which the cache is keyed,
   differs from process to process.
+- It gives a kernel's parameter the type of a value that was assigned to that symbol, and not the symbol's own.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -29,6 +30,7 @@ from transforms.dace_faults import cuda_code
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
 _dace_intdiv_fix = symbolic.sympy_intdiv_fix
+_dace_new_symbols = dace.InterstateEdge.new_symbols
 _dace_environments = dace.library.get_environments_and_dependencies
 
 
@@ -51,6 +53,10 @@ def _sorted_environments(names: set[str]) -> list[Any]:
     return list(nx.lexicographical_topological_sort(needs.reverse(), lambda found: found.full_class_path()))
 
 
+def _with_declared_types(edge: dace.InterstateEdge, sdfg: Any, symbols: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: symbols.get(name) or dtype for name, dtype in _dace_new_symbols(edge, sdfg, symbols).items()}
+
+
 def _forget_printed_sizes() -> None:
     symbolic.symstr.cache_clear()
     common._sym2cpp.cache_clear()
@@ -63,6 +69,7 @@ def _replaced_parts() -> Iterator[None]:
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
+        mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
     ):
         _forget_printed_sizes()
         try:

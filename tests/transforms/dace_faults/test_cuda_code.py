@@ -15,8 +15,11 @@ def side_by_side():
     inner, sdfg = dace.SDFG("inner"), dace.SDFG("outer")
     state, on_gpu = sdfg.add_state(), ([8], dace.float32, dace.StorageType.GPU_Global)
     inner.add_array("y", *on_gpu)
-    fill = ("fill", {"i": "0:8"}, {}, "v = 1", {"v": dace.Memlet("y[i]")}, dace.ScheduleType.GPU_Device)
-    inner.add_state().add_mapped_tasklet(*fill, external_edges=True)[1].map.gpu_block_size = [32, 1, 1]
+    fill = ("fill", {"i": "0:8"}, {}, "v = factor", {"v": dace.Memlet("y[i]")}, dace.ScheduleType.GPU_Device)
+    inner.add_symbol("factor", dace.float64)
+    inner.add_state_after(inner.add_state(), assignments={"factor": "1"}).add_mapped_tasklet(
+        *fill, external_edges=True
+    )[1].map.gpu_block_size = [32, 1, 1]
     for name in "ab":
         sdfg.add_array(name, *on_gpu)
         node = state.add_nested_sdfg(copy.deepcopy(inner), {}, {"y": None})
@@ -39,6 +42,10 @@ def test_nested_graphs_side_by_side_use_the_only_stream(codes):
 
 def test_the_program_runs_on_the_current_gpu(codes):
     assert ["cudaGetDevice(&__dace_device)" in code for code in codes] == [False, True]
+
+
+def test_a_kernel_takes_a_symbol_in_its_declared_type(codes):
+    assert [set(re.findall(r"__global__ .* (\w+) factor\)", code)) for code in codes] == [{"int64_t"}, {"double"}]
 
 
 def test_plain_kernels_go_without_the_headers_of_cub(codes):
