@@ -7,10 +7,12 @@ The parser also takes ``a[indices] = a`` to assign a variable to itself.
 import ast
 from collections.abc import Iterator
 
+import dace
+
 from transforms.dace_faults.source import Function, Source, items_of
 
 
-def refuse_shared_variables(source: Source) -> None:
+def refuse_shared_variables(sdfg: dace.SDFG, source: Source) -> None:
     for function, node in source.walk():
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Subscript):
             is_slice = all(isinstance(item, ast.Slice | ast.Constant) for item in items_of(target))
@@ -22,7 +24,8 @@ def refuse_shared_variables(source: Source) -> None:
             key=lambda node: (node.lineno, node.col_offset),
         )
         for statement, names in _second_names(function, uses):
-            if any(_is_changed_under(function, statement, uses, *pair) for pair in (names, names[::-1])):
+            is_array = any(isinstance(sdfg.arrays.get(name), dace.data.Array) for name in names)
+            if any(_is_changed_under(function, statement, uses, *pair, is_array) for pair in (names, names[::-1])):
                 raise function.refusal(
                     statement,
                     "makes DaCe keep both variables in one place, so that assigning to one changes the other. "
@@ -42,12 +45,14 @@ def _second_names(function: Function, uses: list[ast.Name]) -> Iterator[tuple[as
             yield node, names
 
 
-def _is_changed_under(function: Function, alias: ast.Assign, uses: list[ast.Name], changed: str, kept: str) -> bool:
-    """Whether ``kept`` is read after ``changed`` has been given another value."""
+def _is_changed_under(
+    function: Function, alias: ast.Assign, uses: list[ast.Name], changed: str, kept: str, is_array: bool
+) -> bool:
+    """Whether ``kept`` is read after ``changed`` has been given another value. An array is updated in place."""
     parts = list(ast.walk(function.tree))
-    is_array = any(isinstance(node, ast.Subscript) and ast.unparse(node.value) in (changed, kept) for node in parts)
-    stores = [n for n in parts if isinstance(n, ast.Assign) and changed in map(ast.unparse, n.targets)]
-    stores += [n for n in parts if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == changed and not is_array]  # type: ignore[misc]
+    is_array |= any(isinstance(node, ast.Subscript) and ast.unparse(node.value) in (changed, kept) for node in parts)
+    stores: list[ast.stmt] = [n for n in parts if isinstance(n, ast.Assign) and changed in map(ast.unparse, n.targets)]
+    stores += [n for n in parts if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == changed and not is_array]
     reads = [use.lineno for use in uses if use.id == kept and isinstance(use.ctx, ast.Load)]
     loops = [range(n.lineno, (n.end_lineno or 0) + 1) for n in parts if isinstance(n, ast.For | ast.While)]
     for store in (store for store in stores if store.lineno > alias.lineno):

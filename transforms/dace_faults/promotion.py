@@ -35,7 +35,11 @@ _UFUNCS: dict[Any, np.ufunc] = {
 
 def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
     averages = means.divide_exactly(sdfg, source)
-    found = (_Operation.of(state, tasklet) for tasklet, state in statements.tasklets(sdfg, _LABELS))
+    elements = {
+        nested: {name for edge in nested.all_interstate_edges() for name in edge.data.assignments}
+        for nested in sdfg.all_sdfgs_recursive()
+    }
+    found = (_Operation.of(state, node, elements[state.sdfg]) for node, state in statements.tasklets(sdfg, _LABELS))
     operations = [operation for operation in found if operation is not None]
     reductions = [r for r in reductions_of(sdfg) if is_number(r.types[0]) and r.types[0] == r.types[1]]
     if not operations and not reductions and not source.functions:
@@ -72,15 +76,15 @@ def _result_of(reduction: Reduction) -> np.dtype:
 
 
 def _slots(value: Any) -> list[tuple[Any, Any]]:
-    """Where the operands of an operation stand, each as a node and its field or as a list and a position."""
+    """Where the operands of an operation stand, each as a table or a list and a place in it."""
     if isinstance(value, ast.BinOp):
-        return [(value, "left"), (value, "right")]
+        return [(vars(value), "left"), (vars(value), "right")]
     if isinstance(value, ast.UnaryOp) and not isinstance(value.op, ast.Not):
-        return [(value, "operand")]
+        return [(vars(value), "operand")]
     if isinstance(value, ast.Compare) and len(value.ops) == 1:
-        return [(value, "left"), (value.comparators, 0)]
+        return [(vars(value), "left"), (value.comparators, 0)]
     if isinstance(value, ast.IfExp):
-        return [(value, "body"), (value, "orelse")]
+        return [(vars(value), "body"), (vars(value), "orelse")]
     if isinstance(value, ast.Call) and ast.unparse(value.func) in ("max", "min", *_UFUNCS):
         return [(value.args, at) for at in range(len(value.args))]
     return []
@@ -93,17 +97,21 @@ def _cast(dtype: np.dtype, value: ast.expr) -> ast.expr:
 class _Operation:
     """A tasklet of the parser that applies one operator or function."""
 
-    def __init__(self, state: dace.SDFGState, tasklet: nodes.Tasklet, tree: ast.Module, assignment: ast.Assign) -> None:
+    def __init__(
+        self,
+        state: dace.SDFGState,
+        tasklet: nodes.Tasklet,
+        tree: ast.Module,
+        assignment: ast.Assign,
+        elements: set[str],
+    ) -> None:
         self.state, self.tasklet, self.tree, self.assignment = state, tasklet, tree, assignment
         self.value: Any = assignment.value
         self.target = (state.sdfg, statements.edge_on(state, tasklet, "__out").data.data)
-        #: Symbols that simplification has put in the place of scalars.
-        self._elements = {n for e in state.sdfg.all_interstate_edges() for n in e.data.assignments} & {
-            *state.sdfg.symbols
-        }
+        self._elements = elements
         self.operands, casts = list[ast.expr](), set[np.dtype]()
         for holder, place in _slots(self.value):
-            operand = holder[place] if isinstance(holder, list) else getattr(holder, place)
+            operand = holder[place]
             if isinstance(operand, ast.Call) and (cast := _CAST.fullmatch(ast.unparse(operand.func))):
                 operand = operand.args[0]
                 casts.add(np.dtype(cast[1]))
@@ -116,7 +124,8 @@ class _Operation:
         self.owns_target = "augassign" not in tasklet.label and self._target_type() in (self.parsed, *self.given[:1])
 
     @classmethod
-    def of(cls, state: dace.SDFGState, tasklet: nodes.Tasklet) -> "_Operation | None":
+    def of(cls, state: dace.SDFGState, tasklet: nodes.Tasklet, elements: set[str]) -> "_Operation | None":
+        """``elements`` are the symbols that simplification has put in the place of scalars."""
         tree = ast.parse(tasklet.code.as_string)
         assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
         descs = [state.sdfg.arrays[edge.data.data] for edge in state.all_edges(tasklet) if edge.data.data]
@@ -124,7 +133,7 @@ class _Operation:
             return None
         if not all(is_number(desc.dtype) for desc in descs):
             return None
-        operation = cls(state, tasklet, tree, assignments[-1])
+        operation = cls(state, tasklet, tree, assignments[-1], elements)
         return None if any(dtype is None for dtype in operation.given) else operation
 
     def _target_type(self) -> np.dtype:
@@ -152,50 +161,44 @@ class _Operation:
 
     def _types(self) -> tuple[np.dtype, np.dtype]:
         """The type that NumPy computes in, and that of its result."""
-        types = list(map(self._type_of, self.operands))
-        is_data = [
-            bool(self.tasklet.in_connectors.keys() & set(re.findall(r"\w+", ast.unparse(o)))) for o in self.operands
-        ]
-        held = [dtype for dtype, holds in zip(types, is_data, strict=True) if holds]
-        common = np.result_type(
-            *(held if held and np.result_type(*held).kind == "f" and self._is_real(types) else types)
-        )
-        if common.kind in "iu" and any(
-            type(n) is int and not np.iinfo(common).min <= n <= np.iinfo(common).max for n in types
-        ):
-            common = np.result_type(common, np.int64)
-        key = (
-            ast.unparse(self.value.func) if isinstance(self.value, ast.Call) else type(getattr(self.value, "op", None))
-        )
-        if key is ast.Pow and common.kind in "biu" and self._may_be_a_fraction(types[1], is_data):
+        common, value = self._common_type(), self.value
+        key = ast.unparse(value.func) if isinstance(value, ast.Call) else type(getattr(value, "op", None))
+        if key is ast.Pow and common.kind in "biu" and self._may_be_a_fraction():
             common = np.dtype(np.float64)
-        if key in _UFUNCS and common.kind != "c":
-            common, *_, result = _UFUNCS[key].resolve_dtypes((*[common] * len(types), None))
+        if key in _UFUNCS and (common.kind != "c" or key == "abs"):
+            common, *_, result = _UFUNCS[key].resolve_dtypes((*[common] * len(self.operands), None))
             return common, result
-        return common, np.dtype(bool) if isinstance(self.value, ast.Compare) else np.abs(
-            common.type()
-        ).dtype if key == "abs" else common
+        return common, np.dtype(bool) if isinstance(value, ast.Compare) else common
 
-    @staticmethod
-    def _is_real(types: list[Any]) -> bool:
-        return np.result_type(*types).kind != "c"
+    def _common_type(self) -> np.dtype:
+        """Beside an array of floats, a symbol counts as one of Python's numbers does."""
+        types = list(map(self._type_of, self.operands))
+        common, held = np.result_type(*types), [self._type_of(o) for o in self.operands if self._is_data(o)]
+        if common.kind == "f" and held and np.result_type(*held).kind == "f":
+            return np.result_type(*held)
+        literals = [number for number in types if type(number) is int and common.kind in "iu"]
+        fits = all(np.iinfo(common).min <= number <= np.iinfo(common).max for number in literals)
+        return common if fits else np.result_type(common, np.int64)
 
-    def _may_be_a_fraction(self, exponent: Any, is_data: list[bool]) -> bool:
+    def _is_data(self, operand: ast.expr) -> bool:
+        return any(isinstance(part, ast.Name) and part.id in self.tasklet.in_connectors for part in ast.walk(operand))
+
+    def _may_be_a_fraction(self) -> bool:
         """A negative power of Python's integers is one. NumPy allows none."""
-        if not isinstance(exponent, np.dtype):
-            return exponent < 0
-        return not is_data[0] and statements.map_around(self.state, self.tasklet) is None
+        base, exponent = self.operands
+        if not isinstance(number := self._type_of(exponent), np.dtype):
+            return number < 0
+        return not self._is_data(base) and statements.map_around(self.state, self.tasklet) is None
 
     def _is_right(self, common: np.dtype) -> bool:
         """Whether the tasklet as it stands computes in ``common``, or in a float that is wider."""
-        types = list(map(self._type_of, self.operands))
-        if self.parsed is None or list(map(repr, types)) != list(map(repr, self.given)):
+        types = [repr(self._type_of(operand)) for operand in self.operands]
+        if self.parsed is None or types != list(map(repr, self.given)):
             return False
         if self.has_casts:
             return self.parsed == common or self.parsed.kind == common.kind == "f"
-        return self.parsed == common and (
-            common.name in ("int32", "int64", "float64") or len(set(map(repr, types))) == 1
-        )
+        takes_literals = common.name in ("int32", "int64", "float64")
+        return self.parsed == common and (takes_literals or len(set(types)) == 1)
 
     def promote(self, temporaries: Temporaries) -> None:
         common, result = self._types()
@@ -213,6 +216,6 @@ class _Operation:
             return
         operands = [_cast(common, operand) for operand in self.operands]
         for (holder, place), operand in zip(_slots(value), operands, strict=True):
-            holder.__setitem__(place, operand) if isinstance(holder, list) else setattr(holder, place, operand)
+            holder[place] = operand
         self.assignment.value = _cast(result, arithmetic.call("power", *operands) if is_power else value)
         self.tasklet.code = CodeBlock(ast.unparse(self.tree))

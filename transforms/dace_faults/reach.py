@@ -5,8 +5,9 @@ knows the numbers while it parses.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dace
@@ -29,11 +30,9 @@ from transforms.dace_faults import statements
 from transforms.multidevice.accesses import Span, assigned_symbols, loop_span
 from transforms.multidevice.schedule import is_multidevice
 
-Values = dict[str, int]
 #: Of a multi-device map with at most this many iterations, each is looked at, since the first may have no share.
 _FEW_RANKS = 8
-#: Among the values inside a statement that has no elements.
-_EMPTY = "no elements"
+_FUNCTIONS = {"PyMod": operator.mod, "Mod": operator.mod, "int_floor": operator.floordiv, "Min": min, "Max": max}
 
 
 class Reach:
@@ -44,7 +43,34 @@ class Reach:
 
     def check(self, symbols: Mapping[str, int]) -> None:
         """Raises InputError if the program leaves an array when its symbols have these values."""
-        _check(self._steps, dict(symbols), is_certain=True)
+        _Moment(symbols, symbols).follow(self._steps)
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """A point in a call, with the values that are known there."""
+
+    values: Mapping[str, Any]
+    #: Those of them that follow from the sizes alone.
+    steady: Mapping[str, Any]
+    #: False under a condition on data, where an index may be guarded by it. A slice is taken not to be.
+    is_certain: bool = True
+    #: Whether the statement has no elements.
+    is_empty: bool = False
+
+    def follow(self, steps: Sequence[Any]) -> None:
+        moment = self
+        for step in steps:
+            moment = step.check(moment) or moment
+
+    def value(self, size: Size) -> int | None:
+        with contextlib.suppress(KeyError, TypeError):
+            return int(sizes.evaluate(size, self.values))
+        return None
+
+    def range(self, span: Span) -> range | None:
+        first, last, step = map(self.value, span)
+        return None if first is None or last is None or not step else range(first, last + (1 if step > 0 else -1), step)
 
 
 @dataclass(frozen=True)
@@ -54,18 +80,17 @@ class _Access:
     spans: tuple[Span, ...]
     is_slice: bool
 
-    def check(self, values: Values, is_certain: bool) -> None:
-        ranges = [_range(span, values) for span in self.spans] if is_certain or self.is_slice else []
-        # Where no element is taken, the length of each slice still gives the result its shape.
-        is_empty = any(found is not None and not found for found in ranges) or _EMPTY in values
-        for span, found, size in zip(self.spans, ranges, self.shape, strict=False):
-            if found is None or (extent := _value(size, values)) is None:
+    def check(self, moment: _Moment) -> None:
+        ranges = list(map(moment.range, self.spans)) if moment.is_certain or self.is_slice else []
+        is_empty = moment.is_empty or any(found is not None and not found for found in ranges)
+        for (first, last, _), found, size in zip(self.spans, ranges, self.shape, strict=False):
+            if found is None or (extent := moment.value(size)) is None:
                 continue
-            is_counted_back = found.start - extent < found.stop < 0 <= found.start and self.is_slice
-            is_counted_back &= not sizes.is_static(span[1]) and not sizes.names(span[1]) & sizes.names(size)
-            is_sliced = len(found) > 1 or any(map(statements.is_parameter, sizes.names(span[0])))
-            is_taken = found and (is_sliced or not is_empty)
-            if is_counted_back or (is_taken and not (0 <= found[0] < extent and 0 <= found[-1] < extent)):
+            is_counted_back = self.is_slice and found.start - extent < found.stop < 0 <= found.start
+            is_counted_back &= bool(sizes.names(last)) and not sizes.names(last) & sizes.names(size)
+            # Where no element is taken, the length of each slice still gives the result its shape.
+            matters = not is_empty or len(found) > 1 or any(map(statements.is_parameter, sizes.names(first)))
+            if is_counted_back or (found and matters and not (0 <= found[0] < extent and 0 <= found[-1] < extent)):
                 where = f"{found.start}:{found.stop}" if len(found) != 1 else found.start
                 raise InputError(
                     f"At these sizes the program takes {where} of a dimension of {self.array} that has "
@@ -81,84 +106,62 @@ class _Repeat:
     body: tuple[Any, ...]
     over_ranks: bool = False
 
-    def check(self, values: Values, is_certain: bool) -> None:
-        for name in self.names:
-            values.pop(name, None)
-        ranges = [_range(span, values) for span in self.spans]
+    def check(self, moment: _Moment) -> None:
+        ranges = list(map(moment.range, self.spans))
         taken = {name: found for name, found in zip(self.names, ranges, strict=True) if found}
         is_empty = len(taken) < len(ranges)
         if None in ranges or (is_empty and not (taken and all(map(statements.is_parameter, self.names)))):
             return
+        others = {name: value for name, value in moment.values.items() if name not in self.names}
         count = len(taken[self.names[0]]) if self.over_ranks else 0
         for end in range(count) if 0 < count <= _FEW_RANKS else (0, -1):
             own = {name: found[end] for name, found in taken.items()}
-            _check(self.body, values | own | ({_EMPTY: 1} if is_empty else {}), is_certain)
+            replace(moment, values=others | own, is_empty=is_empty).follow(self.body)
 
 
 @dataclass(frozen=True)
 class _Branches:
-    """``conditions`` are Python's expressions, or None for the last. One that reads an array may or may not hold."""
+    """Each of ``conditions`` is Python's. Where one cannot be worked out but ``reads_data``, all bodies are tried."""
 
-    conditions: tuple[str | None, ...]
+    conditions: tuple[str, ...]
     bodies: tuple[tuple[Any, ...], ...]
     reads_data: bool
-    #: The symbols that loops and maps give values, which such a condition may be there to keep in bounds.
-    running: frozenset[str]
 
-    def check(self, values: Values, is_certain: bool) -> None:
-        for at, (condition, body) in enumerate(zip(self.conditions, self.bodies, strict=True)):
-            holds = True if condition is None else _evaluated(condition, values)
-            if holds is None:
-                steady = {name: value for name, value in values.items() if name not in self.running}
-                for other in self.bodies[at:] if self.reads_data else ():
-                    _check(other, dict(steady), is_certain=False)
-            elif holds:
-                _check(body, dict(values), is_certain)
-            if holds is None or holds:
+    def check(self, moment: _Moment) -> None:
+        for at, condition in enumerate(self.conditions):
+            if (holds := _evaluated(condition, moment.values)) is None:
+                for body in self.bodies[at:] if self.reads_data else ():
+                    _Moment(moment.steady, moment.steady, is_certain=False).follow(body)
                 return
+            if holds:
+                return moment.follow(self.bodies[at])
 
 
 @dataclass(frozen=True)
 class _Assignments:
-    """Gives symbols the values of Python's expressions. With a ``body``, it holds for that alone."""
+    """Gives symbols the values of Python's expressions. With a ``body``, they are all that this knows."""
 
-    values: tuple[tuple[str, str], ...]
+    texts: tuple[tuple[str, str], ...]
     body: tuple[Any, ...] | None = None
 
-    def check(self, values: Values, is_certain: bool) -> None:
-        found = {name: _evaluated(text, values) for name, text in self.values}
-        inner = values if self.body is None else {}
-        for name, value in found.items():
-            inner.pop(name, None) if value is None else inner.__setitem__(name, value)
-        _check(self.body or (), inner, is_certain)
+    def check(self, moment: _Moment) -> _Moment | None:
+        after = replace(moment, values=self._assigned(moment.values), steady=self._assigned(moment.steady))
+        after.follow(self.body or ())
+        return after if self.body is None else None
+
+    def _assigned(self, before: Mapping[str, Any]) -> dict[str, Any]:
+        found = {**(before if self.body is None else {}), **{n: _evaluated(text, before) for n, text in self.texts}}
+        return {name: value for name, value in found.items() if value is not None}
 
 
-def _check(steps: tuple[Any, ...], values: Values, is_certain: bool) -> None:
-    for step in steps:
-        step.check(values, is_certain)
-
-
-def _value(size: Size, values: Values) -> int | None:
-    with contextlib.suppress(KeyError, TypeError):
-        return int(sizes.evaluate(size, values))
-    return None
-
-
-def _evaluated(text: str, values: Values) -> Any:
+def _evaluated(text: str, values: Mapping[str, Any]) -> Any:
     with contextlib.suppress(Exception):
-        return eval(
-            text, {"PyMod": lambda a, b: a % b, "int_floor": lambda a, b: a // b, "Min": min, "Max": max}, values
-        )
+        return eval(text, dict(_FUNCTIONS), values)
     return None
-
-
-def _range(span: Span, values: Values) -> range | None:
-    first, last, step = (_value(end, values) for end in span)
-    return None if first is None or last is None or not step else range(first, last + (1 if step > 0 else -1), step)
 
 
 def _plain(spans: Any) -> tuple[Span, ...]:
-    return tuple(tuple(map(sizes.plain, span)) for span in spans)  # type: ignore[misc]
+    return tuple(tuple(map(sizes.plain, span)) for span in spans)
 
 
 def _of_region(region: ControlFlowRegion) -> tuple[Any, ...]:
@@ -192,18 +195,17 @@ def _assigned_in(block: Any) -> list[str]:
 
 def _of_block(block: Any) -> Iterator[Any]:
     sdfg = block.sdfg
-    running = frozenset(assigned_symbols(sdfg))
     if isinstance(block, ConditionalBlock):
-        conditions = tuple(condition and condition.as_string for condition, _ in block.branches)
+        conditions = tuple(condition.as_string if condition else "True" for condition, _ in block.branches)
         names = {name for condition, _ in block.branches if condition for name in condition.get_free_symbols()}
         bodies = tuple(_of_region(body) for _, body in block.branches)
-        yield _Branches(conditions, bodies, _read_data(sdfg, names), running)
+        yield _Branches(conditions, bodies, _read_data(sdfg, names))
     elif not isinstance(block, LoopRegion):
         yield from _of_region(block)
     elif block.loop_variable and (span := loop_span(block)) and not any(map(_may_jump, block.nodes())):
         yield _Repeat((block.loop_variable,), _plain([span]), _of_region(block))
     else:
-        yield _Branches(("None",), (_of_region(block),), True, running)
+        yield _Branches(("None",), (_of_region(block),), True)
 
 
 def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:
@@ -231,9 +233,15 @@ def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any,
         elif isinstance(node, nodes.NestedSDFG):
             mapping = tuple((name, str(value)) for name, value in node.symbol_mapping.items())
             steps.append(_Assignments(mapping, _of_region(node.sdfg)))
-        elif isinstance(node, nodes.CodeNode | nodes.AccessNode):
+        # A tasklet that the user wrote may be given an element outside an array, and not use it.
+        elif isinstance(node, nodes.AccessNode) or _is_parsed(node):
             steps += (access for edge in state.all_edges(node) for access in _of_edge(state, edge, node))
     return tuple(dict.fromkeys(steps))
+
+
+def _is_parsed(node: nodes.Node) -> bool:
+    is_dace = isinstance(node, nodes.LibraryNode) and type(node).__module__.startswith("dace.")
+    return is_dace or (isinstance(node, nodes.Tasklet) and "__out" in node.out_connectors)
 
 
 def _of_edge(state: dace.SDFGState, edge: Any, user: nodes.Node) -> Iterator[_Access]:

@@ -70,7 +70,7 @@ def repair(sdfg: dace.SDFG) -> None:
 
 def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     slice_bounds.refuse_misread(source)
-    aliases.refuse_shared_variables(source)
+    aliases.refuse_shared_variables(sdfg, source)
     placings = unit_slices.follow_axes(sdfg, source)
     conditions.keep_their_values(sdfg)
     slice_views.turn_into_arrays(sdfg, source)

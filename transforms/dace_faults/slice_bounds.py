@@ -7,7 +7,8 @@ from transforms.dace_faults.source import Source, items_of
 
 def refuse_misread(source: Source) -> None:
     for function, node in source.walk():
-        if not isinstance(node, ast.Subscript) or ast.unparse(node.value).rpartition(".")[2] == "map":
+        # Any other is a slice of one of Python's own sequences, or the range of a map.
+        if not isinstance(node, ast.Subscript) or ast.unparse(node.value).partition("[")[0] not in function.variables:
             continue
         for item in (item for item in items_of(node) if isinstance(item, ast.Slice)):
             if (source.number(function, item.step) or 1) < 0:

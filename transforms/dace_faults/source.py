@@ -21,6 +21,13 @@ class Function:
     file: str
     tree: ast.FunctionDef
 
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        """Its arguments, and the names that it assigns."""
+        parts = list(ast.walk(self.tree))
+        stored = {node.id for node in parts if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        return stored | {node.arg for node in parts if isinstance(node, ast.arg)}
+
     def refusal(self, node: Any, reason: str) -> InputError:
         """``reason`` continues a sentence about ``node``, and gives the remedy."""
         return InputError(f"In {self.file}, line {node.lineno}: `{ast.unparse(node).splitlines()[0]}` {reason}")
@@ -64,7 +71,7 @@ class Source:
             return None
         names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
         around = {**self._globals_of(function.file), **self._constants} if names else {}
-        if names & _variables(function) or not all(type(around.get(name)) is int for name in names):
+        if names & function.variables or not all(type(around.get(name)) is int for name in names):
             return None
         with contextlib.suppress(ArithmeticError, TypeError):
             value = eval(ast.unparse(node), {name: around[name] for name in names})
@@ -108,13 +115,7 @@ def _definitions(text: str) -> list[tuple[int, ast.FunctionDef]]:
         trees = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)]
     except SyntaxError:
         return []
-    return [(min(node.lineno for node in (tree, *tree.decorator_list)), tree) for tree in trees]
-
-
-def _variables(function: Function) -> set[str]:
-    parts = list(ast.walk(function.tree))
-    stored = {node.id for node in parts if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return stored | {node.arg for node in parts if isinstance(node, ast.arg)}
+    return [(min([tree.lineno, *(node.lineno for node in tree.decorator_list)]), tree) for tree in trees]
 
 
 def _globals_of(file: str) -> Mapping[str, Any]:

@@ -23,6 +23,7 @@ Axes = tuple[int | str | None, ...] | None
 
 _REDUCTIONS = {"sum", "prod", "mean", "max", "min", "amax", "amin", "any", "all", "argmax", "argmin", "reduce"}
 _LIKE_FIRST = {"copy", "astype", "flip", "roll", "zeros_like", "ones_like", "empty_like", "full_like", "real", "imag"}
+_ALLOCATIONS = {"zeros", "ones", "empty", "full", "ndarray", "define_local"}
 _REASON = (
     "uses a slice of length 1, whose axis DaCe's parser drops. Take that element with an index, and add the axis with "
     "None where it is needed, as in `a[:, 0][:, None]`."
@@ -55,6 +56,11 @@ def _axes_of(desc: data.Data) -> Axes:
 
 def _is_long(axis: Any) -> bool:
     return axis not in (1, _DROPPED)
+
+
+def _at_least_one(axes: tuple) -> Axes:
+    """DaCe keeps the last axis where it would drop all."""
+    return (*axes[:-1], 1) if set(axes) == {_DROPPED} else axes
 
 
 class _Follower:
@@ -147,12 +153,6 @@ class _Follower:
     def _of_subscript(self, node: ast.Subscript) -> Axes:
         axes, items = self._axes(node.value), items_of(node)
         taking = [item for item in items if not is_new_axis(item) and not is_constant(item, ...)]
-        if axes is None:  # a subscript with several items is taken to name all dimensions
-            axes = (
-                (None,) * len(taking)
-                if len(items) > 1 and len(taking) + sum(map(is_new_axis, items)) == len(items)
-                else None
-            )
         if axes is None or len(taking) > len(axes):
             return None
         found: list[Any] = []
@@ -179,7 +179,7 @@ class _Follower:
             self._require(not has_step or self._length(ast.Slice(item.lower, item.upper), whole) != _DROPPED, node)  # type: ignore[attr-defined]
         sliced = [_DROPPED if axis == 1 else axis for axis in left]
         result = (*found, *sliced)
-        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
+        return _at_least_one(result)
 
     def _length(self, item: ast.Slice, whole: Any) -> Any:
         function, parts = self._stack[-1][0], (item.lower, item.upper, item.step)
@@ -207,7 +207,7 @@ class _Follower:
             return None
         self._require(_DROPPED not in (left[-1], right[0]), node)
         result = (*left[:-1], *right[1:])
-        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
+        return _at_least_one(result)
 
     def _of_call(self, node: ast.Call) -> Axes:
         name = ast.unparse(node.func).rpartition(".")[2]
@@ -221,6 +221,8 @@ class _Follower:
                 self._require(not self._is_stale_view(callee, formal, given, axes), node)
             return self.call(callee, dict(zip(names, operands, strict=False)))
         first = operands[0] if operands else None
+        if name in _ALLOCATIONS and node.args and isinstance(shape := node.args[0], ast.Tuple | ast.List):
+            return tuple(self.source.number(self._stack[-1][0], extent) for extent in shape.elts)
         if name in ("dot", "matmul") and len(operands) == 2:
             return self._of_product(node, *operands)
         if name == "outer" and len(operands) == 2:
@@ -244,4 +246,4 @@ class _Follower:
             return None
         self._require(_DROPPED not in (axes[: axis + 1] if axis >= 0 else axes[axis:]), node)
         result = tuple(found for at, found in enumerate(axes) if at != axis % len(axes) or not removes)
-        return (*result[:-1], 1) if result and set(result) == {_DROPPED} else result
+        return _at_least_one(result)

@@ -48,9 +48,9 @@ def update_that_overlaps(v: Row):
 
 
 def empty_inside(a: Matrix, b: Matrix):
-    twice = a[2:-2, 2:-2] * 2
-    b[2:-2] = a[2:-2]
-    b[2:-2, 2:-2] = twice + twice
+    twice = a[2:-2] * 2
+    b[2:-2, 2:-2] = a[2:-2, 2:-2]
+    b[2:-2] += twice + twice
 
 
 def sum_into_a_slice(a: Matrix, b: dace.float64[N, M, N]):

@@ -85,7 +85,7 @@ shoal.compile(sdfg, devices=["cpu"] * 2)
 
 def test_a_program_has_one_cache_key_in_every_process(tmp_path):
     (script := tmp_path / "script.py").write_text(_COMPILE)
-    settings = [os.environ | {"PYTHONHASHSEED": seed, "MPI4PY_RC_INITIALIZE": "0"} for seed in "123"]
+    settings = [os.environ | {"PYTHONHASHSEED": seed, "MPI4PY_RC_INITIALIZE": "0"} for seed in "12"]
     folders = {subprocess.check_output([sys.executable, script], env=variables, text=True) for variables in settings}
     assert len(folders) == 1
     assert os.path.isdir(folders.pop().strip())

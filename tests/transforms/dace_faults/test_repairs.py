@@ -139,6 +139,28 @@ def test_a_call_that_would_leave_an_array_is_refused():
             program(a, b, np.zeros(4), K=2)
 
 
+def test_accesses_that_a_condition_keeps_in_bounds_and_sequences_of_python_are_not_refused():
+    order, K = [0, 1], dace.symbol("K")
+
+    @dace.program
+    def guarded(a: dace.float64[N, M], follows: dace.int64[N], b: dace.float64[N]):
+        for i in dace.map[0:N]:
+            with dace.tasklet:
+                left << a[i - K, 0]  # noqa: F821
+                out = left if i > 0 else 0  # noqa: F821
+                out >> b[i]
+        for k in range(N):
+            if follows[k] > 0:
+                a[k, :] += a[k - 1, :]
+        for k in dace.unroll(order[::-1]):
+            b[k] += k
+
+    a, b = np.ones((3, 2)), np.zeros(3)
+    with shoal.compile(guarded, devices="cpu") as program:
+        program(a, np.array([0, 1, 1]), b, K=1)
+    assert (a[:, 1].tolist(), b.tolist()) == ([1, 2, 3], [0, 2, 1])
+
+
 def test_a_fault_of_the_parser_asks_for_types_only_if_one_is_missing():
     @dace.program
     def typed(a: dace.float64[N]):
