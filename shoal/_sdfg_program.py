@@ -22,7 +22,7 @@ from shoal._ranks.call import Call, Executor, new_arrays
 from shoal._ranks.job import Job, build_job
 from shoal._recipe import Recipe
 from transforms import LowerMultidevice, PlanMemory
-from transforms.dace_faults import names, repairs
+from transforms.dace_faults import names, repairs, typed_numbers
 from transforms.dace_faults.reach import Reach
 from transforms.multidevice import inference
 from transforms.multidevice.schedule import multidevice_maps
@@ -39,7 +39,7 @@ class SdfgProgram:
         self, source: dace.SDFG | DaceProgram, devices: Sequence[Device], timeout: float, report: Report, recipe: Recipe
     ) -> None:
         self._lock, self._source = CallLock(devices), source if isinstance(source, DaceProgram) else None
-        with dace_settings():
+        with dace_settings(), typed_numbers.sortable():
             report("Reading the program")
             sdfg = _graph_of(source)
             recipe.apply(sdfg)

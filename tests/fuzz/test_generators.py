@@ -43,7 +43,7 @@ def test_graphs_agree_with_onnx_runtime(way, ranks, device):
 
 @pytest.mark.parametrize("devices", on("cpu", "cpu cpu cpu", "~cpu cpu", "cuda", "cuda cuda"))
 def test_programs_agree_with_numpy(devices):
-    assert_clean(Trial("programs", len(devices), tuple(devices)))
+    assert_clean(Trial("programs", len(devices), tuple(devices), limit=10))
 
 
 def test_a_seed_gives_the_same_graphs_again_and_they_shrink_to_valid_ones():

@@ -25,7 +25,7 @@ from dace.codegen.targets.framecode import DaCeCodeGenerator
 
 from libnodes import sizes
 from libnodes.support_library import SOURCES
-from transforms.dace_faults import cuda_code
+from transforms.dace_faults import cuda_code, typed_numbers
 
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
@@ -66,6 +66,7 @@ def _forget_printed_sizes() -> None:
 def _replaced_parts() -> Iterator[None]:
     with (
         _LOCK,
+        typed_numbers.sortable(),
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),

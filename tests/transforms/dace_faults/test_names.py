@@ -41,7 +41,7 @@ def new(new: dace.float64[long], _in: dace.float64[long], errno: dace.float64, s
     return delete
 
 
-@pytest.mark.parametrize("devices", on("cpu", "cpu cpu", "cuda", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("cpu", "~cpu cpu", "cuda", "cuda cuda"))
 def test_any_name_can_be_used(devices):
     source = new
     if len(devices) > 1:

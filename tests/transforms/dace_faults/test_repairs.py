@@ -13,7 +13,7 @@ from tests.ranks import on, one_after_another
 from tests.transforms.dace_faults import samples
 from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
 from transforms import GPUMultiTransformMap
-from transforms.dace_faults import repairs
+from transforms.dace_faults import repairs, typed_numbers
 
 PROGRAMS = list(itertools.chain(*REPAIRED.values()))
 SIZES = [(6, 8), (3, 2)]
@@ -44,7 +44,7 @@ def test_programs_that_shoal_parses_equal_numpy(device):
         assert wrong_of(program, PROGRAMS) == []
 
 
-@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
 def test_programs_that_the_user_parsed_and_split_equal_numpy(devices):
     graphs = [named(f, dace.program(f).to_sdfg(simplify=f not in SPOILED)) for f in PROGRAMS]
     for graph in graphs:
@@ -206,3 +206,11 @@ def test_dace_still_needs_each_repair(tmp_path):
         if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 42:
             is_right.append((kind, function.__name__))
     assert is_right == []
+
+
+def test_dace_still_cannot_sort_typed_numbers_and_is_left_so():
+    one, again = (dace.symbolic.TypedConstant(1, dace.int32) for _ in range(2))
+    with typed_numbers.sortable():
+        assert one.compare(again) == 0
+    with pytest.raises(TypeError, match="typeclass"):
+        one.compare(again)

@@ -187,7 +187,7 @@ def test_options_do_not_change_results(devices, options):
             check(program, PROGRAMS, n, m)
 
 
-@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
 def test_several_results_are_returned_where_only_some_could_be_shared(devices):
     @dace.program
     def both(x: Vector):
