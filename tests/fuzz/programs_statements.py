@@ -64,7 +64,10 @@ class Statements(Expressions):
         inside = tuple(Extent(base, self.draw.choice([0, 2])) for base in self.bases)
         array, kind = self.array(inside, self.kind), self.kind
         update = f"{self.part(array, inside, bare=False)} = {self.arithmetic(inside, kind, 0)}"
-        return f"{update}\n{self._within_one_array(array, (self.draw.choice(array.shape),))}"
+        if self.chance(0.4):
+            return f"{update}\n{self._within_one_array(array, (self.draw.choice(array.shape),))}"
+        before, ends = ":, " * self.draw.randrange(len(array.shape)), self.draw.choice([(0, 1), (-1, -2)])
+        return f"{update}\n{array.name}[{before}{ends[0]}] = {array.name}[{before}{ends[1]}]"
 
     def shifted(self):
         shape = self.shape()
