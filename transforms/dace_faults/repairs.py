@@ -12,6 +12,7 @@ from libnodes.errors import Error, InputError
 from transforms.dace_faults import (
     aliases,
     arithmetic,
+    broadcasts,
     conditions,
     copies,
     empty_slices,
@@ -73,6 +74,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     aliases.refuse_shared_variables(sdfg, source)
     placings = unit_slices.follow_axes(sdfg, source)
     conditions.keep_their_values(sdfg)
+    broadcasts.restore_operands(sdfg, source, placings)
     slice_views.turn_into_arrays(sdfg, source)
     strides.restore(sdfg, source)
     indices.widen_and_wrap(sdfg)

@@ -78,7 +78,8 @@ def _take_strides(sdfg: dace.SDFG, name: str, array: data.Data, subset: subsets.
 
 def _is_wrong(state: dace.SDFGState, node: nodes.AccessNode, source: Source) -> bool:
     if any(edge.src_conn == "views" and edge.data.wcr and edge.data.wcr_nonatomic for edge in state.out_edges(node)):
-        return any(isinstance(edge.src, nodes.AccessNode) and not edge.data.wcr for edge in state.in_edges(node))
+        plain = [edge for edge in state.in_edges(node) if not edge.data.wcr]
+        return len(plain) == state.in_degree(node) or any(isinstance(edge.src, nodes.AccessNode) for edge in plain)
     if (found := views.viewed(state, node)) is None:
         return False
     view, array, subset = node.desc(state.sdfg), found[0].desc(state.sdfg), found[1]

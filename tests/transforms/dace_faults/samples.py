@@ -156,7 +156,24 @@ def branch_on_a_method(v: Row):
         v[0] = 100
 
 
+def add_a_computed_row(a: Matrix, v: Row):
+    a[1:] += v * 2
+
+
+def subtract_the_sums(a: Matrix):
+    a -= np.sum(a, axis=0)
+
+
+def add_a_row_to_a_square(a: Square, b: Square):
+    a += b[0] * 2
+
+
+def scale_by_a_row_with_an_axis(a: Matrix, v: Row):
+    a[1:] *= v[None, :] + 1
+
+
 REPAIRED = {
+    "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
     "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column],
     "overlaps": [update_that_overlaps],
@@ -174,7 +191,11 @@ REPAIRED = {
     "library_operands": [mixed_product, product_into_a_slice, transpose_into_a_slice],
 }
 #: Those that simplification spoils beyond repair, each with what its refusal says.
-SPOILED = {flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed", branch_on_a_method: r"Write np.max\(a\)"}
+SPOILED = {
+    scale_by_a_row_with_an_axis: "lost a part of its target",
+    flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed",
+    branch_on_a_method: r"Write np.max\(a\)",
+}
 
 
 def fill_backwards(v: Row):
