@@ -1,4 +1,4 @@
-"""Edits the CUDA that DaCe generates, so that it runs on the current GPU and one stream, and compiles sooner."""
+"""Edits the CUDA that DaCe generates, so that it runs on the current GPU, on one stream and at any size."""
 
 import re
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ from libnodes.support_library import SOURCES
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
 #: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
 _ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
+#: DaCe gives a kernel's temporary a part for each iteration, and the number of those is negative for ``0:N - 1`` at 0.
+_ANY_BYTES, _NATURAL_BYTES = re.compile(r"(cudaMalloc\(\(void\*\*\)&[^,]+), (.*)\)\);"), r"\1, Max(0, int64_t(\2))));"
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
 def edit(objects: Sequence[CodeObject]) -> None:
     for code in objects:
-        code.code = _ANY_STREAM.sub(_ONLY_STREAM, code.code)
+        code.code = _ANY_BYTES.sub(_NATURAL_BYTES, _ANY_STREAM.sub(_ONLY_STREAM, code.code))
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))

@@ -4,11 +4,16 @@ import copy
 import re
 
 import dace
+import numpy as np
 import pytest
 from dace.codegen import codegen
 
+import shoal
 from libnodes.settings import dace_settings
 from transforms.dace_faults import code_generation
+from transforms.multidevice import inference
+
+N, M = dace.symbol("N"), dace.symbol("M")
 
 
 def side_by_side():
@@ -46,6 +51,26 @@ def test_the_program_runs_on_the_current_gpu(codes):
 
 def test_a_kernel_takes_a_symbol_in_its_declared_type(codes):
     assert [set(re.findall(r"__global__ .* (\w+) factor\)", code)) for code in codes] == [{"int64_t"}, {"double"}]
+
+
+@dace.program
+def add_rows(a: dace.float64[N, M], at: dace.int64[N], c: dace.float64[N, M]):
+    for i in dace.map[0 : N - 1]:
+        c[at[i], :] += a[i] + a[i + 1]
+
+
+def test_no_allocation_has_a_negative_size():
+    inference.place_on_gpu(sdfg := add_rows.to_sdfg())
+    with dace_settings("90"):
+        made = [module.generate_code(copy.deepcopy(sdfg))[0].code for module in (codegen, code_generation)]
+    assert [re.findall(r"cudaMalloc\([^,]*, (Max)?.*N - 1", code) for code in made] == [[""], ["Max"]]
+
+
+def test_a_kernel_with_a_temporary_may_have_no_iteration(device):
+    with shoal.compile(add_rows, devices=device) as program:
+        for rows in (3, 0):
+            program(np.ones((rows, 2)), np.arange(rows), c := np.zeros((rows, 2)))
+            assert c.tolist() == [[2, 2], [2, 2], [0, 0]][:rows]
 
 
 def test_plain_kernels_go_without_the_headers_of_cub(codes):
