@@ -16,6 +16,7 @@ from libnodes.collectives import RANKS, Collective
 from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
 from libnodes.sizes import Size
+from transforms.dace_faults.empty_slices import may_be_negative
 from transforms.multidevice import conflicts, steps
 from transforms.multidevice.accesses import Footprints, branch
 from transforms.multidevice.conflicts import Resolution
@@ -36,6 +37,11 @@ def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) 
         if resolution is None or any(access.wcr != wcr for access in writes):
             raise InputError(f"Ranks write to {name} in ways that cannot be combined. Split a dimension of {name}.")
         box = [_for_all_ranks(dim, extent) for dim, extent in zip(box_around(desc, writes), desc.shape, strict=True)]
+        # The length of a slice that is empty may be negative, which no collective takes.
+        box = [
+            dim or ((0, sizes.maximum(n, 0) - 1) if may_be_negative(n) else None)
+            for dim, n in zip(box, desc.shape, strict=True)
+        ]
         window = Window.of(desc, box).shortened(desc, names)
         partial = _add_buffer(sdfg, f"{name}_partial", window, resolution.dtype)
         for edge in dict.fromkeys(access.edge for access in writes):
