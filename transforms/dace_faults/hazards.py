@@ -33,7 +33,21 @@ def read_before_overwriting(sdfg: dace.SDFG) -> None:
         sdfg_utils.set_nested_sdfg_parent_references(sdfg)
 
 
+def _separate_copies(state: dace.SDFGState) -> None:
+    """Gives a copy within one array a target of its own if others write there too, so that it can be ordered."""
+    for edge in state.edges():
+        is_copy = all(isinstance(end, nodes.AccessNode) for end in (edge.src, edge.dst)) and not edge.data.is_empty()
+        if is_copy and edge.src.data == edge.dst.data and not state.entry_node(edge.dst):
+            writers = [other for other in state.in_edges(edge.dst) if not other.data.is_empty()]
+            if len(writers) > 1 and not isinstance(edge.dst.desc(state.sdfg), data.View):
+                own = state.add_access(edge.dst.data)
+                state.add_nedge(edge.src, own, edge.data)
+                state.add_nedge(own, edge.dst, Memlet())
+                state.remove_edge(edge)
+
+
 def _add_order(state: dace.SDFGState) -> bool:
+    _separate_copies(state)
     reads, writes = list(_uses(state, writes=False)), list(_uses(state, writes=True))
     is_changed = False
     for read, write in ((read, write) for read in reads for write in writes if _overwrites(state, write, read)):

@@ -42,3 +42,18 @@ def test_the_read_comes_first(devices):
         program(a, b)
     assert b[3].tolist() == [-10, -8, -6, -4]
     assert b[1:3, 0].tolist() == [-3, -2]
+
+
+def test_a_copy_within_an_array_comes_before_a_later_write_to_its_source(device):
+    def copy_then_update(a: dace.float64[3, 4]):
+        row = a[0]
+        row -= 2
+        a[1] = row
+        odd = a[0, 1::2]
+        a[0, 1::2] += odd
+
+    found, expected = (np.arange(12.0).reshape(3, 4) for _ in range(2))
+    with shoal.compile(dace.program(copy_then_update), devices=device) as program:
+        program(found)
+    copy_then_update(expected)
+    np.testing.assert_array_equal(found, expected)

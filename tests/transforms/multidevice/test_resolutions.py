@@ -60,3 +60,16 @@ def test_ranks_combine_their_writes(cases, devices):
             program(**{f"{name}{n}": part for n, x in enumerate(given) for name, part in (("x", x[1:]), ("y", x[0]))})
             wrong = [case[::2] for case, x, y in zip(cases, given, expected, strict=True) if (x[0] != y).any()]
             assert wrong == [], f"with N = {length}"
+
+
+@pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
+def test_a_partial_result_may_be_an_empty_slice(devices):
+    @dace.program
+    def inner_sums(b: dace.int64[N, 7]):
+        return np.sum(b[1:-1, ::3], axis=1)
+
+    sdfg = inner_sums.to_sdfg()
+    sdfg.expand_library_nodes()
+    sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"dim_idx": 1})
+    with shoal.compile(sdfg, devices=devices) as program:
+        assert [program(np.ones((n, 7), np.int64)).tolist() for n in (0, 4)] == [[], [3, 3]]
