@@ -1,7 +1,7 @@
 """Turns the copies that DaCe gets wrong into maps.
 
 A copy cannot broadcast, though the parser makes one of ``a -= row``. It also cannot overlap, have a negative length as
-``a[1:-1]`` of one element does, or convert the type.
+``a[1:-1]`` of one element does, convert the type, or have a step that reaches only one element.
 """
 
 import ast
@@ -60,7 +60,9 @@ def _is_faulty(state: dace.SDFGState, edge: Any, shape: Sequence[Size]) -> bool:
     read, written = (_element(subset, at) for subset in _subsets(state, edge))
     converts = edge.src.desc(state.sdfg).dtype != edge.dst.desc(state.sdfg).dtype
     overlap = overlaps.clash(state, (edge.src, read), (edge.dst, written), list(map(str, at)))
-    return converts or overlap or any(map(empty_slices.may_be_negative, shape))
+    dims = [dim for subset in _subsets(state, edge) for dim in zip(subset.ndrange(), subset.size(), strict=True)]
+    skips = any(n == 1 and first != last for (first, last, _), n in dims)  # as 0:2:2, of which it would copy both
+    return converts or overlap or skips or any(map(empty_slices.may_be_negative, shape))
 
 
 def _placing(

@@ -172,10 +172,15 @@ def scale_by_a_row_with_an_axis(a: Matrix, v: Row):
     a[1:] *= v[None, :] + 1
 
 
+def step_past_the_end(a: dace.float64[2, 7], b: dace.float64[3, 7]):
+    b[:1] = a[::2]
+    b[1::2, 2:4] = a[1:, :2]
+
+
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
-    "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column],
+    "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column, step_past_the_end],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],
     "slice_views": [sum_into_a_slice, flip_a_slice],
