@@ -226,7 +226,9 @@ class _Follower:
         if name in ("dot", "matmul") and len(operands) == 2:
             return self._of_product(node, *operands)
         if name == "outer" and len(operands) == 2:
-            return None if first is None or operands[1] is None else first + operands[1]
+            # np.outer flattens its operands, and programs written for DaCe give `np.add.outer` columns as vectors.
+            axes = None if first is None or operands[1] is None else first + operands[1]
+            return axes and _at_least_one(tuple(axis for axis in axes if axis != _DROPPED) or axes)
         if name in _REDUCTIONS and not (isinstance(node.func, ast.Name) and len(operands) > 1):
             return self._along_axis(node, first, removes=True)
         if name in _LIKE_FIRST:

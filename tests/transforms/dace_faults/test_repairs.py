@@ -96,6 +96,17 @@ def test_what_simplification_has_removed_is_refused(function):
         shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
 
 
+def test_an_outer_operation_takes_columns_as_vectors():
+    @dace.program
+    def pairs(points: dace.float64[N, 3], weights: dace.float64[N, N]):
+        x = points[:, 0:1]
+        return np.add.outer(-x, x) * weights
+
+    points = np.arange(6.0).reshape(2, 3)
+    with shoal.compile(pairs, devices="cpu") as program:
+        assert program(points, np.full((2, 2), 2.0)).tolist() == [[0, 6], [-6, 0]]
+
+
 def test_a_lost_step_is_refused_if_the_source_is_gone(monkeypatch):
     sdfg = dace.program(samples.update_with_steps).to_sdfg()
     monkeypatch.setattr(linecache, "getlines", lambda *arguments: [])
