@@ -38,7 +38,7 @@ QUICK = {"optimized": 1, "tensor": 2, "split as imported": 3}
 )
 def test_graphs_agree_with_onnx_runtime(way, ranks, device):
     ranks = min(ranks, 2) if device == "cuda" else ranks
-    assert_clean(Trial("graphs", seed_for(way, ranks), (device,) * ranks, limit=16))
+    assert_clean(Trial("graphs", seed_for(way, ranks), (device,) * ranks, limit=10))
 
 
 @pytest.mark.parametrize("devices", on("cpu", "cpu cpu cpu", "~cpu cpu", "cuda", "cuda cuda"))

@@ -113,7 +113,7 @@ class Cases:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 24)])
 
     def check(self, kind, device, expansion, lays_out=True, precision=None):
-        """Runs all cases. Each has one node of the class ``kind``, which takes ``expansion`` unless it declines."""
+        """Runs all cases. Each has nodes of the class ``kind``, which take ``expansion`` unless it declines."""
 
         def without_layouts(passes):
             return [p for p in passes if not isinstance(p, transforms.ChannelsLast | transforms.LayOutMatrices)]
@@ -133,7 +133,7 @@ class Cases:
             assert not chosen
             return
         for case in self.expected.values():
-            (used,) = (chosen[name] for name in case.nodes if name in chosen)
+            (used,) = {chosen[name] for name in case.nodes if name in chosen}
             assert (used == expansion) == (expansion not in case.declines), f"{case.what} takes {used}"
         assert any(used == expansion for used in chosen.values())
 

@@ -26,7 +26,7 @@ def test_results_are_within_two_units_in_the_last_place():
         cases.expect(cases.apply(op_type, function, given), op_type)
     with shoal.compile(cases.model(), devices="cpu") as program:
         results = program.run(cases.inputs)
-    for name, (exact, _, what) in cases.expected.items():
+    for name, (exact, _, what, *_) in cases.expected.items():
         found, rounded = results[name], exact.astype(np.float32)
         finite, zero = np.isfinite(rounded), exact == 0
         np.testing.assert_array_equal(found[~finite], rounded[~finite], what)

@@ -60,13 +60,14 @@ def test_a_write_outside_a_temporary_names_it(device):
 
 
 @dace.program
-def strays(a: dace.float64[N], unwritten: dace.float64[N]):
+def strays(a: dace.float64[N], unwritten: dace.float64[N], at: dace.int64[1]):
     half = np.empty(N, np.float64)
     for i in dace.map[0 : N // 2]:
         half[i] = 1
     for i in dace.map[0:N]:
         unwritten[i] = half[i]
-    a[M] = 2
+    for i in dace.map[0:1]:
+        a[at[i]] = 2
 
 
 @pytest.mark.parametrize("devices", on("cpu", "cpu cpu", "cuda cuda"))
@@ -77,7 +78,7 @@ def test_temporaries_and_windows_of_programs_are_poisoned(devices):
     with shoal.compile(sdfg, devices=devices) as program:
         for length in (8, 4):
             unwritten = np.zeros(length)
-            program(a=np.zeros(length), unwritten=unwritten, M=0)
+            program(a=np.zeros(length), unwritten=unwritten, at=np.array([0]))
             np.testing.assert_array_equal(unwritten, [1] * (length // 2) + [np.nan] * (length // 2))
 
 
@@ -85,7 +86,7 @@ def test_temporaries_and_windows_of_programs_are_poisoned(devices):
 def test_a_write_outside_an_argument_names_it_and_harms_nothing(index):
     memory = np.zeros(6)
     with shoal.compile(strays, devices="cpu") as program, pytest.raises(shoal.Error, match="outside the array 'a'"):
-        program(a=memory[1:5], unwritten=np.zeros(4), M=index)
+        program(a=memory[1:5], unwritten=np.zeros(4), at=np.array([index]))
     assert not memory.any()
 
 
