@@ -1,13 +1,17 @@
 """Adds the nodes that move data between ranks, and shrinks each array to the window that its rank touches.
 
-Code outside multi-device maps runs on every rank, on current copies of what it reads.
+Code outside multi-device maps runs on every rank, on current copies of what it reads. Where it adds floats in no fixed
+order, the ranks would round differently and drift apart, so all go on with the results of rank 0.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import dace
+import numpy as np
 from dace import Memlet, data
+from dace.libraries.standard import Reduce
 from dace.sdfg.state import ReturnBlock
 
 from libnodes import sizes
@@ -22,6 +26,23 @@ from transforms.multidevice.windows import Abbreviations, Window, box_around, sh
 _NEAR = 8
 
 Accesses = dict[dace.SDFGState, list[Access]]
+
+
+def unrepeatable(state: dace.SDFGState, accesses: Sequence[Access]) -> set[str]:
+    """The arrays that ``accesses`` write, and whose last bits may depend on the order in which threads run."""
+
+    def is_float(name: str) -> bool:
+        desc = state.sdfg.arrays[name]
+        return isinstance(desc, data.Array | data.Scalar) and np.issubdtype(desc.dtype.type, np.inexact)
+
+    def is_sum(node: Any) -> bool:
+        return isinstance(node, Reduce) or type(node).__module__.startswith("dace.libraries.blas")
+
+    has_sum = any(is_sum(node) for node, _ in state.all_nodes_recursive()) or any(
+        isinstance(edge.data, Memlet) and edge.data.wcr and not edge.data.wcr_nonatomic
+        for edge, _ in state.all_edges_recursive()
+    )
+    return {access.array for access in accesses if has_sum and access.writes and is_float(access.array)}
 
 
 class Coherence:
@@ -39,13 +60,14 @@ class Coherence:
             before: list[Synchronize] = []
             after: list[Synchronize] = []
             for name in sorted({access.array for access in accesses} & self.ids.keys()):
-                self._plan(name, [a for a in accesses if a.array == name], map_of(state) is not None, before, after)
+                self._plan(name, state, before, after)
             self._add(state, before, after=False)
             self._add(state, after, after=True)
         for block, after_block in self._exits():
             self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
 
-    def _plan(self, name: str, accesses: list[Access], is_spread: bool, before: list, after: list) -> None:
+    def _plan(self, name: str, state: dace.SDFGState, before: list, after: list) -> None:
+        accesses, is_spread = [a for a in self.accesses[state] if a.array == name], map_of(state) is not None
         reads = [access for access in accesses if not access.writes]
         writes = [access for access in accesses if access.writes]
         with_gaps = [access for access in writes if not access.exact]
@@ -57,7 +79,7 @@ class Coherence:
             return
         if is_spread:
             after.append(self._node("publish", name, writes))
-        elif name in self.steering:
+        elif name in self.steering or name in unrepeatable(state, writes):
             after.append(
                 self._node("publish", name, [replace(a, conditions=(*a.conditions, 1 - PEER)) for a in writes])
             )

@@ -16,7 +16,7 @@ from libnodes.sizes import Size
 from transforms.base import Pass
 from transforms.multidevice import dissolve, local_copies, partials, steps
 from transforms.multidevice.accesses import Footprints, assigned_symbols, read_by_control_flow
-from transforms.multidevice.coherence import Accesses, Coherence, add_barriers
+from transforms.multidevice.coherence import Accesses, Coherence, add_barriers, unrepeatable
 from transforms.multidevice.constants import Piece, shrink_constants
 from transforms.multidevice.schedule import RANK, map_of, multidevice_maps
 from transforms.multidevice.validation import validate_multidevice
@@ -148,7 +148,8 @@ class LowerMultidevice(Pass):
         arguments = {name for name, desc in sdfg.arrays.items() if isinstance(desc, data.Array) and not desc.transient}
         inputs = {name for name in arguments if self.window_inputs and not is_constant(sdfg.arrays[name])}
         returned = {name for name in arguments if name.startswith("__return")}  # DaCe allows no gaps in their numbers
-        tracked = (split | inputs | returned | (written & (arguments | read_by_control_flow(sdfg)))) - set(shared)
+        agreed = read_by_control_flow(sdfg).union(*(unrepeatable(s, a) for s, a in accesses.items() if s not in spread))
+        tracked = (split | inputs | returned | (written & (arguments | agreed))) - set(shared)
         ids = {name: number for number, name in enumerate(sorted(tracked))}
 
         coherence = Coherence(sdfg, accesses, ids)
