@@ -4,6 +4,7 @@ The graph does not show it, so this follows the axes of each value through the s
 """
 
 import ast
+import builtins
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,6 +64,13 @@ def _at_least_one(axes: tuple) -> Axes:
     return (*axes[:-1], 1) if set(axes) == {_DROPPED} else axes
 
 
+def _is_copied(value: ast.expr, axes: Axes) -> bool:
+    """Of a slice with one element in several dimensions, DaCe takes a copy."""
+    items = items_of(value) if isinstance(value, ast.Subscript) else []
+    is_plain = len(items) > 1 and not any(getattr(item, "step", None) for item in items)
+    return is_plain and bool(axes) and not any(map(_is_long, axes or ()))
+
+
 class _Follower:
     def __init__(self, source: Source) -> None:
         self.source, self.followed = source, set[Function]()
@@ -97,6 +105,8 @@ class _Follower:
                 if isinstance(node, ast.Return):
                     self._require(function != self.source.program or _DROPPED not in (value or ()), node)
                     self._returned = value
+                elif isinstance(node.value, ast.Call) and self._was_removed(node.value):
+                    self._require(not any(_is_copied(given, self._axes(given)) for given in node.value.args), node)
             elif isinstance(node, ast.For | ast.While | ast.If):
                 head = node.iter if isinstance(node, ast.For) else node.test
                 if isinstance(node, ast.For):
@@ -105,11 +115,13 @@ class _Follower:
                     self._axes(head)
                 self._run([*node.body, *node.orelse], in_map or "map[" in ast.unparse(head))
 
+    def _was_removed(self, call: ast.Call) -> bool:
+        """A subroutine that changes only a copy leaves nothing in a simplified graph, so its source is not found."""
+        name = call.func.id if isinstance(call.func, ast.Name) else None
+        return name not in (None, *vars(builtins), *(function.tree.name for function in self.source.functions))
+
     def _is_stale_view(self, function: Function, name: str, value: ast.expr, axes: Axes) -> bool:
-        """Of a slice with one element in several dimensions, DaCe takes a copy."""
-        is_copy = isinstance(value, ast.Subscript) and len(items_of(value)) > 1
-        is_copy = is_copy and not any(getattr(item, "step", None) for item in items_of(value))  # type: ignore[arg-type]
-        if not is_copy or not axes or any(map(_is_long, axes)):
+        if not _is_copied(value, axes):
             return False
         stores = [n for n in ast.walk(function.tree) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
         changed = {ast.unparse(node.value) for node in stores}

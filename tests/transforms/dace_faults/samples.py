@@ -226,8 +226,19 @@ def permute_in_place(v: Row, at: Integers):
     v[at] = v
 
 
+@dace.program
+def double(part):
+    part *= 2
+
+
+def change_one_element_in_a_subroutine(a: Matrix):
+    a += 1
+    double(a[1, 1:2])
+
+
 #: Each with what its refusal says.
 REFUSED = {
+    change_one_element_in_a_subroutine: "slice of length 1",
     fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
     fill_nothing: "stops at 0",
     broadcast_a_column: "slice of length 1",
@@ -248,5 +259,5 @@ def arguments(function, n, m):
 def in_python(function, n, m):
     values = arguments(function, n, m)
     with np.errstate(all="ignore"):
-        type(function)(function.__code__, globals() | {"N": n, "M": m})(**values)
+        type(function)(function.__code__, globals() | {"N": n, "M": m, "double": double.f})(**values)
     return values
