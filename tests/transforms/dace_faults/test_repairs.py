@@ -1,8 +1,10 @@
 """Programs that DaCe gets wrong give NumPy's results or are refused, whoever parses them."""
 
+import faulthandler
 import itertools
 import linecache
 import os
+import signal
 
 import dace
 import numpy as np
@@ -211,6 +213,8 @@ def test_dace_still_needs_each_repair(tmp_path):
     ]:
         if not (child := os.fork()):
             try:
+                faulthandler.disable()
+                signal.alarm(120)  # it may hang, too
                 os._exit(int(alone_in_dace(function, str(tmp_path / function.__name__))) * 42)
             finally:
                 os._exit(1)
