@@ -25,8 +25,8 @@ from timing import race
 
 import shoal
 from libnodes import environments
-from libnodes.settings import dace_settings
-from libnodes.support_library import Tools
+from libnodes.build.settings import dace_settings
+from libnodes.build.support_library import Tools
 
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 CACHES = ("SHOAL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")

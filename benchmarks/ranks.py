@@ -59,7 +59,7 @@ def peer_rank(library, size, steps):
 
 
 def jacobi_with_mpi4py(size, steps):
-    from libnodes import toolchain
+    from libnodes.build import toolchain
     from libnodes.collectives import mpi
 
     found = mpi.require()

@@ -2,7 +2,7 @@
 
 import dace.library
 
-from libnodes.attention import Attention
+from libnodes import old_names
 from libnodes.collectives import (
     RANKS,
     allgather,
@@ -16,21 +16,23 @@ from libnodes.collectives import (
     scatter,
     send,
 )
-from libnodes.compute import Compute
-from libnodes.conv import Conv
-from libnodes.conv_gradients import ConvInputGradient, ConvWeightGradient  # noqa: F401  (for DaCe to register)
 from libnodes.errors import Error
-from libnodes.functions import det, inv, segment_max, segment_mean, segment_sum
-from libnodes.gemm import Gemm
-from libnodes.layer_norm import LayerNorm
-from libnodes.matrices import Determinant, Inverse  # noqa: F401  (DaCe registers the nodes that it finds here)
-from libnodes.pool import Pool
-from libnodes.reshape import Reshape
-from libnodes.routine import Routine
-from libnodes.segments import SegmentReduce  # noqa: F401
-from libnodes.softmax import Softmax
+from libnodes.nodes.attention import Attention
+from libnodes.nodes.compute import Compute
+from libnodes.nodes.conv import Conv
+from libnodes.nodes.conv_gradients import ConvInputGradient, ConvWeightGradient  # noqa: F401  (for DaCe to register)
+from libnodes.nodes.functions import det, inv, segment_max, segment_mean, segment_sum
+from libnodes.nodes.gemm import Gemm
+from libnodes.nodes.layer_norm import LayerNorm
+from libnodes.nodes.matrices import Determinant, Inverse  # noqa: F401  (DaCe registers the nodes that it finds here)
+from libnodes.nodes.pool import Pool
+from libnodes.nodes.reshape import Reshape
+from libnodes.nodes.routine import Routine
+from libnodes.nodes.segments import SegmentReduce  # noqa: F401
+from libnodes.nodes.softmax import Softmax
 
 dace.library.register_library(__name__, "shoal")
+old_names.register()
 
 from libnodes.operator import Operator  # noqa: E402  (DaCe would try to register this abstract class as a node)
 

@@ -1,4 +1,4 @@
-"""DaCe's ``add_backward_pass``, with the gradients of the functions of :mod:`libnodes.functions` registered.
+"""DaCe's ``add_backward_pass``, with the gradients of the functions of :mod:`libnodes.nodes.functions` registered.
 
 ``libnodes`` does not import it, since ``dace.autodiff`` loads PyTorch, ONNX and ONNX Runtime where they are installed.
 """
@@ -12,11 +12,12 @@ from dace import Memlet, subsets
 from dace.registry import autoregister_params
 from dace.sdfg import nodes
 
-from libnodes import dataflow, expression, sizes
-from libnodes.compute import Compute
-from libnodes.differentiable import DATA, Differentiable
-from libnodes.space import RESULT, output_axes
-from libnodes.staged import Stages
+from libnodes import dataflow, expression
+from libnodes.formulas import sizes
+from libnodes.formulas.space import RESULT, output_axes
+from libnodes.nodes.compute import Compute
+from libnodes.nodes.differentiable import DATA, Differentiable
+from libnodes.nodes.staged import Stages
 
 # With onnx but no PyTorch, importing DaCe's own ONNX frontend crashes. ``dace.autodiff`` can do without it.
 _FRONTEND = "dace.frontend.ml.onnx"

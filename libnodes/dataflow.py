@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import dace
 from dace.sdfg import nodes
 
-from libnodes import dtypes, sizes
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT
 from libnodes.operator import Operator, is_constant, set_constant
-from libnodes.sizes import Size
-from libnodes.space import RESULT
 
 
 def add_array(

@@ -4,8 +4,8 @@ from typing import Any
 
 import dace.library
 
-from libnodes import toolchain
-from libnodes.support_library import SOURCES, SupportLibrary
+from libnodes.build import toolchain
+from libnodes.build.support_library import SOURCES, SupportLibrary
 
 
 class Environment:
@@ -29,13 +29,18 @@ class Environment:
 
 def headers(*names: str) -> dict[str, list[str]]:
     """Support headers, for host and device code. Their paths are absolute, as DaCe splits include folders at spaces."""
-    paths = [str(SOURCES / "shoal" / name) for name in names]
+    paths = [str(SOURCES / "include" / name) for name in names]
     return {"frame": paths, "cuda": paths}
 
 
 @dace.library.environment
 class Primitives(Environment):
     headers = headers("compiler.h", "primitives.h", "threads.h")
+
+
+@dace.library.environment
+class Routines(Environment):
+    headers = headers("primitives.h", "routines.h")
 
 
 @dace.library.environment
@@ -58,46 +63,51 @@ class VendorEnvironment(Environment):
         cls.cmake_files = staticmethod(lambda: [str(library.build().with_name("link.cmake"))])
 
 
-_ON_CPU, _ON_GPU = ("tensor.cpp", "staging_cpu.cpp"), ("tensor.cpp", "tuning.cpp", "staging_gpu.cu")
+_ON_CPU, _ON_GPU = ("common/tensor.cpp", "cpu/staging.cpp"), ("common/tensor.cpp", "cuda/tuning.cpp", "cuda/staging.cu")
 
 
 @dace.library.environment
 class OneDNN(VendorEnvironment):
-    library = SupportLibrary("onednn", toolchain.ONEDNN, ("onednn.cpp", *_ON_CPU))
+    library = SupportLibrary("onednn", toolchain.ONEDNN, ("vendors/onednn.cpp", *_ON_CPU))
 
 
 @dace.library.environment
 class Tiled(VendorEnvironment):
-    library = SupportLibrary("tiled", None, ("tiled_cpu.cpp", "gemm_cpu.cpp", "max_pool_cpu.cpp", *_ON_CPU))
+    library = SupportLibrary("tiled", None, ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/max_pool.cpp", *_ON_CPU))
 
 
 @dace.library.environment
 class Rows(VendorEnvironment):
-    library = SupportLibrary("rows", toolchain.ONEDNN, ("rows_cpu.cpp", *_ON_CPU))
+    library = SupportLibrary("rows", toolchain.ONEDNN, ("cpu/rows.cpp", *_ON_CPU))
 
 
 @dace.library.environment
 class CuDNN(VendorEnvironment):
-    library = SupportLibrary("cudnn", toolchain.CUDNN, ("cudnn.cpp", *_ON_GPU))
+    library = SupportLibrary("cudnn", toolchain.CUDNN, ("vendors/cudnn.cpp", *_ON_GPU))
 
 
 @dace.library.environment
 class CuBLASLt(VendorEnvironment):
-    library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("cublaslt.cpp", *_ON_GPU))
+    library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("vendors/cublaslt.cpp", *_ON_GPU))
 
 
 @dace.library.environment
 class Tuned(VendorEnvironment):
     library = SupportLibrary(
-        "tuned", None, ("tiled.cu", "depthwise.cu", "tuned.cpp", *_ON_GPU), (CuDNN.library, CuBLASLt.library)
+        "tuned",
+        None,
+        ("cuda/implicit_gemm.cu", "cuda/depthwise.cu", "cuda/tuned.cpp", *_ON_GPU),
+        (CuDNN.library, CuBLASLt.library),
     )
 
 
 @dace.library.environment
 class Fused(VendorEnvironment):
-    library = SupportLibrary("fused", None, ("attention.cu", "layer_norm.cu", "fused.cpp", *_ON_GPU))
+    library = SupportLibrary("fused", None, ("cuda/attention.cu", "cuda/layer_norm.cu", "cuda/fused.cpp", *_ON_GPU))
 
 
 @dace.library.environment
 class CuDNNAttention(VendorEnvironment):
-    library = SupportLibrary("cudnn_attention", toolchain.CUDNN, ("cudnn_attention.cpp", *_ON_GPU), (Fused.library,))
+    library = SupportLibrary(
+        "cudnn_attention", toolchain.CUDNN, ("vendors/cudnn_attention.cpp", *_ON_GPU), (Fused.library,)
+    )

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import sympy
 
-from libnodes import dtypes, sizes
-from libnodes.primitives import PREDICATES, PRIMITIVES
-from libnodes.sizes import Size
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.primitives import PREDICATES, PRIMITIVES
+from libnodes.formulas.sizes import Size
 
 _INTERNED: weakref.WeakValueDictionary[tuple, Expr] = weakref.WeakValueDictionary()
 
@@ -39,7 +39,7 @@ class Expr:
     ``select``                                ``args[1] if args[0] else args[2]``, evaluated lazily
     ``check``     a message                   ``args[1]`` if ``args[0]``; otherwise the run fails
     ``reduce``    (primitive, axes, extents)  ``args[0]`` folded over the named axes
-    a primitive                               see :mod:`libnodes.primitives`
+    a primitive                               see :mod:`libnodes.formulas.primitives`
     ============  ==========================  =====================================================
     """
 

@@ -10,15 +10,16 @@ from dace.sdfg import nodes
 from dace.sdfg.utils import get_last_view_node
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes import dtypes, expression, sizes
+from libnodes import expression
+from libnodes.codegen.threads import GPU_BLOCK
 from libnodes.errors import InputError
 from libnodes.expression import Expr
-from libnodes.sizes import Size
-from libnodes.space import RESULT, Axis, IterationSpace, Operand, Operands, size_symbols
-from libnodes.threads import GPU_BLOCK
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, Axis, IterationSpace, Operand, Operands, size_symbols
 
 if TYPE_CHECKING:
-    from libnodes.backward import Backward
+    from libnodes.gradients.backward import Backward
 
 #: For each connector, the (start, stop) of the dimensions that are cut, relative to the operand.
 Cuts = dict[str, dict[int, tuple[Size, Size]]]
@@ -76,7 +77,7 @@ class Operator(nodes.LibraryNode):
         self.origin = origin
 
     def define(self, operands: Operands) -> Expr:
-        """The element of the result at :func:`libnodes.space.output_axes`."""
+        """The element of the result at :func:`libnodes.formulas.space.output_axes`."""
         raise NotImplementedError
 
     def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:

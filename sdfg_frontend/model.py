@@ -6,10 +6,11 @@ from typing import Any
 import dace
 import numpy as np
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.errors import InputError
 from libnodes.expression import Expr
-from libnodes.sizes import Shape
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape
 
 
 @dataclass(frozen=True)

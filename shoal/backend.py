@@ -9,9 +9,10 @@ from onnx.backend import base
 from libnodes.errors import Error, InputError
 from sdfg_frontend import import_onnx
 from sdfg_frontend.model import ValuesNeededError
-from shoal import _compile, _devices
-from shoal._arrays import _shared
-from shoal._program import Program
+from shoal._compiler import api
+from shoal._runtime import devices
+from shoal._runtime.arrays import _shared
+from shoal._runtime.program import Program
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -49,7 +50,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         # ONNX's test runner passes its tolerances on.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        program = _compile.compile(model, devices=device.lower(), **options)
+        program = api.compile(model, devices=device.lower(), **options)
         return PreparedModel(program, [output.name for output in model.graph.output])
 
     @classmethod
@@ -78,7 +79,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            (found,) = _devices.parse(device.lower())
+            (found,) = devices.parse_devices(device.lower())
             found.architecture()
         except Error:
             return False

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal._progress import silent
+from shoal._compiler.progress import silent
 from shoal._tools.checking import Check
 from shoal._tools.inputs import completed
 

@@ -12,11 +12,12 @@ os.environ.setdefault("SHOAL_CACHE_DIR", str(Path(__file__).parent.parent / ".ca
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve those of other workers
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from shoal import _cli, _devices
+from shoal import _cli
+from shoal._runtime import devices
 
 
 def pytest_collection_modifyitems(items):
-    if _devices.parse(None)[0].is_gpu:
+    if devices.parse_devices(None)[0].is_gpu:
         return
     for item in items:
         if item.get_closest_marker("gpu"):
@@ -38,7 +39,7 @@ def device(request):
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
     """Runs ``shoal`` in a folder with a model and its inputs, and gives its status and what it printed."""
-    from tests.shoal.test_program import MODEL, inputs
+    from tests.shoal.runtime.test_program import MODEL, inputs
 
     monkeypatch.chdir(tmp_path)
     onnx.save(MODEL, "my model.onnx")

@@ -6,7 +6,7 @@ from typing import Any
 import dace
 from dace.transformation import pass_pipeline
 
-from libnodes.settings import dace_settings
+from libnodes.build.settings import dace_settings
 from transforms.graph import Graph
 
 

@@ -7,11 +7,12 @@ from typing import TypeAlias
 import dace
 from dace.sdfg import nodes
 
-from libnodes import Compute, Operator, dataflow, dtypes, expression, sizes
+from libnodes import Compute, Operator, dataflow, expression
 from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import RESULT
 from libnodes.operator import extents_of, is_constant, set_constant
-from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT
 
 Access: TypeAlias = nodes.AccessNode
 

@@ -8,15 +8,15 @@ from dace import Memlet, properties
 from dace.codegen.targets.cpp import sym2cpp
 from dace.libraries import comm
 
-from libnodes import dtypes, sizes
-from libnodes.backward import Backward
 from libnodes.collectives.node import RANKS, Communication, expansions
 from libnodes.collectives.transport import MpiHeader
 from libnodes.collectives.wire import Wiring
 from libnodes.errors import InputError, NoGradientError
 from libnodes.expression import Expr
-from libnodes.sizes import Shape, Size
-from libnodes.space import Operand, Operands
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import Operand, Operands
+from libnodes.gradients.backward import Backward
 
 OPERATIONS = ("sum", "prod", "min", "max", "mean")
 

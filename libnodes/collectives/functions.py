@@ -18,7 +18,7 @@ from libnodes.collectives.collective import Collective
 from libnodes.collectives.messages import Recv, Send
 from libnodes.collectives.node import RANKS, Communication
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas.sizes import Size
 
 
 def _in_programs(make_node: Callable[..., Communication]) -> Callable[..., Any]:

@@ -6,10 +6,10 @@ import dace
 from dace import properties
 from dace.codegen.targets.cpp import sym2cpp
 
-from libnodes import sizes
 from libnodes.collectives.node import Communication, expansions, in_stream
 from libnodes.collectives.wire import GPU, Wiring
-from libnodes.sizes import Shape, Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
 
 
 @properties.make_properties

@@ -6,9 +6,9 @@ import dace
 from dace.sdfg import nodes
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes import sizes
 from libnodes.collectives import postponed
 from libnodes.collectives.transport import ENVIRONMENTS
+from libnodes.formulas import sizes
 
 #: The number of ranks that the program runs on. The launcher gives it its value.
 RANKS = sizes.symbol("num_ranks")

@@ -5,8 +5,8 @@ from typing import Any
 import dace
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from libnodes.collectives.node import Communication, expansions, in_stream
+from libnodes.formulas import sizes
 from libnodes.operator import extents_of
 
 

@@ -8,9 +8,9 @@ from dace import properties
 from dace.codegen.targets.cpp import sym2cpp
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from libnodes.collectives.node import Communication, expansions, in_stream
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 
 #: Stands for any rank in the boxes of a :class:`Synchronize`.
 PEER = sizes.symbol("_peer")

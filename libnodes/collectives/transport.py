@@ -6,7 +6,8 @@ from pathlib import Path
 
 import dace
 
-from libnodes import cache, environments, toolchain
+from libnodes import environments
+from libnodes.build import cache, toolchain
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 

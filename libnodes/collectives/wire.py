@@ -7,10 +7,10 @@ import dace
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 
-from libnodes import dtypes, sizes
 from libnodes.errors import InputError
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Shape, Size
 from libnodes.operator import extents_of
-from libnodes.sizes import Shape, Size
 
 GPU, HOST = dace.StorageType.GPU_Global, dace.StorageType.CPU_Heap
 

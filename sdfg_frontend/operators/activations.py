@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from libnodes import dtypes
 from libnodes.expression import Expr, call, cast, identity, select
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import primitive
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 

@@ -3,13 +3,13 @@
 import functools
 from functools import partial
 
-from libnodes import dtypes
 from libnodes.expression import Expr, call, cast, equal
-from libnodes.space import axes_in
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from libnodes.formulas import dtypes
+from libnodes.formulas.space import axes_in
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
+from sdfg_frontend.reading.loading import dtype_name
 
 _MOST_OPERANDS = 32
 

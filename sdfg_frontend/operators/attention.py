@@ -2,15 +2,16 @@
 
 import math
 
-from libnodes import Attention, Softmax, dtypes, expression, sizes
+from libnodes import Attention, Softmax, expression
 from libnodes.expression import Expr, call, cast, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder, repeated
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder, repeated
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.shapes import concat
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 
 def _split_heads(g: Builder, x: Tensor, heads: int) -> Tensor:

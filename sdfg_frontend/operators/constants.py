@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from libnodes import dtypes, sizes
 from libnodes.expression import call, cast, equal, index, select
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, pick
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, pick
+from sdfg_frontend.reading.loading import dtype_name
 
 
 @lowering("Constant")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from libnodes import expression
 from libnodes.expression import Expr, call, equal, index
-from libnodes.sizes import Size
-from sdfg_frontend import flow, known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.flow import Subgraph
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import flow, known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.flow import Subgraph
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, Value
 from sdfg_frontend.operators.sequences import concat_from_sequence
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, Value
 
 _MOST_UNROLLED = 1024
 

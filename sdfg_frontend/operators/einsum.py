@@ -5,14 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from libnodes import sizes
 from libnodes.errors import InputError
 from libnodes.expression import Expr
-from libnodes.sizes import Size
-from sdfg_frontend.builder import Builder, repeated
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing.builder import Builder, repeated
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.products import matmul
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 #: A tensor and the label of each of its dimensions. Those under an ellipsis are numbered from the back.
 Term = tuple[Tensor, list[str]]

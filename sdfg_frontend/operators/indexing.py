@@ -2,12 +2,12 @@
 
 from libnodes import expression
 from libnodes.expression import Expr, cast, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.shapes import replaced
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 
 def from_front(position: Expr, extent: Size) -> tuple[Expr, Expr]:

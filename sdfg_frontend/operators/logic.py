@@ -4,10 +4,10 @@ from functools import partial
 
 from libnodes import expression
 from libnodes.expression import Expr, call, select
-from sdfg_frontend.builder import Builder
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import primitive
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 
 def _compare(name: str, step: int, g: Builder, a: Tensor, b: Tensor) -> Tensor:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from libnodes import LayerNorm, Softmax, dtypes, expression, sizes
+from libnodes import LayerNorm, Softmax, expression
 from libnodes.expression import Expr, call, cast, equal, select
-from libnodes.sizes import Size
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.reductions import Reduction, arg_max
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.reading.loading import dtype_name
 
 
 def _moments(r: Reduction) -> tuple[Tensor, Tensor]:

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from functools import partial
 
-from libnodes import Routine, dtypes, expression, sizes
+from libnodes import Routine, expression
 from libnodes.expression import Expr, call, cast, equal, select
-from libnodes.routine import START
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.nodes.routine import START
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, pick
 from sdfg_frontend.operators.indexing import out_of_range
 from sdfg_frontend.operators.scatter import scattered
 from sdfg_frontend.operators.shapes import replaced
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, pick
+from sdfg_frontend.reading.loading import dtype_name
 
 
 def accumulated(fold: str, g: Builder, x: Tensor, *, axis: int = 0) -> Tensor:

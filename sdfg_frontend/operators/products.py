@@ -1,10 +1,11 @@
 """Matrix products."""
 
-from libnodes import Gemm, dtypes, sizes
+from libnodes import Gemm
 from libnodes.expression import Expr, cast, equal
-from sdfg_frontend.builder import Builder, repeated
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.importing.builder import Builder, repeated
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 
 
 @lowering("MatMul")

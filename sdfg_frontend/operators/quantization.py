@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from libnodes import dtypes, expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, select
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.reductions import Reduction
 from sdfg_frontend.operators.shapes import replaced
 from sdfg_frontend.operators.windows import conv
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.reading.loading import dtype_name
 
 
 def _parameter(g: Builder, x: Tensor, given: Tensor | None, axis: int, block_size: int) -> Callable[[Sequence], Expr]:

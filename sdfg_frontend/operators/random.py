@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, index, literal, select
-from libnodes.sizes import Size
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.ordering import accumulated
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.reading.loading import dtype_name
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 

@@ -4,18 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from libnodes import dtypes, expression
+from libnodes import expression
 from libnodes.errors import InputError
 from libnodes.expression import Expr, call, cast, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import flow
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import flow
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.activations import softplus_of
 from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.shapes import concat
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 #: Each activation, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from libnodes import dtypes, expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, select
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 
 
 class Reduction:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from libnodes import dtypes, expression
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, index, literal, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.shapes import replaced
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 _COORDINATES = (
     "half_pixel",

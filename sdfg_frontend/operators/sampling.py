@@ -5,16 +5,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from libnodes import Routine, dtypes, expression, sizes
+from libnodes import Routine, expression
 from libnodes.expression import Expr, call, cast, equal, index, literal, select
-from libnodes.sizes import Size
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, pick
 from sdfg_frontend.operators.ordering import sorted_places, true_places
 from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.resize import cubic_weight
 from sdfg_frontend.operators.windows import Geometry
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, pick
 
 #: The pixels that contribute along one axis, each with its weight.
 Taps = list[tuple[Expr, Expr]]

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from libnodes import Routine, dtypes, expression, sizes
+from libnodes import Routine, expression
 from libnodes.expression import Expr, index, select
-from libnodes.routine import START
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes, sizes
+from libnodes.nodes.routine import START
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.indexing import from_front, out_of_range, require_inside
 from sdfg_frontend.operators.shapes import replaced
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 
 def scattered(g: Builder, x: Tensor, offsets: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:

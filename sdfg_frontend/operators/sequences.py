@@ -1,13 +1,13 @@
 """Sequences and optionals inside a model. They exist only at import, as lists of tensors and as None."""
 
 from libnodes.errors import InputError
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.flow import Subgraph
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.flow import Subgraph
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, Value
 from sdfg_frontend.operators.shapes import concat, squeeze, unsqueeze
 from sdfg_frontend.operators.slices import pieces
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, Value
 
 
 @lowering("SequenceEmpty", since=11)

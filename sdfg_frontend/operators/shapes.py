@@ -4,13 +4,14 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor, Value
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor, Value
 
 #: DaCe's time grows with the cube of a node's operands, so many are joined in groups of this size first.
 _GROUP = 32

@@ -2,16 +2,17 @@
 
 import math
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
-from sdfg_frontend.loading import dtype_name
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.products import matmul
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
+from sdfg_frontend.reading.loading import dtype_name
 
 #: Longer transforms are cut into two shorter ones if they can be, and otherwise summed without a matrix.
 _LONGEST_BY_MATRIX = 1024

@@ -3,14 +3,15 @@
 import itertools
 from collections.abc import Sequence
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.shapes import replaced
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 #: Exporters write "to the end" as a number at least this far from zero.
 _FAR = 2**31 - 1

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from libnodes import dtypes, expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend import known
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing import known
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.windows import Geometry, Ints
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 
 def _overlap(

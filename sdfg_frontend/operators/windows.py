@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from libnodes import Conv, Pool, expression, sizes
+from libnodes import Conv, Pool, expression
 from libnodes.expression import Expr, call, equal, index, select
-from libnodes.sizes import Size
-from sdfg_frontend.builder import Builder
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from sdfg_frontend.importing.builder import Builder
+from sdfg_frontend.importing.registry import lowering
+from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.reductions import reduce_max, reduce_mean
-from sdfg_frontend.registry import lowering
-from sdfg_frontend.tensor import Tensor
 
 Ints = Sequence[int]
 

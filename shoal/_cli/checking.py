@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 
 import typer
 
-from libnodes import files
+from libnodes.build import files
 from libnodes.errors import Error
-from sdfg_frontend import data_sets, loading
+from sdfg_frontend.reading import data_sets, loading
 from shoal._cli import options
-from shoal._progress import reporting
+from shoal._compiler.progress import reporting
 from shoal._tools import inputs as given_inputs
 from shoal._tools import references
 from shoal._tools.checking import Check, Verdict

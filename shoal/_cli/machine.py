@@ -3,19 +3,20 @@
 import typer
 from rich.text import Text
 
-from shoal import _demo, _doctor
 from shoal._cli.options import AsJson, Devices, print_json, print_table
+from shoal._tools.demo import run_demo
+from shoal._tools.doctor import findings
 
 
 def demo(devices: Devices = None) -> None:
     """Compile a small built-in residual network, and compare it with NumPy."""
-    if not _demo.run(devices):
+    if not run_demo(devices):
         raise typer.Exit(1)
 
 
 def doctor(as_json: AsJson = False) -> None:
     """Show which compilers, GPUs and libraries were found, and how to get the rest."""
-    found = list(_doctor.findings())
+    found = list(findings())
     if as_json:
         print_json(found)
     else:

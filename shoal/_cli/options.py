@@ -14,7 +14,7 @@ from rich.text import Text
 
 import shoal
 from libnodes.errors import InputError
-from shoal import _saved
+from shoal._compiler import saved
 
 Onnx = Annotated[Path, typer.Argument(help="An ONNX file.", metavar="MODEL")]
 OnnxOrSaved = Annotated[Path, typer.Argument(help="An ONNX file, or one that `shoal compile` wrote.", metavar="MODEL")]
@@ -54,7 +54,7 @@ def strategy_of(parallel: str) -> str | shoal.Plan:
 
 def program_of(model: Path, devices: str | None, parallel: str, shapes: Any, **options: Any) -> shoal.Program:
     """The saved program at ``model``, or else the ONNX file there, compiled with ``options``."""
-    if not _saved.is_saved(model):
+    if not saved.is_saved(model):
         return shoal.compile(model, devices=devices, parallel=strategy_of(parallel), shapes=shapes, **options)
     if given := [name for name, value in options.items() if value is not None] + ["parallel"] * (parallel != "auto"):
         raise InputError(f"'{model}' is compiled already. Give --{given[0]} to `shoal compile` instead.")

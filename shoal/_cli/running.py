@@ -8,13 +8,14 @@ import dace
 import typer
 
 from libnodes.errors import InputError
-from shoal import _devices, _files, _saved
 from shoal._cli import options
-from shoal._compile import builder_for
-from shoal._parallel import Parallel
-from shoal._progress import reporting
+from shoal._compiler import saved
+from shoal._compiler.api import builder_for
+from shoal._compiler.parallel import Parallel
+from shoal._compiler.progress import reporting
+from shoal._runtime.devices import parse_devices
 from shoal._tools import inputs as given_inputs
-from shoal._tools import latency, streaming
+from shoal._tools import latency, outputs, streaming
 
 
 def run(
@@ -46,7 +47,7 @@ def run(
             arrays = given_inputs.read(inputs or [], program.inputs)
             results = program.run(given_inputs.completed(arrays, program.inputs, shapes, seed) if random else arrays)
             if output is not None:
-                _files.write_outputs(output, results)
+                outputs.write_outputs(output, results)
             forms = {name: (array.dtype.name, list(array.shape)) for name, array in results.items()}
     if as_json:
         options.print_json({name: {"dtype": dtype, "shape": sizes} for name, (dtype, sizes) in forms.items()})
@@ -70,7 +71,7 @@ def compile(
     if not re.fullmatch(r"[\w.+-]+", cpu):
         raise InputError(f"There is no processor {cpu!r}. Name one as in x86-64-v3.")
     flags = dace.Config.get("compiler", "cpu", "args").replace("-march=native", f"-march={cpu}")
-    ranks = _devices.parse(devices, architecture)
+    ranks = parse_devices(devices, architecture)
     with dace.config.set_temporary("compiler", "cpu", "args", value=flags), reporting(None) as report:
         builder = builder_for(
             model,
@@ -82,7 +83,7 @@ def compile(
         )
         folder = builder.folder({}, frozenset(), report)
         report("Saving")
-        _saved.write(output, folder, ranks)
+        saved.write(output, folder, ranks)
 
 
 def bench(

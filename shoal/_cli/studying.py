@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from libnodes import files
+from libnodes.build import files
 from libnodes.errors import InputError
-from shoal import _devices
 from shoal._cli import options
-from shoal._parallel import Parallel
-from shoal._progress import reporting
+from shoal._compiler.parallel import Parallel
+from shoal._compiler.progress import reporting
+from shoal._runtime.devices import parse_devices
 from shoal._tools import inspecting, page, profiling, subjects, tuning
 
 
@@ -34,7 +34,7 @@ def inspect(
     options.check_writable(html, sdfg)
     if after and not sdfg:
         raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
-    ranks, shapes = _devices.parse(devices, architecture), options.shapes_of(shape)
+    ranks, shapes = parse_devices(devices, architecture), options.shapes_of(shape)
     with reporting(None) as report:
         found, graph = inspecting.inspect(
             model,

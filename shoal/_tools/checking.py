@@ -12,13 +12,14 @@ from dace.transformation.pass_pipeline import Pass as DacePass
 
 import shoal
 import transforms
-from libnodes import Operator, files
+from libnodes import Operator
+from libnodes.build import files
 from libnodes.errors import InputError, MachineError
-from sdfg_frontend import excerpts
-from shoal import _devices, _files
-from shoal._arrays import as_array, on_host
-from shoal._progress import Report
-from shoal._tools import references, tolerance
+from sdfg_frontend.reading import excerpts
+from shoal._compiler.progress import Report
+from shoal._runtime import devices
+from shoal._runtime.arrays import as_array, on_host
+from shoal._tools import outputs, references, tolerance
 from transforms.base import Pass
 
 #: No build goes without these.
@@ -141,7 +142,7 @@ class Check:
         if reproducer is not None:
             with files.replacing(reproducer) as partial:
                 partial.write_bytes(part[0].SerializeToString())
-            _files.write_outputs(reproducer.with_suffix(".npz"), part[1])
+            outputs.write_outputs(reproducer.with_suffix(".npz"), part[1])
         self.report("Trying it without some passes")
         node = f"{nodes[last].name or nodes[last].output[0]} ({nodes[last].op_type})"
         return Verdict(verdict.comparisons, node, self._cause(part, values), str(reproducer) if reproducer else None)
@@ -172,7 +173,7 @@ class Check:
         count = bisect.bisect_left(range(len(names)), True, key=diverges)
         if count > 0:
             return f"the pass {names[count - 1]}"
-        first, *others = _devices.parse(self.options.get("devices"))
+        first, *others = devices.parse_devices(self.options.get("devices"))
         if others and not diverges(0, devices=str(first), parallel="auto"):
             return "the passes Shard and LowerMultidevice"
         return "no optional pass: the node's lowering, its generated code, or the reference"

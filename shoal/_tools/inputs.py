@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from libnodes import dtypes, sizes
 from libnodes.errors import InputError, MachineError
-from sdfg_frontend import data_sets
+from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.model import Port
-from shoal._devices import Device
+from sdfg_frontend.reading import data_sets
+from shoal._runtime.devices import Device
 
 
 def split(source: str) -> tuple[str, Path]:

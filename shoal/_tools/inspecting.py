@@ -13,15 +13,16 @@ from dace.sdfg import nodes
 from dace.sdfg.utils import get_last_view_node
 from dace.transformation import pass_pipeline
 
-from libnodes import Operator, dtypes
+from libnodes import Operator
+from libnodes.build.settings import dace_settings
 from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
-from libnodes.settings import dace_settings
-from libnodes.space import RESULT
+from libnodes.formulas import dtypes
+from libnodes.formulas.space import RESULT
 from sdfg_frontend.model import Port, Signature
-from shoal._compile import builder_for
-from shoal._devices import Device
-from shoal._progress import Report
+from shoal._compiler.api import builder_for
+from shoal._compiler.progress import Report
+from shoal._runtime.devices import Device
 from transforms.base import Pass
 from transforms.graph import in_dependency_order
 from transforms.sharding import Plan

@@ -15,17 +15,18 @@ from dace.transformation.pass_pipeline import Pass
 
 import shoal
 import transforms
-from libnodes import Operator, dtypes, sizes
+from libnodes import Operator
 from libnodes.collectives import RANKS
-from libnodes.space import RESULT
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT
 from sdfg_frontend import sample
-from shoal import _shapes
-from shoal._build import variables_set
-from shoal._devices import Device
+from shoal._compiler.codegen import variables_set
+from shoal._runtime import shapes
+from shoal._runtime.devices import Device
 from shoal._tools import inputs, latency
 from shoal._tools.subjects import OnnxSubject
-from transforms.mark_steps import MARK, MarkSteps
 from transforms.multidevice.schedule import RANK
+from transforms.placement.mark_steps import MARK, MarkSteps
 from transforms.sharding.network import count_flops
 
 
@@ -62,7 +63,7 @@ def profile(subject: OnnxSubject, calls: int, recipe: Path | None) -> tuple[Prof
             given = subject.inputs_for(program)
             for _ in range(1 + calls):
                 program.run(given)
-            symbols = _shapes.solve(program._latest().signature, {name: a.shape for name, a in given.items()})[0]
+            symbols = shapes.solve(program._latest().signature, {name: a.shape for name, a in given.items()})[0]
             steps = _steps(program.sdfg, symbols | {RANK.name: 0, RANKS.name: len(subject.ranks)})
         runs = _runs(Path(folder))
 

@@ -16,14 +16,16 @@ import numpy as np
 from dace.sdfg import nodes
 
 import shoal
-from libnodes import Operator, cache, dtypes, sizes
+from libnodes import Operator
+from libnodes.build import cache
 from libnodes.errors import InputError
-from sdfg_frontend import loading
-from shoal import _devices
-from shoal._arrays import on_host
-from shoal._recipe import OPTIONAL_PASSES, Recipe
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.reading import loading
+from shoal._compiler.recipe import OPTIONAL_PASSES, Recipe
+from shoal._runtime.arrays import on_host
+from shoal._runtime.devices import parse_devices
 from shoal._tools import inputs
-from transforms.choices import named_maps
+from transforms.placement.choices import named_maps
 
 #: A change in words, and what it makes of a recipe.
 Change = tuple[str, Callable[[Recipe], Recipe]]
@@ -59,7 +61,7 @@ def _setting(field: str, key: str, value: Any) -> Callable[[Recipe], Recipe]:
 class OnnxSubject:
     def __init__(self, path: Path, devices: str | None, sources: Sequence[str], seed: int, **options: Any) -> None:
         """``options`` are the ``parallel``, ``precision`` and ``shapes`` of ``shoal.compile``."""
-        self.path, self.ranks, self._options = path, _devices.parse(devices), options
+        self.path, self.ranks, self._options = path, parse_devices(devices), options
         self.precision, self.shapes = options["precision"], options["shapes"]
         self._sources, self._seed = sources, seed
         self._inputs: dict[str, Any] | None = None
@@ -120,7 +122,7 @@ class SdfgSubject:
     def __init__(
         self, path: Path, devices: str | None, symbols: Sequence[str], sources: Sequence[str], seed: int
     ) -> None:
-        self.path, self.ranks = path, _devices.parse(devices)
+        self.path, self.ranks = path, parse_devices(devices)
         try:
             self.sdfg = dace.SDFG.from_file(str(path))
         except Exception as error:  # DaCe reports a malformed file with many kinds of exception

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from libnodes import dtypes
+from libnodes.formulas import dtypes
 
 _BY_TYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _BY_PRECISION = {None: 0.0, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from libnodes.errors import Error, InputError
-from shoal import _identity
-from shoal._progress import Report
-from shoal._recipe import Recipe
+from shoal._compiler import identity
+from shoal._compiler.progress import Report
+from shoal._compiler.recipe import Recipe
 from shoal._tools import latency, tolerance
 from shoal._tools.subjects import Built, Subject
 
@@ -65,7 +65,7 @@ def tune(subject: Subject, path: Path, budget: float, report: Report) -> Outcome
 
 
 def _judge(built: Built, best: Built, expected: Mapping[str, np.ndarray], precision: str | None) -> dict[str, Any]:
-    if _identity.graph(built.sdfg) == _identity.graph(best.sdfg):
+    if identity.graph(built.sdfg) == identity.graph(best.sdfg):
         return {"outcome": "changes nothing"}
     for name, found in built.results().items():
         if tolerance.error(found, expected[name]) > tolerance.default(found.dtype.name, precision):

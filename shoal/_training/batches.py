@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from libnodes import sizes
 from libnodes.errors import InputError
+from libnodes.formulas import sizes
 from sdfg_frontend.model import Port
-from shoal import _shapes
-from shoal._arrays import as_array, on_host
-from shoal._ranks.call import Layout, assign
-from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot
+from shoal._runtime import shapes
+from shoal._runtime.arrays import as_array, on_host
+from shoal._runtime.ranks.call import Layout, assign
+from shoal._runtime.ranks.replicas import LocalReplicas, OwnReplica, Slot
 from shoal._training.step import Step
-from transforms.plan_memory import aligned
+from transforms.placement.plan_memory import aligned
 from transforms.training.split_batch import FIRST, TOTAL
 from transforms.training.update import REPORT
 
@@ -46,10 +46,10 @@ class Batches:
                 else "The loss is an output of the model, which takes no labels. Put them among its inputs."
             )
         arrays = {port: as_array(name, inputs[name], port.dtype) for name, port in ports.items()}
-        symbols, _ = _shapes.solve(self._step.signature, {name: arrays[port].shape for name, port in ports.items()})
+        symbols, _ = shapes.solve(self._step.signature, {name: arrays[port].shape for name, port in ports.items()})
         if wanted is not None:
             array = arrays[wanted] = as_array("labels", labels, wanted.dtype)
-            if array.shape != (shape := _shapes.shape_of(wanted, symbols)):
+            if array.shape != (shape := shapes.shape_of(wanted, symbols)):
                 raise InputError(
                     f"For these inputs the labels must have the shape {list(shape)}, but have {list(array.shape)}. "
                     "Cross entropy takes one class number for each row of logits, and mse an array like the output."

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from libnodes.build.files import replacing
 from libnodes.errors import InputError
-from libnodes.files import replacing
-from shoal._saved import DAMAGE
+from shoal._compiler.saved import DAMAGE
 from shoal._training.optimizers import checked
 from shoal._training.state import Contents
 

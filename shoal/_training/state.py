@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from libnodes import dtypes
-from shoal._arrays import on_host
-from shoal._ranks.call import Layout, assign
-from shoal._ranks.replicas import LocalReplicas, OwnReplica, Slot
+from libnodes.formulas import dtypes
+from shoal._runtime.arrays import on_host
+from shoal._runtime.ranks.call import Layout, assign
+from shoal._runtime.ranks.replicas import LocalReplicas, OwnReplica, Slot
 from shoal._training.step import Step
-from transforms.plan_memory import aligned
+from transforms.placement.plan_memory import aligned
 from transforms.training.update import WEIGHTS
 
 #: For each vector, its parts by the name of their initializer.

@@ -10,19 +10,22 @@ from typing import Any
 import dace
 
 import transforms
-from libnodes import attention_gradient, cache, dtypes, expression, sizes, toolchain
+from libnodes import expression
+from libnodes.build import cache, toolchain
+from libnodes.build.settings import dace_settings
 from libnodes.errors import InputError, NodeRefusedError
+from libnodes.formulas import dtypes, sizes
+from libnodes.nodes import attention_gradient
 from libnodes.operator import set_constant
-from libnodes.settings import dace_settings
-from sdfg_frontend import registry
-from sdfg_frontend.losses import Loss, import_loss
+from sdfg_frontend.importing import registry
 from sdfg_frontend.model import Port, Signature
-from sdfg_frontend.trainable import Trainable
-from shoal import _identity, _spread_builder
-from shoal._devices import Device
-from shoal._pipeline import apply_passes, placing_passes
-from shoal._progress import Report
-from shoal._ranks.job import Job, build_job
+from sdfg_frontend.training.losses import Loss, import_loss
+from sdfg_frontend.training.trainable import Trainable
+from shoal._compiler import identity, spread_builder
+from shoal._compiler.pipeline import apply_passes, placing_passes
+from shoal._compiler.progress import Report
+from shoal._runtime.devices import Device
+from shoal._runtime.ranks.job import Job, build_job
 from shoal._training.optimizers import SGD, Adam
 from transforms.multidevice.lowering import Lowered
 from transforms.multidevice.schedule import RANK
@@ -53,7 +56,7 @@ class Step:
 
     @classmethod
     def read(cls, folder: Path) -> "Step":
-        ranks, own = (json.loads((folder / name).read_text()) for name in (_spread_builder.MANIFEST, _MANIFEST))
+        ranks, own = (json.loads((folder / name).read_text()) for name in (spread_builder.MANIFEST, _MANIFEST))
         own["labels"] = own["labels"] and Port.from_json(own["labels"])
         return cls(folder, Job.from_json(ranks["job"], folder), Signature.from_json(ranks["signature"]), **own)
 
@@ -69,8 +72,8 @@ class StepBuilder:
 
     def build(self, digest: str, report: Report) -> Step:
         """``digest`` stands for the model. The optimizer's numbers are arguments, so they are no part of the key."""
-        source, expansions = self.source, _identity.expansions()
-        machine = [_spread_builder.identity_of(device, self.devices) for device in self.devices]
+        source, expansions = self.source, identity.expansions()
+        machine = [spread_builder.identity_of(device, self.devices) for device in self.devices]
         parts = [digest, source.weights, source.statistics, self.loss, self.precision, self.shapes, machine, expansions]
         parts += [type(self.optimizer).__name__, self.optimizer._moments]
         if expansions is None or registry.outside_lowerings():  # the user's own code may have changed
@@ -81,7 +84,7 @@ class StepBuilder:
 
         def fill(folder: Path) -> None:
             model, job, own = prepare()
-            _spread_builder.store(folder, model, job, None)
+            spread_builder.store(folder, model, job, None)
             (folder / _MANIFEST).write_text(json.dumps(own))
 
         return Step.read(cache.entry("models", f"step-{key}", fill))

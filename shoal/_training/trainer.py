@@ -11,15 +11,15 @@ from typing import Any, Self
 import dace
 import numpy as np
 
+from libnodes.build.files import replacing
 from libnodes.errors import Error, InputError
-from libnodes.files import replacing
-from sdfg_frontend import loading
-from sdfg_frontend.trainable import Trainable
-from shoal import _devices
-from shoal._fork import CallLock
-from shoal._progress import reporting
-from shoal._ranks.replicas import replicate
-from shoal._spread_builder import GRAPH
+from sdfg_frontend.reading import loading
+from sdfg_frontend.training.trainable import Trainable
+from shoal._compiler.progress import reporting
+from shoal._compiler.spread_builder import GRAPH
+from shoal._runtime.devices import Device, parse_devices
+from shoal._runtime.fork import CallLock
+from shoal._runtime.ranks.replicas import replicate
 from shoal._training.batches import Batches
 from shoal._training.checkpoint import Checkpoint
 from shoal._training.optimizers import SGD, Adam, checked
@@ -63,7 +63,7 @@ class Trainer:
         progress: bool | None = None,
     ) -> None:
         self._optimizer = optimizer = Adam() if optimizer is None else optimizer
-        ranks = _devices.parse(devices)
+        ranks = parse_devices(devices)
         _check_arguments(model, optimizer, ranks, precision, shapes, seed)
         for name, value in (("clip_norm", clip_norm), ("timeout", timeout)):
             if value is not None and not checked(name, value):
@@ -219,7 +219,7 @@ class Trainer:
 
 
 def _check_arguments(
-    model: Any, optimizer: Any, ranks: Sequence[_devices.Device], precision: Any, shapes: Any, seed: Any
+    model: Any, optimizer: Any, ranks: Sequence[Device], precision: Any, shapes: Any, seed: Any
 ) -> None:
     if not loading.is_source(model):
         raise InputError(f"Cannot train a {type(model).__name__}. Give an ONNX model or its path.")

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 import shoal
-from sdfg_frontend import registry
+from sdfg_frontend.importing import registry
 from sdfg_frontend.sample import residual_network
 from tests.models import assert_close, onnx_runtime, parse, randoms
 

@@ -16,22 +16,25 @@ import onnx
 import pytest
 
 import shoal
-from libnodes import Compute, Gemm, cache, toolchain
+from libnodes import Compute, Gemm
+from libnodes.build import cache, toolchain
 from libnodes.collectives import RANKS
 from libnodes.expression import index
-from sdfg_frontend import import_onnx, lowering, registry
-from shoal import _compiled_model, backend
-from shoal._devices import Device
-from shoal._recipe import Recipe
-from shoal._saved import Saved
+from sdfg_frontend import import_onnx, lowering
+from sdfg_frontend.importing import registry
+from shoal import backend
+from shoal._compiler.recipe import Recipe
+from shoal._compiler.saved import Saved
+from shoal._runtime import compiled_model
+from shoal._runtime.devices import Device
 from shoal._tools import inputs as given_inputs
 from shoal._tools import tolerance, tuning
 from shoal._training.trainer import _check_arguments
-from tests import interface
 from tests.models import assert_close, parse, randoms
-from tests.shoal.test_program import MODEL, WEIGHTS, expected, inputs
-from tests.shoal.test_ranks import ROOT, mpiexec, talk
-from tests.training.networks import linear
+from tests.releases import interface
+from tests.shoal.runtime.test_program import MODEL, WEIGHTS, expected, inputs
+from tests.shoal.runtime.test_ranks import ROOT, mpiexec, talk
+from tests.shoal.training.networks import linear
 
 N = dace.symbol("N")
 
@@ -297,7 +300,7 @@ def test_a_program_keeps_its_last_eight_builds(monkeypatch):
         monkeypatch.setattr(
             program,
             "_build",
-            lambda values, _: loaded.append(int(values["n_n"])) or _compiled_model.CompiledModel(folder, Device()),
+            lambda values, _: loaded.append(int(values["n_n"])) or compiled_model.CompiledModel(folder, Device()),
         )
         for n in [*range(1, 9), 1, 9, 1, 3, 2]:
             program.run({"x": np.zeros((n, 1), np.float32)})

@@ -20,7 +20,7 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal._ranks import environment
+from shoal._runtime.ranks import environment
 
 #: The verdict on a case that was refused as the manual says. It tests nothing, so it is not counted.
 REFUSED = "refused"

@@ -6,7 +6,8 @@ import re
 
 import shoal
 import transforms
-from libnodes import Operator, sizes
+from libnodes import Operator
+from libnodes.formulas import sizes
 from sdfg_frontend import import_onnx
 from transforms import GPUMultiTransformMap
 from transforms.base import Pass

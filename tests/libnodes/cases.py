@@ -11,7 +11,7 @@ from onnx import helper
 
 import shoal
 import transforms
-from libnodes.staged import Staged
+from libnodes.nodes.staged import Staged
 from tests.libnodes.references import ACTIVATIONS
 from tests.models import assert_close
 

@@ -7,7 +7,7 @@ import pytest
 
 import shoal
 from tests.models import assert_close
-from tests.spread import allreduces, flops_by_rank, weight_bytes_by_rank
+from tests.sharded import allreduces, flops_by_rank, weight_bytes_by_rank
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 BERT, GPT, RESNET = "google-bert/bert-base-uncased", "distilbert/distilgpt2", "microsoft/resnet-50"

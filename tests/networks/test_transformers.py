@@ -7,9 +7,9 @@ import pytest
 
 import shoal
 from libnodes import Attention, LayerNorm
-from libnodes.contraction import Contraction
+from libnodes.nodes.contraction import Contraction
 from sdfg_frontend import import_onnx
-from shoal._pipeline import default_passes
+from shoal._compiler.pipeline import default_passes
 from tests.models import assert_close, onnx_runtime, randoms
 from transforms import ExpandStages
 

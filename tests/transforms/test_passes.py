@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 import shoal
 import transforms
-from libnodes import Compute, Conv, Gemm, Operator, sizes
+from libnodes import Compute, Conv, Gemm, Operator
+from libnodes.formulas import sizes
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
-from shoal._pipeline import default_passes
+from shoal._compiler.pipeline import default_passes
 from tests.models import assert_close, onnx_runtime, parse, randoms
-from transforms.plan_memory import ALIGNMENT, live_ranges, place
+from transforms.placement.plan_memory import ALIGNMENT, live_ranges, place
 
 
 def transformed(source, on_gpu=False, precision=None):

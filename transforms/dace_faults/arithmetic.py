@@ -9,7 +9,8 @@ from dace import symbolic
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
-from libnodes import environments, sizes
+from libnodes import environments
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements
 from transforms.dace_faults.operators import spelled_out
 

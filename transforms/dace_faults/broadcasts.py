@@ -12,7 +12,7 @@ import dace
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements
 from transforms.dace_faults.source import Source
 from transforms.dace_faults.unit_slices import Placing

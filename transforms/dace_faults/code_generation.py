@@ -23,8 +23,8 @@ from dace.codegen import codegen, common
 from dace.codegen.codeobject import CodeObject
 from dace.codegen.targets.framecode import DaCeCodeGenerator
 
-from libnodes import sizes
-from libnodes.support_library import SOURCES
+from libnodes.build.support_library import SOURCES
+from libnodes.formulas import sizes
 from transforms.dace_faults import cuda_code, typed_numbers
 
 _LOCK = threading.RLock()
@@ -80,12 +80,12 @@ def _replaced_parts() -> Iterator[None]:
 
 
 def generate_code(sdfg: dace.SDFG) -> list[CodeObject]:
-    """DaCe's files for ``sdfg``, in which each size has the value that :func:`libnodes.sizes.evaluate` gives."""
+    """DaCe's files for ``sdfg``, in which each size has the value that :func:`sizes.evaluate` gives."""
     cuda_code.shorten_view_edges(sdfg)
     with _replaced_parts():
         objects: list[CodeObject] = codegen.generate_code(sdfg)
     for code in (code for code in objects if code.linkable):
         assert _DACE_HEADER in code.code
-        code.code = code.code.replace(_DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "shoal" / "sizes.h"}"', 1)
+        code.code = code.code.replace(_DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "include" / "sizes.h"}"', 1)
     cuda_code.edit(objects)
     return objects

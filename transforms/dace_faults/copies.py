@@ -12,9 +12,9 @@ import dace
 from dace import Memlet, data, subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults import empty_slices, overlaps, views
 from transforms.dace_faults.source import Source, is_new_axis
 from transforms.dace_faults.unit_slices import Placing

@@ -9,8 +9,8 @@ from dace import subsets
 from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
 
-from libnodes import dtypes
-from libnodes.support_library import SOURCES
+from libnodes.build.support_library import SOURCES
+from libnodes.formulas import dtypes
 
 #: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
@@ -48,7 +48,7 @@ def _with_own_headers(cuda: str) -> str:
 
     Otherwise it adds the atomics that those lack.
     """
-    own = SOURCES / "shoal"
+    own = SOURCES / "include"
     others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
     included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
     if others or included != {"cuda_runtime.h", "dace/dace.h"}:

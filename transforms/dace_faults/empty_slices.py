@@ -6,8 +6,8 @@ import dace
 import sympy
 from dace import data
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 
 
 @functools.lru_cache(1 << 10)

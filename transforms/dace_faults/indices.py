@@ -7,7 +7,7 @@ import sympy
 from dace import symbolic
 from dace.properties import CodeBlock
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements
 from transforms.dace_faults.source import items_of
 

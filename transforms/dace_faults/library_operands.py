@@ -18,7 +18,7 @@ from dace.libraries.standard.nodes.cshift import CShift
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
-from libnodes import dtypes
+from libnodes.formulas import dtypes
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.temporaries import is_number
 from transforms.multidevice.conflicts import cast

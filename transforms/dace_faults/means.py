@@ -8,7 +8,7 @@ import sympy
 from dace import symbolic
 from dace.properties import CodeBlock
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.empty_slices import may_be_negative
 from transforms.dace_faults.reductions import reductions_of

@@ -11,7 +11,7 @@ import dace
 from dace.sdfg import nodes
 from dace.sdfg.replace import replace_datadesc_names
 
-from libnodes import cache, toolchain
+from libnodes.build import cache, toolchain
 from libnodes.collectives import RANKS
 from transforms.multidevice.accesses import assigned_symbols
 

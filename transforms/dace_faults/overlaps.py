@@ -7,8 +7,8 @@ import dace
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults import statements, views
 from transforms.multidevice import intervals
 

@@ -11,7 +11,7 @@ from dace import Memlet
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements
 
 _INDEX = re.compile(r"\.idx\b")

@@ -23,9 +23,9 @@ from dace.sdfg.state import (
     ReturnBlock,
 )
 
-from libnodes import sizes
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults import statements
 from transforms.multidevice.accesses import Span, assigned_symbols, loop_span
 from transforms.multidevice.schedule import is_multidevice

@@ -4,8 +4,8 @@ import dace
 import sympy
 from dace import subsets, symbolic
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults import statements
 from transforms.multidevice.schedule import enclosing_scopes
 

@@ -14,7 +14,7 @@ import dace
 from dace import Memlet, data, subsets
 from dace.sdfg import dealias, nodes
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.source import Source, place_of
 

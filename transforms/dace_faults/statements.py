@@ -7,8 +7,8 @@ from typing import Any
 import dace
 from dace.sdfg import nodes, propagation
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.multidevice.schedule import is_multidevice
 
 

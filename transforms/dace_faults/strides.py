@@ -12,9 +12,9 @@ import sympy
 from dace import subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.source import Function, Source, is_constant, items_of
 from transforms.multidevice import intervals

@@ -17,7 +17,7 @@ from dace.libraries.standard.nodes import MergeLibraryNode
 from dace.libraries.standard.nodes.cshift import CShift
 from dace.sdfg import nodes
 
-from libnodes import dtypes
+from libnodes.formulas import dtypes
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.operators import is_boolean
 from transforms.dace_faults.source import Source

@@ -14,7 +14,7 @@ import dace
 import numpy as np
 from dace import data
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.dace_faults.source import Function, Source, is_constant, is_new_axis, items_of
 
 #: An axis of length 1 that NumPy has and DaCe has not.

@@ -8,8 +8,8 @@ from dace import data, subsets
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 
 #: An array, by its SDFG and its name there.
 Array = tuple[dace.SDFG, str]

@@ -15,11 +15,11 @@ from dace.sdfg import utils as sdfg_utils
 from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 from dace.transformation.passes.analysis import loop_analysis
 
-from libnodes import sizes
 from libnodes.collectives.node import Communication
 from libnodes.collectives.synchronize import PEER
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from libnodes.operator import Operator
-from libnodes.sizes import Size
 from transforms.multidevice import intervals
 from transforms.multidevice.intervals import Interval, unify
 from transforms.multidevice.schedule import is_multidevice

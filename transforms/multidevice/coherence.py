@@ -14,9 +14,9 @@ from dace import Memlet, data
 from dace.libraries.standard import Reduce
 from dace.sdfg.state import ReturnBlock
 
-from libnodes import sizes
 from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
+from libnodes.formulas import sizes
 from transforms.multidevice import intervals, steps
 from transforms.multidevice.accesses import Access, assigned_symbols, read_by_control_flow
 from transforms.multidevice.schedule import RANK, map_of

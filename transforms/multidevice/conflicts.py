@@ -12,7 +12,7 @@ import numpy as np
 import sympy
 from dace.frontend.operations import detect_reduction_type
 
-from libnodes import dtypes
+from libnodes.formulas import dtypes
 
 #: Marks an element of a partial result that nothing was written to, for resolutions with no known identity. Partial
 #: results are kept in 64 bits, so narrower values cannot be mistaken for it.

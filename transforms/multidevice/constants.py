@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import dace
 
-from libnodes import sizes
 from libnodes.collectives import RANKS
 from libnodes.collectives.synchronize import PEER
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
 from libnodes.operator import is_constant
-from libnodes.sizes import Shape, Size
 from transforms.multidevice.accesses import Access
 from transforms.multidevice.coherence import Accesses
 from transforms.multidevice.schedule import RANK

@@ -10,10 +10,11 @@ from dace.sdfg.replace import replace_properties_dict
 from dace.sdfg.state import ConditionalBlock, ControlFlowRegion, LoopRegion
 from dace.symbolic import symstr
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.collectives import RANKS
 from libnodes.expression import Expr
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.multidevice.accesses import runs_on
 from transforms.multidevice.schedule import RANK
 

@@ -6,7 +6,7 @@ from dace.sdfg import infer_types, nodes
 from dace.transformation import helpers
 from dace.transformation.interstate import GPUTransformSDFG
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 from transforms.multidevice.schedule import MULTIDEVICE, enclosing_scopes, is_multidevice, mark, multidevice_maps
 from transforms.multidevice.validation import accesses_of, are_apart
 

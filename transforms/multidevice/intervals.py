@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import sympy
 from dace import symbolic
 
-from libnodes import sizes
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 
 #: The first and the last index.
 Interval = tuple[Size, Size]

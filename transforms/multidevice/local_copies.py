@@ -13,8 +13,8 @@ import sympy
 from dace import Memlet, data, subsets, symbolic
 from dace.sdfg import nodes
 
-from libnodes import sizes
-from libnodes.sizes import Shape, Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
 from transforms.multidevice.intervals import Interval, unify
 from transforms.multidevice.schedule import is_multidevice, mark
 from transforms.multidevice.windows import Window, redirect

@@ -7,12 +7,12 @@ from typing import Any
 import dace
 from dace import data, properties
 
-from libnodes import sizes
 from libnodes.collectives import RANKS, Collective, Send, postponed
 from libnodes.collectives.messages import Message
 from libnodes.errors import InputError
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from libnodes.operator import is_constant
-from libnodes.sizes import Size
 from transforms.base import Pass
 from transforms.multidevice import dissolve, local_copies, partials, steps
 from transforms.multidevice.accesses import Footprints, assigned_symbols, read_by_control_flow

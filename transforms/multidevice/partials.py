@@ -11,11 +11,11 @@ from dace import Memlet, data, subsets
 from dace.sdfg import nodes
 from dace.sdfg.state import LoopRegion
 
-from libnodes import sizes
 from libnodes.collectives import RANKS, Collective
 from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.dace_faults.empty_slices import may_be_negative
 from transforms.multidevice import conflicts, steps
 from transforms.multidevice.accesses import Footprints, branch

@@ -6,7 +6,7 @@ import dace
 from dace import dtypes
 from dace.sdfg import nodes
 
-from libnodes import sizes
+from libnodes.formulas import sizes
 
 if not hasattr(dace.ScheduleType, "GPU_Multidevice"):
     dace.ScheduleType.register("GPU_Multidevice")

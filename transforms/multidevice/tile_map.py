@@ -5,10 +5,10 @@ from dace import subsets
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
-from libnodes import sizes
 from libnodes.collectives.node import Communication
 from libnodes.collectives.synchronize import PEER
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.multidevice import intervals, local_copies
 from transforms.multidevice.accesses import Footprints, Span, leaves
 from transforms.multidevice.schedule import is_multidevice

@@ -6,12 +6,13 @@ import dace
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 
-from libnodes import dataflow, dtypes, expression, sizes
+from libnodes import dataflow, expression
 from libnodes.collectives.synchronize import PEER
-from libnodes.compute import Compute
 from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT, Axis, Operands, output_axes
+from libnodes.nodes.compute import Compute
 from libnodes.operator import Operator, is_constant
-from libnodes.space import RESULT, Axis, Operands, output_axes
 from transforms.multidevice import conflicts, local_copies, steps
 from transforms.multidevice.tiles import Tiling
 

@@ -8,9 +8,9 @@ import dace
 from dace import data, subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
 from libnodes.collectives import RANKS
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from transforms.multidevice import local_copies
 from transforms.multidevice.intervals import Interval
 from transforms.multidevice.schedule import MULTIDEVICE, mark

@@ -8,9 +8,9 @@ from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 from dace.transformation import transformation
 
-from libnodes import sizes
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError
+from libnodes.formulas import sizes
 from libnodes.operator import Operator
 from transforms.multidevice import tile_map, tile_operator
 from transforms.multidevice.schedule import enclosing_scopes

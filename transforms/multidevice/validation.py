@@ -7,11 +7,11 @@ from dace import data
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
-from libnodes import sizes
 from libnodes.collectives import Collective
 from libnodes.collectives.messages import Message
 from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
+from libnodes.formulas import sizes
 from transforms.multidevice import conflicts, intervals
 from transforms.multidevice.accesses import Access, Footprints
 from transforms.multidevice.schedule import enclosing_scopes, is_multidevice, multidevice_maps

@@ -10,8 +10,8 @@ import sympy
 from dace import data, subsets
 from dace.sdfg import nodes
 
-from libnodes import sizes
-from libnodes.sizes import Shape, Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
 from transforms.multidevice import intervals
 from transforms.multidevice.accesses import Access, branch, side_of
 from transforms.multidevice.intervals import Interval, unify

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import dace
 
 from libnodes.errors import InputError
-from libnodes.space import RESULT, Axis
+from libnodes.formulas.space import RESULT, Axis
 from transforms.sharding import strategies
 from transforms.sharding.network import Network, Step
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from libnodes import dtypes, expression, sizes
-from libnodes.space import RESULT
+from libnodes import expression
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT
 from transforms.sharding.hardware import Hardware, Link
 from transforms.sharding.network import Network, Step
 from transforms.sharding.plan import Load, Placement, Split

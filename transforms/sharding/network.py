@@ -10,11 +10,13 @@ from dace.sdfg import nodes
 from dace.sdfg.analysis.cfg import blockorder_topological_sort
 from dace.sdfg.state import LoopRegion
 
-from libnodes import Routine, cache, dtypes, expression, sizes
+from libnodes import Routine, expression
+from libnodes.build import cache
 from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, Axis, IterationSpace, Operand, is_axis
 from libnodes.operator import Operator, is_constant
-from libnodes.sizes import Size
-from libnodes.space import RESULT, Axis, IterationSpace, Operand, is_axis
 from transforms.graph import in_dependency_order
 from transforms.multidevice import tile_operator
 from transforms.multidevice.accesses import assigned_symbols

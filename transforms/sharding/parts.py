@@ -4,10 +4,10 @@ import copy
 import dataclasses
 from dataclasses import dataclass
 
-from libnodes import sizes
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT
 from libnodes.operator import Operator
-from libnodes.sizes import Size
-from libnodes.space import RESULT
 from transforms.multidevice.schedule import RANK
 from transforms.sharding.network import Network, Step, block_size
 from transforms.sharding.plan import Placement

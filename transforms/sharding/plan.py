@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from libnodes import files, sizes
+from libnodes.build import files
 from libnodes.errors import InputError
-from libnodes.sizes import Size
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 
 _FORMAT, _VERSION = "shoal-plan", 1
 _LONGEST_LIST = 8

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import dace
 
-from libnodes import sizes
 from libnodes.errors import InputError
+from libnodes.formulas import sizes
 from transforms.sharding import strategies
 from transforms.sharding.annotations import Annotations
 from transforms.sharding.cost import Estimate

@@ -11,11 +11,12 @@ from dace.sdfg import nodes
 from dace.sdfg.state import LoopRegion
 from dace.symbolic import symstr
 
-from libnodes import Compute, dtypes, sizes
+from libnodes import Compute
 from libnodes.collectives import Collective
 from libnodes.errors import InputError
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT
 from libnodes.operator import Operator
-from libnodes.space import RESULT
 from transforms.base import Pass, read_by_control_flow
 from transforms.multidevice import steps, tile_operator
 from transforms.multidevice.schedule import MULTIDEVICE, RANK, mark

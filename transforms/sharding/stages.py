@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from libnodes import sizes
-from libnodes.space import RESULT
+from libnodes.formulas import sizes
+from libnodes.formulas.space import RESULT
 from transforms.sharding import strategies
 from transforms.sharding.network import Network, Step
 from transforms.sharding.plan import Placement, Split

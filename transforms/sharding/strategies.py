@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from dace.sdfg import nodes
 
-from libnodes import sizes
-from libnodes.sizes import Size
-from libnodes.space import RESULT, Axis
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, Axis
 from transforms.sharding.network import Cut, Network, Step
 from transforms.sharding.plan import Split
 

@@ -11,13 +11,14 @@ import networkx as nx
 from dace.sdfg import nodes
 from dace.sdfg.state import ControlFlowBlock, ControlFlowRegion, LoopRegion
 
-from libnodes import Reshape, dtypes, expression, sizes
-from libnodes.backward import Backward
+from libnodes import Reshape, expression
 from libnodes.errors import NoGradientError
 from libnodes.expression import Expr, cast
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, Operand, axes_in, output_axes, places
+from libnodes.gradients.backward import Backward
 from libnodes.operator import Operator, extents_of
-from libnodes.sizes import Size
-from libnodes.space import RESULT, Operand, axes_in, output_axes, places
 from transforms.training.loops import Counting, loops_around, record
 from transforms.training.program import Appender, Part, blocks_of, operand, reads_of, remove_unused, result_of, steps_of
 

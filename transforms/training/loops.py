@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import dace
 from dace.sdfg.state import LoopRegion
 
-from libnodes import Compute, dataflow, expression, sizes
+from libnodes import Compute, dataflow, expression
 from libnodes.expression import Expr
-from libnodes.sizes import Size
-from libnodes.space import output_axes
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import output_axes
 from transforms.training.program import operand, restrict, steps_of
 
 

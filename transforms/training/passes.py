@@ -2,12 +2,13 @@
 
 from dace import properties
 
-from libnodes import Compute, dtypes, expression, sizes
-from libnodes.backward import is_extreme, outermost_reductions
+from libnodes import Compute, expression
+from libnodes.codegen.lanes import stride_along
 from libnodes.expression import Expr
-from libnodes.lanes import stride_along
-from libnodes.sizes import Size
-from libnodes.space import output_axes
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import output_axes
+from libnodes.gradients.backward import is_extreme, outermost_reductions
 from transforms.base import GraphPass
 from transforms.graph import Graph
 

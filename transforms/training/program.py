@@ -9,10 +9,11 @@ import networkx as nx
 from dace.sdfg import nodes
 from dace.sdfg.state import ConditionalBlock, ControlFlowBlock, ControlFlowRegion
 
-from libnodes import Compute, dataflow, dtypes, sizes
+from libnodes import Compute, dataflow
 from libnodes.expression import Expr
-from libnodes.sizes import Size
-from libnodes.space import Operand
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import Operand
 from transforms.base import read_by_control_flow
 from transforms.graph import in_dependency_order
 

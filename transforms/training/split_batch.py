@@ -12,13 +12,14 @@ from typing import Any
 import dace
 import sympy
 
-from libnodes import Compute, Operator, Reshape, Routine, dataflow, expression, sizes
-from libnodes.backward import outermost_reductions
+from libnodes import Compute, Operator, Reshape, Routine, dataflow, expression
 from libnodes.collectives import Collective
 from libnodes.errors import NodeRefusedError
 from libnodes.expression import Expr, index
-from libnodes.sizes import Shape, Size
-from libnodes.space import RESULT, output_axes, places
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import RESULT, output_axes, places
+from libnodes.gradients.backward import outermost_reductions
 from transforms.multidevice.schedule import RANK
 from transforms.training.program import operand, reads_of, result_of, steps_of
 

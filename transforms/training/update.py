@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import dace
 
-from libnodes import expression, sizes
+from libnodes import expression
 from libnodes.expression import Expr, call, cast, index, select
-from libnodes.space import output_axes, reduction_axes
+from libnodes.formulas import sizes
+from libnodes.formulas.space import output_axes, reduction_axes
 from transforms.training.program import Appender, blocks_of, operand
 
 WEIGHTS, GRADIENTS, SETTINGS, REPORT = "weights", "gradients", "settings", "report"

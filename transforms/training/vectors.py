@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import dace
 
-from libnodes import Compute, dataflow, dtypes, expression, sizes
+from libnodes import Compute, dataflow, expression
 from libnodes.collectives.sums import FinishSums, StartSum
-from libnodes.space import places
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import places
 from transforms.training.program import Appender, blocks_of, operand, restrict
 
 #: Vendors' kernels are at their fastest on arrays that start at a multiple of this many elements.

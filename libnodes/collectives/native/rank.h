@@ -9,7 +9,7 @@
 
 namespace shoal::ranks {
 
-// Shared with the launcher, which reads it as `Status` in shoal/_ranks/watch.py.
+// Shared with the launcher, which reads it as `Status` in shoal/_runtime/ranks/watch.py.
 struct Status {
   std::atomic<int64_t> entered, left, bytes_sent;
   char waiting_in[96];

@@ -9,7 +9,7 @@ import pytest
 from dace.codegen import codegen
 
 import shoal
-from libnodes.settings import dace_settings
+from libnodes.build.settings import dace_settings
 from transforms.dace_faults import code_generation
 from transforms.multidevice import inference
 

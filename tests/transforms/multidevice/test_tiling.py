@@ -7,8 +7,8 @@ from dace import ScheduleType, StorageType
 
 import libnodes
 import shoal
-from libnodes import sizes
 from libnodes.collectives import Collective
+from libnodes.formulas import sizes
 from transforms import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
 from transforms.multidevice.schedule import multidevice_maps
 

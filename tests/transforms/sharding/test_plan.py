@@ -5,10 +5,10 @@ import math
 import pytest
 
 import shoal
-from shoal._recipe import Recipe
+from shoal._compiler.recipe import Recipe
 from tests.models import assert_close, onnx_runtime
-from tests.shoal.test_saved import FIXTURES
-from tests.spread import allreduces, tokens, transformer
+from tests.sharded import allreduces, tokens, transformer
+from tests.shoal.compiler.test_saved import FIXTURES
 
 WIDE = transformer(layers=4, width=256)
 SMALL = dict.fromkeys(["ids", "mask"], (4, 8))

@@ -8,7 +8,7 @@ import shoal
 from sdfg_frontend.sample import residual_network
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.ranks import on
-from tests.spread import allreduces, flops_by_rank, named, tokens, transformer, weight_bytes_by_rank
+from tests.sharded import allreduces, flops_by_rank, named, tokens, transformer, weight_bytes_by_rank
 
 
 def check(program, model, batches):

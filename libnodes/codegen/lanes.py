@@ -1,0 +1,141 @@
+"""Writes a formula for a few neighbouring elements at once, its *lanes*."""
+
+import functools
+
+import sympy
+
+from libnodes import expression
+from libnodes.codegen.emit import Emitter, accumulator
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, Operands
+
+
+def digits(extents: dict[Size, Size], flat: str, steps: dict[Size, int]) -> list[str]:
+    """Defines each axis from the row-major position ``flat``."""
+    return [
+        f"const int64_t {axis} = {f'shoal::take({flat}, {sizes.to_cpp(n)})' if depth else flat} * {steps.get(axis, 1)};"
+        for depth, (axis, n) in reversed(list(enumerate(extents.items())))
+    ]
+
+
+def stride_along(load: Expr, axis: Size, operands: Operands) -> Size | None:
+    """How far ``load`` moves in memory with each step of ``axis``. None if that varies."""
+    total: Size = 0
+    for position, stride in zip(load.args, operands[load.value].strides, strict=True):
+        if str(axis) in expression.symbols(position):
+            named = sizes.substitute(position.value, {str(axis): axis}) if position.op == "index" else None
+            if named is None or not named.is_polynomial(axis):
+                return None
+            total += sympy.diff(named, axis) * stride
+    return None if any(name.startswith("_") for name in sizes.names(total)) else sizes.plain(total)
+
+
+class LaneEmitter(Emitter):
+    """An expression that depends on ``axis`` has a value for each lane. Lanes past the end repeat the last one.
+
+    On a GPU, ``team`` threads share each outermost reduction.
+    """
+
+    def __init__(self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: int = 1) -> None:
+        super().__init__(operands)
+        self._axis, self._lanes, self._team = axis, lanes, team
+        self._is_in_lane = self._is_shared = False
+        self._varies = functools.cache(lambda node: axis is not None and str(axis) in expression.symbols(node))
+        self._each = f"SHOAL_EACH_LANE({lanes})"
+        if axis is not None:
+            is_whole = sizes.is_static(extent) and extent % lanes == 0
+            valid = lanes if is_whole else f"shoal::op::min<int64_t>({lanes}, {sizes.to_cpp(extent)} - {axis})"
+            self.lines.append(f"const int _valid = {valid};")
+
+    def load_early(self, formula: Expr, loops: dict[Size, Size]) -> None:
+        """Reads what is in range whichever branch is taken, since a branch would read it lane by lane."""
+        for load in expression.loads(formula):
+            places = zip(load.args, self._operands[load.value].shape, strict=True)
+            if self._varies(load) and all(
+                i.op == "index" and ((i.value == 0 and n == 1) or (i.value in loops and sizes.same(loops[i.value], n)))
+                for i, n in places
+            ):
+                self.emit(load)
+
+    def store(self, target: Expr, formula: Expr) -> None:
+        ctype = dtypes.to_cpp(self._operands[RESULT].dtype)
+        value, first = f"shoal::op::cast<{ctype}>({self.emit(formula)})", self._first(target)
+        leader = f"if (_thread % {self._team} == 0) " * (self._team > 1)
+        if self._axis is None:
+            self.lines.append(f"{leader}{first} = {value};")
+        else:
+            self.lines += [
+                f"shoal::Lanes<{ctype}, {self._lanes}> _result;",
+                f"{self._each} _result[_lane] = {value};",
+                f"{leader}shoal::store_lanes(&{first}, _result, _valid);",
+            ]
+
+    def _first(self, load: Expr) -> str:
+        """The element that ``load`` names in the first lane."""
+        return self.element(load.value, [self._index(i) if i.op == "index" else self.emit(i) for i in load.args])
+
+    def _index(self, node: Expr) -> str:
+        """``node`` in the first lane."""
+        return super().emit(node)
+
+    def emit(self, node: Expr) -> str:
+        if not self._varies(node):
+            return super().emit(node)
+        if node.op == "index":
+            moved = sizes.to_cpp(sizes.substitute(node.value, {str(self._axis): sizes.symbol("_position")}))
+            return f"int64_t({moved.replace('_position', f'({self._axis} + shoal::op::min(_lane, _valid - 1))')})"
+        if self._is_in_lane or node in self._known:
+            return super().emit(node)
+        name, ctype = self.new_name(), dtypes.to_cpp(node.dtype)
+        if node.op == "load" and stride_along(node, self._axis, self._operands) == 1:
+            first = self._first(node)
+            self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>(&{first}, _valid);")
+        elif node.op == "reduce" and str(self._axis) not in sizes.names(*node.value[2]):
+            self._loops(node, name)
+        elif node.op == "select" and not self._varies(node.args[0]):
+            self.lines += [f"{ctype} {name}[{self._lanes}];", f"if ({self.emit(node.args[0])}) {{"]
+            for branch, end in zip(node.args[1:], ("} else {", "}"), strict=True):
+                self._in_block(branch, f"{self._each} {name}[_lane] = {{}};")
+                self.lines.append(end)
+        else:
+            for arg in node.args[:1] if node.op in ("select", "check") else () if node.op == "reduce" else node.args:
+                self.emit(arg)
+            self.lines += [f"{ctype} {name}[{self._lanes}];", f"{self._each} {{"]
+            self._is_in_lane = True
+            self._in_block(node, name + "[_lane] = {};")
+            self._is_in_lane = False
+            self.lines.append("}")
+        self._known[node] = f"{name}[_lane]"
+        return self._known[node]
+
+    def _loops(self, node: Expr, name: str) -> None:
+        op, axes, extents = node.value
+        has_lanes, shares = self._varies(node) and not self._is_in_lane, self._team > 1 and not self._is_shared
+        wide, ctype = dtypes.to_cpp(accumulator(node)), dtypes.to_cpp(node.dtype)
+        each, size, lane = (self._each, f"[{self._lanes}]", "[_lane]") if has_lanes else ("", "", "")
+        total, identity = f"{name}_total{lane}", self.emit(expression.identity(op, accumulator(node)))
+        self.lines += [f"{wide} {name}_total{size};", f"{each} {total} = {identity};"]
+        if shares:
+            loads = expression.loads(node)
+            order = sorted(
+                zip(map(sizes.symbol, axes), extents, strict=True),
+                key=lambda pair: any(stride_along(load, pair[0], self._operands) == 1 for load in loads),
+            )
+            step, length = f"{name}_step", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
+            self.lines += [
+                f"for (int64_t {step} = _thread % {self._team}; {step} < {length}; {step} += {self._team}) {{",
+                f"uint64_t {name}_rest = {step};",
+                *digits(dict(order), f"{name}_rest", {}),
+            ]
+        else:
+            self.lines += self.loop_heads(node)
+        was_shared, self._is_shared = self._is_shared, True
+        self._in_block(node.args[0], f"{each} {total} = shoal::op::{op}<{wide}>({total}, {{}});")
+        self._is_shared = was_shared
+        self.lines += ["}"] * (1 if shares else len(axes))
+        if shares:
+            fold = f"[]({wide} a, {wide} b) {{ return shoal::op::{op}(a, b); }}"
+            self.lines.append(f"{each} {total} = shoal::fold_team<{self._team}>({total}, {fold});")
+        self.lines += [f"{ctype} {name}{size};", f"{each} {name}{lane} = {total};"]

@@ -1,0 +1,206 @@
+"""The ``pure`` expansion: any operator as one map around one tasklet, on the CPU or a GPU.
+
+The map is built in place, not in a nested SDFG, because inlining those takes quadratic time.
+"""
+
+import copy
+import itertools
+from typing import Any
+
+import dace.library
+from dace import Memlet, subsets
+from dace.sdfg import nodes
+from dace.sdfg.scope import is_devicelevel_gpu
+
+from libnodes import expression
+from libnodes.codegen import threads
+from libnodes.codegen.bounds import last_index
+from libnodes.codegen.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter, Pinned
+from libnodes.codegen.lanes import LaneEmitter, stride_along
+from libnodes.environments import Primitives
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import RESULT, IterationSpace, Operand, Operands, output_axes
+from libnodes.operator import Expansion, Operator
+
+#: Below this many points, starting OpenMP threads costs more than it saves.
+_SMALLEST_PARALLEL_SPACE = 1 << 14
+_CPU_LANES = 16
+
+
+def pure_expansion(name: str) -> type[Expansion]:
+    """A ``pure`` expansion for one node class, since DaCe ties each expansion class to a single one."""
+    return dace.library.expansion(type(name, (_Pure,), {"environments": [Primitives]}))
+
+
+class _Pure(Expansion):
+    def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *args: Any, **kwargs: Any) -> None:
+        node = self.matched(state)
+        operands = node.operands(state)
+        shape = operands[RESULT].shape
+        axes = output_axes(len(shape))
+        # Loops follow the result's layout, so that the innermost one writes neighbouring elements.
+        loops = {axes[dim]: shape[dim] for dim in sizes.memory_order(operands[RESULT].strides) if shape[dim] != 1}
+        fixed = {str(axis): 0 for axis in axes if axis not in loops}
+        formula = expression.rewrite(node.define(operands), fixed)
+        at = [axis if axis in loops else 0 for axis in axes]
+
+        if node.on_gpu(state) and not is_devicelevel_gpu(sdfg, state, node):
+            pinned: Pinned = {}
+            kernel = threads.kernel(formula, at, loops, operands, node.block_size)
+            maps, code = _gpu_maps(node.label, kernel), kernel.code
+        elif not node.on_gpu(state) and _reduces_columns(formula, at, loops, operands):
+            pinned = {}
+            maps, code = _by_columns(node, formula, at, loops, operands)
+        else:
+            pinned = _pinned(formula, at, operands, loops)
+            maps, code = [_cpu_map(node, loops, formula, shape)], _body(formula, at, operands, pinned)
+        _replace(state, node, maps, "\n".join(code), pinned, formula)
+
+
+def _reduces_columns(formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands) -> bool:
+    """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
+    parts = list(expression.walk(formula))
+    if not loops or any(part.op in ("select", "check") for part in parts):  # see SHOAL_CONDITIONAL_LOAD
+        return False
+    *_, (axis, extent) = loops.items()
+    reduced = (load for part in parts if part.op == "reduce" for load in expression.loads(part))
+    return (
+        {stride_along(load, axis, operands) for load in reduced} - {0} == {1}
+        and stride_along(operands[RESULT][tuple(at)], axis, operands) == 1
+        and sizes.guess(extent, _CPU_LANES) >= _CPU_LANES
+    )
+
+
+def _by_columns(
+    node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands
+) -> tuple[list[nodes.Map], list[str]]:
+    """The map and the code that take the innermost loop in blocks of lanes."""
+    *outer, (axis, extent) = loops.items()
+    emitter = LaneEmitter(operands, axis, extent, _CPU_LANES)
+    emitter.store(operands[RESULT][tuple(at)], formula)
+    blocks = dict(outer) | {"_block": sizes.ceil_div(extent, _CPU_LANES)}
+    whole = _cpu_map(node, blocks, formula, operands[RESULT].shape)
+    whole.collapse = len(blocks)
+    return [whole], [f"const int64_t {axis} = int64_t(_block) * {_CPU_LANES};", *emitter.lines]
+
+
+def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> Pinned:
+    indices = {**IterationSpace.of(formula, operands[RESULT].shape).indices, RESULT: tuple(at)}
+    return {
+        connector: {
+            dim: position
+            for dim, (position, extent) in enumerate(zip(indices.get(connector, ()), operand.shape, strict=False))
+            if (position == 0 and extent == 1) or (position in loops and sizes.same(loops[position], extent))
+        }
+        for connector, operand in operands.items()
+        if _fits_32_bits(operand)
+    }
+
+
+def _fits_32_bits(operand: Operand) -> bool:
+    """DaCe counts through known extents in 32 bits, and so computes that part of a memlet's offset in them."""
+    pairs = zip(operand.shape, operand.strides, strict=True)
+    return sum(abs(extent * stride) for extent, stride in pairs if sizes.is_static(extent, stride)) < 2**31
+
+
+def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> list[str]:
+    emitter = Emitter(operands, pinned)
+    value = emitter.emit(formula)
+    target = emitter.element(RESULT, list(map(sizes.to_cpp, at)))
+    return [*emitter.lines, f"{target} = shoal::op::cast<{dtypes.to_cpp(operands[RESULT].dtype)}>({value});"]
+
+
+def _new_map(label: str, extents: dict[Any, Size], schedule: dace.ScheduleType) -> nodes.Map:
+    ranges = subsets.Range([(0, last_index(extent), 1) for extent in extents.values()])
+    return nodes.Map(label, list(map(str, extents)), ranges, schedule)
+
+
+def _cpu_map(node: Operator, loops: dict[Size, Size], formula: Expr, shape: sizes.Shape) -> nodes.Map:
+    volume = IterationSpace.of(formula, shape).volume
+    is_small = not loops or (sizes.is_static(volume) and volume < _SMALLEST_PARALLEL_SPACE)
+    result = _new_map(node.label, loops or {"_once": 1}, dace.ScheduleType.Sequential if is_small else node.schedule)
+    result.collapse = max(1, len(loops) - 1)  # the batch alone is often too short to share out
+    return result
+
+
+def _gpu_maps(label: str, kernel: threads.Kernel) -> list[nodes.Map]:
+    """The grid is flat, since CUDA limits its other dimensions to 65,535."""
+    grid = _new_map(label, {"_block": kernel.blocks}, dace.ScheduleType.GPU_Device)
+    grid.gpu_block_size = [kernel.block_size, 1, 1]
+    return [grid, _new_map(f"{label}_block", {"_thread": kernel.block_size}, dace.ScheduleType.GPU_ThreadBlock)]
+
+
+def _replace(
+    state: dace.SDFGState, node: Operator, maps: list[nodes.Map], code: str, pinned: Pinned, formula: Expr
+) -> None:
+    """Puts the nested ``maps``, around a tasklet that runs ``code``, where ``node`` is."""
+    tasklet = nodes.Tasklet(node.label, code=code, language=dace.Language.CPP)
+    tasklet.environments = {Primitives.full_class_path()}
+    way_in = [*map(nodes.MapEntry, maps), tasklet]
+    way_out = [tasklet, *map(nodes.MapExit, reversed(maps))]
+    state.add_nodes_from([*way_in, *way_out[1:]])
+    maps[0].instrument = node.instrument
+
+    def innermost(connector: str, memlet: Memlet) -> tuple[Memlet, dace.typeclass]:
+        inner, ranges = copy.deepcopy(memlet), list(memlet.subset.ranges)
+        for dim, position in pinned.get(connector, {}).items():
+            first, _, step = ranges[dim]
+            ranges[dim] = (first + position * step, first + position * step, 1)
+        inner.subset = subsets.Range(ranges)
+        inner.volume = inner.subset.num_elements()
+        dtype = state.sdfg.arrays[memlet.data].dtype
+        if len(pinned.get(connector, ())) == len(ranges):
+            return inner, dtype
+        inner.dynamic = True
+        return inner, dace.pointer(dtype)
+
+    def connect(source: Any, connector: str, target: Any, memlet: Memlet, reads: bool) -> None:
+        inner, ctype = innermost(connector, memlet)
+        scopes = way_in[:-1] if reads else way_out[1:]
+        (tasklet.add_in_connector if reads else tasklet.add_out_connector)(connector, ctype)
+        ends = [source]
+        for scope in scopes:
+            scope.add_scope_connectors(connector.lstrip("_"))
+            ends += [(scope, f"IN{connector}"), (scope, f"OUT{connector}")]
+        ends.append(target)
+        for start, end in zip(ends[::2], ends[1::2], strict=True):
+            state.add_edge(*start, *end, inner if tasklet in (start[0], end[0]) else copy.deepcopy(memlet))
+
+    for edge in state.in_edges(node):
+        if edge.dst_conn:
+            connect((edge.src, edge.src_conn), edge.dst_conn, (tasklet, edge.dst_conn), edge.data, reads=True)
+        else:
+            state.add_edge(edge.src, edge.src_conn, way_in[0], None, Memlet())
+    if not tasklet.in_connectors:
+        for outer, inner in itertools.pairwise(way_in):
+            state.add_nedge(outer, inner, Memlet())
+    for edge in state.out_edges(node):
+        if edge.src_conn:
+            connect((tasklet, edge.src_conn), edge.src_conn, (edge.dst, edge.dst_conn), edge.data, reads=False)
+        else:
+            state.add_edge(way_out[-1], None, edge.dst, edge.dst_conn, Memlet())
+    if any(part.op == "check" for part in expression.walk(formula)):
+        fault = add_fault_array(state.sdfg, node.on_gpu(state))
+        target = (state.add_access(fault), None)
+        connect((tasklet, FAULT_CONNECTOR), FAULT_CONNECTOR, target, Memlet(f"{fault}[0]", dynamic=True), reads=False)
+    state.remove_node(node)
+
+
+def add_fault_array(sdfg: dace.SDFG, on_gpu: bool) -> str:
+    """Makes the fault array an argument of ``sdfg``, passed down from the outermost SDFG, and gives its name."""
+    if FAULT_ARRAY not in sdfg.arrays:
+        storage = dace.StorageType.GPU_Global if on_gpu else dace.StorageType.Default
+        sdfg.add_array(FAULT_ARRAY, [1], dace.int32, storage=storage)
+        if sdfg.parent_sdfg is not None:
+            state, nested = sdfg.parent, sdfg.parent_nsdfg_node
+            outer = state.add_access(add_fault_array(sdfg.parent_sdfg, on_gpu))
+            exits, scope = [], state.entry_node(nested)
+            while scope is not None:
+                exits.append(state.exit_node(scope))
+                scope = state.entry_node(scope)
+            nested.add_out_connector(FAULT_ARRAY)
+            memlet = Memlet(f"{FAULT_ARRAY}[0]", dynamic=True)
+            state.add_memlet_path(nested, *exits, outer, src_conn=FAULT_ARRAY, memlet=memlet)
+    return FAULT_ARRAY

@@ -1,0 +1,1 @@
+"""What a node's formula is made of, beside :mod:`libnodes.expression`: types, sizes, functions and axes."""

@@ -1,0 +1,92 @@
+"""Evaluates a formula over NumPy arrays. This folds constants while compiling; programs never use it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from libnodes import expression
+from libnodes.errors import InputError
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.primitives import PRIMITIVES
+from libnodes.formulas.space import output_axes
+
+
+def evaluate(formula: Expr, shape: tuple[int, ...], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The array of ``shape`` whose elements are ``formula``, given the array on each connector.
+
+    The result may be a read-only view of one of ``arrays``. Raises InputError if a check in ``formula`` fails.
+    """
+    if 0 in shape:
+        return np.empty(shape, formula.dtype)
+    extents = dict(zip(map(str, output_axes(len(shape))), shape, strict=True))
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(_Grid(extents, arrays).value(formula, np.True_), shape)
+
+
+class _Grid:
+    """Values over some axes, each held as an array that broadcasts to all of them."""
+
+    def __init__(self, extents: dict[str, int], arrays: Mapping[str, np.ndarray]) -> None:
+        self.extents, self.arrays = extents, arrays
+        self.known: dict[Expr, Any] = {}
+
+    def value(self, node: Expr, needed: Any) -> Any:
+        """``needed`` is false where a ``select`` discards the value, so that checks do not count there."""
+        if node not in self.known:
+            self.known[node] = np.asarray(self._compute(node, needed)).astype(node.dtype, copy=False)
+        return self.known[node]
+
+    def _compute(self, node: Expr, needed: Any) -> Any:
+        if node.op == "literal":
+            return node.value
+        if node.op == "index":
+            return sizes.evaluate(node.value, {name: self._positions(name) for name in sizes.names(node.value)})
+        if node.op == "load":
+            return self._load(node, needed)
+        if node.op == "reduce":
+            return self._reduce(node, needed)
+        first = self.value(node.args[0], needed)
+        if node.op == "cast":
+            return first.astype(dtypes.to_numpy(node.value))
+        if node.op == "select":
+            return np.where(first, self.value(node.args[1], needed & first), self.value(node.args[2], needed & ~first))
+        if node.op == "check":
+            if np.any(needed & ~first):
+                raise InputError(node.value)
+            return self.value(node.args[1], needed)
+        return PRIMITIVES[node.op](first, *(self.value(arg, needed) for arg in node.args[1:]))
+
+    def _positions(self, axis: str) -> np.ndarray:
+        return np.arange(self.extents[axis]).reshape([-1 if name == axis else 1 for name in self.extents])
+
+    def _load(self, node: Expr, needed: Any) -> np.ndarray:
+        array = self.arrays[node.value]
+        if array.size == 0:
+            return np.zeros(())
+        if (view := self._transposed(array, node)) is not None:
+            return view
+        # Indices leave the array only where a select discards the element.
+        return array[tuple(self.value(i, needed).clip(0, n - 1) for i, n in zip(node.args, array.shape, strict=True))]
+
+    def _transposed(self, array: np.ndarray, node: Expr) -> np.ndarray | None:
+        """The load as a view, if it only permutes and broadcasts. Weights are too large to gather."""
+        strides = dict.fromkeys(self.extents, 0)
+        for arg, extent, stride in zip(node.args, array.shape, array.strides, strict=True):
+            if arg.op == "index" and self.extents.get(str(arg.value)) == extent:
+                strides[str(arg.value)] += stride
+            elif extent != 1:
+                return None
+        shape = [extent if strides[axis] else 1 for axis, extent in self.extents.items()]
+        return np.lib.stride_tricks.as_strided(array, shape, list(strides.values()), writeable=False)
+
+    def _reduce(self, node: Expr, needed: Any) -> np.ndarray:
+        op, axes, extents = node.value
+        inner = _Grid(self.extents | dict(zip(axes, extents, strict=True)), self.arrays)
+        body = inner.value(node.args[0], np.reshape(needed, np.shape(needed) + (1,) * len(axes)))
+        body = np.broadcast_to(body, np.broadcast_shapes(body.shape, (1,) * len(self.extents) + extents))
+        fold: Any = PRIMITIVES[op]
+        fold = functools.partial(fold.reduce, initial=expression.identity(op, node.dtype).value)
+        return fold(body, tuple(range(-len(axes), 0)), "float64" if node.dtype == "float32" else node.dtype)

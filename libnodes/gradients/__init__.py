@@ -1,0 +1,1 @@
+"""Derives a node's gradient from its formula."""

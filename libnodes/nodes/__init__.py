@@ -1,0 +1,1 @@
+"""The library nodes, each with its expansions and its gradient."""

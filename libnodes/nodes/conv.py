@@ -1,0 +1,106 @@
+"""Convolution."""
+
+from collections.abc import Sequence
+
+import dace.library
+
+from libnodes.build import processor
+from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.vendor import VendorExpansion
+from libnodes.environments import CuDNN, OneDNN, Tiled, Tuned
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import RESULT, Operand, Operands
+from libnodes.gradients.backward import Backward
+from libnodes.nodes.contraction import Contraction
+from libnodes.nodes.conv_gradients import ConvInputGradient, ConvWeightGradient
+from libnodes.nodes.window import Windowed
+
+
+class _VendorConv(VendorExpansion):
+    function = "conv"
+    tensors = ("_x", "_w", "_bias", "_residual", RESULT)
+
+    @classmethod
+    def arguments(cls, node: "Conv", operands: Operands) -> list[str]:
+        return [node.window_cpp(operands), node.options_cpp()]
+
+    @classmethod
+    def limit(cls, node: "Conv", operands: Operands) -> str | None:
+        return node.vendor_limit()
+
+
+@dace.library.expansion
+class ExpandConvTiled(_VendorConv):
+    environments = [Tiled]
+    types = ("float32",)
+
+    @classmethod
+    def limit(cls, node: "Conv", operands: Operands) -> str | None:
+        x, w = operands["_x"], operands["_w"]
+        if len(node.strides) != 2 or node.dilations[1] != 1 or not sizes.same(x.shape[1], w.shape[1]):
+            return "it is grouped, dilated along lines, or not two-dimensional"
+        if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % processor.lanes() == 0):
+            return f"its filters are not constants, or their number is no multiple of {processor.lanes()}"
+        return super().limit(node, operands)
+
+
+@dace.library.expansion
+class ExpandConvOneDNN(_VendorConv):
+    environments = [OneDNN]
+
+
+@dace.library.expansion
+class ExpandConvCuDNN(_VendorConv):
+    environments = [CuDNN]
+
+
+@dace.library.expansion
+class ExpandConvTuned(_VendorConv):
+    environments = [Tuned]
+    types = dtypes.HALVES
+
+
+ExpandConvPure = pure_expansion("ExpandConvPure")
+
+
+@dace.library.node
+class Conv(Contraction, Windowed):
+    """Correlates ``_x`` (batch, channels, space...) with ``_w`` (filters, channels per group, kernel...).
+
+    The number of groups follows from those shapes. Padding is zero.
+    """
+
+    implementations = {
+        "tuned": ExpandConvTuned,
+        "cuDNN": ExpandConvCuDNN,
+        "tiled": ExpandConvTiled,
+        "oneDNN": ExpandConvOneDNN,
+        "pure": ExpandConvPure,
+    }
+    default_implementation = None
+    channels_last = ("_x", "_w", "_residual", RESULT)
+    channel_dim, weight_channel_dim = 1, 0
+
+    def __init__(
+        self,
+        rank: int,
+        strides: Sequence[int] = (),
+        dilations: Sequence[int] = (),
+        pads: Sequence[Size] = (),
+        origin: str = "",
+    ) -> None:
+        """``rank`` counts the spatial dimensions."""
+        super().__init__(origin)
+        self.set_window(rank, strides, dilations, pads)
+
+    def kernel(self, operands: Operands) -> Shape:
+        return operands["_w"].shape[2:]
+
+    def products(self, operands: Operands) -> Expr:
+        return self.correlation(operands)
+
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
+        node, other = (ConvInputGradient(self), "_w") if connector == "_x" else (ConvWeightGradient(self), "_x")
+        return s.whole(s.add(node, {other: operands[other], "_dy": dy}, operands[connector].shape, dy.dtype))

@@ -1,0 +1,109 @@
+"""Batched matrix products."""
+
+import dace.library
+
+from libnodes import expression
+from libnodes.build import processor
+from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.vendor import VendorExpansion
+from libnodes.environments import CuBLASLt, OneDNN, Tiled, Tuned
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
+from libnodes.gradients.backward import Backward
+from libnodes.nodes.contraction import Contraction
+from libnodes.nodes.reshape import Reshape
+
+
+class _VendorGemm(VendorExpansion):
+    function = "gemm"
+    tensors = ("_x", "_w", "_bias", "_residual", RESULT)
+
+    @classmethod
+    def arguments(cls, node: "Gemm", operands: Operands) -> list[str]:
+        return [node.options_cpp()]
+
+
+@dace.library.expansion
+class ExpandGemmTiled(_VendorGemm):
+    environments = [Tiled]
+    types = ("float32",)
+
+    @classmethod
+    def limit(cls, node: "Gemm", operands: Operands) -> str | None:
+        w = operands["_w"]
+        if not (w.constant and sizes.is_static(*w.shape) and sizes.product(w.shape[:-2]) == 1):
+            return "its second factor is not one constant matrix"
+        lanes = processor.lanes()
+        return f"the number of its columns is no multiple of {lanes}" if w.shape[-1] % lanes else None
+
+    @classmethod
+    def drawback(cls) -> str | None:
+        # With AVX2 alone, oneDNN packs the weights anew in each call.
+        if processor.switches() & {"AVX2", "AVX512F"} == {"AVX2"} or OneDNN.library.missing():
+            return None
+        return "oneDNN has kernels for this processor that keep the weights packed"
+
+
+@dace.library.expansion
+class ExpandGemmOneDNN(_VendorGemm):
+    environments = [OneDNN]
+
+
+@dace.library.expansion
+class ExpandGemmCuBLASLt(_VendorGemm):
+    environments = [CuBLASLt]
+    types = (*VendorExpansion.types, "float64")
+
+
+@dace.library.expansion
+class ExpandGemmTuned(_VendorGemm):
+    environments = [Tuned]
+    types = dtypes.HALVES
+
+
+ExpandGemmPure = pure_expansion("ExpandGemmPure")
+
+
+@dace.library.node
+class Gemm(Contraction):
+    """Multiplies ``_x`` (..., M, K) by ``_w`` (..., K, N).
+
+    Batch dimensions that are missing or of size 1 broadcast, as in NumPy. To transpose an operand, swap its strides.
+    """
+
+    implementations = {
+        "tuned": ExpandGemmTuned,
+        "cuBLASLt": ExpandGemmCuBLASLt,
+        "tiled": ExpandGemmTiled,
+        "oneDNN": ExpandGemmOneDNN,
+        "pure": ExpandGemmPure,
+    }
+    default_implementation = None
+    channel_dim, weight_channel_dim = -1, -1
+
+    def products(self, operands: Operands) -> Expr:
+        x, w = operands["_x"], operands["_w"]
+        *batch, m, n = output_axes(len(operands[RESULT].shape))
+        (k,) = reduction_axes(1)
+        return expression.reduce("add", {k: x.shape[-1]}, _repeated(x, batch, m, k) * _repeated(w, batch, k, n))
+
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
+        x, w, own = operands["_x"], operands["_w"], operands[connector]
+        if connector == "_w" and len(w.shape) == 2 < len(x.shape):  # the product sums over the batch too
+            rows = sizes.product(x.shape[:-1])
+            x, dy = (s.add(Reshape(self.origin), {"_x": t}, [rows, t.shape[-1]], t.dtype) for t in (x, dy))
+        left, right = (dy, transposed(w, s)) if connector == "_x" else (transposed(x, s), dy)
+        product = s.add(Gemm(self.origin), {"_x": left, "_w": right}, [*dy.shape[:-2], *own.shape[-2:]], dy.dtype)
+        *batch, row, column = output_axes(len(product.shape))
+        return s.through(_repeated(own, batch, row, column), operands, product)[connector]
+
+
+def transposed(x: Operand, s: Backward) -> Operand:
+    """``x`` with its last two dimensions swapped."""
+    return s.compute([*x.shape[:-2], *x.shape[:-3:-1]], lambda *at: x[(*at[:-2], at[-1], at[-2])], x.dtype)
+
+
+def _repeated(x: Operand, batch: list, row: sizes.Size, column: sizes.Size) -> Expr:
+    pairs = zip(reversed(batch), reversed(x.shape[:-2]), strict=False)
+    return x[(*[0 if extent == 1 else axis for axis, extent in pairs][::-1], row, column)]

@@ -1,0 +1,97 @@
+// Layout arithmetic and plan lookup, shared by the support libraries.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string>
+#include <unordered_map>
+
+#include "../include/vendor.h"
+
+// Each library has its own copy of these, and they must not bind to another's.
+#pragma GCC visibility push(hidden)
+namespace shoal {
+
+inline bool present(const Tensor& t) { return t.rank > 0; }
+inline size_t element_bytes(Type type) { return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2; }
+int64_t element_count(const Tensor&);
+
+// The greatest power of two, up to 16, that divides the address.
+int64_t alignment(const Tensor&);
+
+// Whether the last of four dimensions of halves is gapless, and each row starts on a multiple of 16 bytes.
+inline bool has_aligned_rows(const Tensor& t) {
+  for (int d = 0; d < 3; ++d)
+    if (t.shape[d] != 1 && t.strides[d] % 8 != 0) return false;
+  return t.strides[3] == 1 && alignment(t) == 16;
+}
+
+// The same shape and data with gapless strides: row-major, or with dimension 1 innermost.
+Tensor row_major(Tensor);
+Tensor channels_last(Tensor);
+bool same_layout(const Tensor&, const Tensor&);
+
+// A vector as a tensor of the rank of `like`, with its elements along `dim`.
+Tensor along(const Tensor& vector, int dim, const Tensor& like);
+
+// `t` with the shape of `like` in the first `dims` dimensions, repeated as NumPy would.
+Tensor broadcast(const Tensor& t, const Tensor& like, int dims);
+
+// The padding after dimension `dim` of the window that gives `y` its extent.
+int64_t end_pad(const Window&, int dim, const Tensor& x, const Tensor& y);
+
+// Whether the last two dimensions form a matrix that BLAS can read, with `dim` (-1 or -2) as the gapless one.
+bool is_matrix(const Tensor&, int dim);
+
+// The operands of a matrix product, brought to one rank of at least three and to the fewest batch dimensions.
+struct Product {
+  Tensor x, w, residual, y;
+
+  Product(const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& y);
+};
+
+// Of a convolution, a pool or a matrix product.
+struct Operands {
+  Tensor x, w, bias, residual, y;
+};
+
+// A product's operands as those of a convolution with a kernel of one pixel, or none if it has to keep a batch.
+Operands as_convolution(const Operands&);
+
+// The bytes that identify a problem. Addresses are not among them.
+class Key {
+ public:
+  template <class... Parts> explicit Key(const Parts&... parts) { (add(parts), ...); }
+  const std::string& bytes() const { return bytes_; }
+
+ private:
+  template <class T> void add(const T& value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof value); }
+  void add(const Key& other) { bytes_ += other.bytes_; }
+  void add(const Tensor&);
+  void add(const Operands&);  // with their alignments
+  void add(const Window&);
+  void add(const Options&);
+  std::string bytes_;
+};
+
+template <class Plan> class PlanCache {
+ public:
+  template <class Make> Plan& get(const Key& key, Make make) {
+    if (auto found = plans_.find(key.bytes()); found != plans_.end()) return found->second;
+    if (plans_.size() >= limit) plans_.clear();
+    return plans_.emplace(key.bytes(), make()).first->second;
+  }
+  void clear() { plans_.clear(); }
+
+ private:
+  // Shoal keeps one cache for each set of sizes. Only a program whose sizes change as it runs gets this far.
+  static constexpr size_t limit = 1 << 14;
+  std::unordered_map<std::string, Plan> plans_;
+};
+
+// Whether SHOAL_VERBOSE asks for a line on stderr about each new plan.
+bool verbose();
+std::string describe(const Tensor&);
+
+}  // namespace shoal
+#pragma GCC visibility pop

@@ -1,0 +1,15 @@
+// What the CPU kernels of shoal::tiled keep between calls.
+#pragma once
+
+#include <memory>
+
+#include "../common/staging.h"
+
+namespace shoal::tiled {
+
+struct Plans {
+  PlanCache<std::shared_ptr<float>> weights;
+  Scratch scratch;
+};
+
+}  // namespace shoal::tiled

@@ -1,0 +1,35 @@
+// Chooses between ways to run one problem on the GPU, by timing them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "../common/tensor.h"
+
+#pragma GCC visibility push(hidden)
+namespace shoal {
+
+// Runs the problem on operands of the layout for which it was made.
+using Launch = std::function<void(cudaStream_t, const Operands&)>;
+
+struct Candidate {
+  std::string name;
+  std::function<Launch()> prepare;  // gives an empty launch if the candidate turns out not to apply
+};
+
+// The fastest candidate, or an empty launch if none applies. The choice is kept in the cache, under `problem`.
+//
+// Timing overwrites `operands.y` and waits for `stream`. If SHOAL_CANDIDATE is a number, nothing is timed: the first
+// candidate that applies is taken, counting around from that position.
+Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candidate>&, const Operands& operands);
+
+// Of the current GPU.
+const cudaDeviceProp& device_properties();
+
+void check(cudaError_t status, const char* action);
+
+}  // namespace shoal
+#pragma GCC visibility pop

@@ -1,0 +1,1 @@
+"""Reads ONNX files, and what comes with them."""

@@ -1,0 +1,1 @@
+"""Imports a model with its loss, and writes trained weights back."""

@@ -1,0 +1,1 @@
+"""Takes a model, a DaCe program or a training step to a build."""

@@ -1,0 +1,204 @@
+"""Has DaCe generate and compile an SDFG, into a folder that needs neither DaCe's code generator nor a compiler."""
+
+import contextlib
+import copy
+import itertools
+import json
+import os
+import re
+import shutil
+import sysconfig
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import dace.library
+from dace import config
+from dace.codegen import compiler, exceptions
+from dace.codegen.codeobject import CodeObject
+from dace.sdfg import nodes
+from dace.sdfg.validation import InvalidSDFGError
+
+from libnodes import Operator, expression
+from libnodes.build import cache, toolchain
+from libnodes.build.settings import dace_settings
+from libnodes.build.support_library import SupportLibrary, Tools
+from libnodes.codegen.emit import fault_code
+from libnodes.environments import VendorEnvironment
+from libnodes.errors import InputError, MachineError
+from libnodes.formulas import dtypes, sizes
+from shoal._compiler import identity as _identity
+from shoal._compiler import requirements
+from shoal._compiler.entry import entry_code, is_by_value
+from shoal._compiler.progress import Report, silent
+from shoal._runtime.native import DESCRIPTION, LIBRARY
+from transforms.dace_faults import code_generation
+from transforms.placement.plan_memory import live_ranges
+
+_ENVIRONMENT_LOCK = threading.Lock()
+
+
+def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
+    """The cache folder that holds ``sdfg`` as a library, for :class:`Library`. ``sdfg`` is not changed.
+
+    Code is always generated, and compiled only if the cache has not seen it. No GPU need be present.
+    """
+    on_gpu = gpu_architecture is not None
+    toolchain.cxx()
+    if on_gpu:
+        toolchain.nvcc()
+    identity = [_identity.environment(gpu_architecture), _identity.compilers(on_gpu)]
+    with dace_settings(gpu_architecture):
+        report("Generating code")
+        sdfg = copy.deepcopy(sdfg)
+        objects, description = _generate(sdfg)
+        environments = sorted({name for code in objects for name in code.environments})
+        key = cache.key(identity, description, environments, [code.clean_code for code in objects if code.linkable])
+        return cache.entry("code", key, lambda folder: _compile(sdfg, objects, description, folder, report))
+
+
+def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
+    ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
+    try:
+        objects = code_generation.generate_code(sdfg)
+    except InvalidSDFGError as error:
+        raise InputError(f"The SDFG is not valid: {error}") from error
+    frame = objects[0]
+    uses_cuda = any(code.language == "cu" for code in objects)
+
+    symbols = sdfg.used_symbols(all_symbols=False)
+    arguments = sdfg.arglist(free_symbols=symbols)
+    initializer = sdfg.init_signature(for_call=True, free_symbols=symbols).replace(",", " ").split()
+    buffers = [name for name in ranges if name in sdfg.arrays]
+    body = frame.clean_code.partition(f"*__dace_init_{sdfg.name}(")[0]
+    persistent = _persistent_fields(sdfg, body)
+    frame.code += entry_code(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
+
+    def buffer(name: str) -> list:
+        desc = sdfg.arrays[name]
+        return [
+            desc.storage == dace.StorageType.GPU_Global,
+            sizes.to_json(desc.total_size * desc.dtype.bytes),
+            *ranges[name],
+            desc.dtype.ctype,
+        ]
+
+    return objects, {
+        "arguments": [[name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in arguments.items()],
+        "buffers": list(map(buffer, buffers)),
+        "buffer_names": buffers,
+        "persistent": list(persistent.values()),
+        "faults": faults,
+        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
+    }
+
+
+def _persistent_fields(sdfg: dace.SDFG, code: str) -> dict[str, list[str]]:
+    """The field of DaCe's state for each persistent transient, and the symbols on which its layout depends."""
+    fields = {
+        f"__{owner.cfg_id}_{name}": sorted(sizes.names(*desc.shape, *desc.strides))
+        for owner, name, desc in sdfg.arrays_recursive()
+        if desc.transient and desc.lifetime == dace.AllocationLifetime.Persistent
+    }
+    return {field: symbols for field, symbols in fields.items() if re.search(rf"__state->{field}\b", code)}
+
+
+def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:
+    formulas = (node.formula(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator))
+    checks = (part for formula in formulas for part in expression.walk(formula) if part.op == "check")
+    return {str(fault_code(check.value)): check.value for check in checks}
+
+
+def _is_all_on_gpu(sdfg: dace.SDFG) -> bool:
+    """Whether the host only launches work. A CUDA graph would not repeat anything else that it does."""
+    for state in sdfg.states():
+        for node in state.scope_children()[None]:
+            if isinstance(node, nodes.NestedSDFG) and not _is_all_on_gpu(node.sdfg):
+                return False
+            if isinstance(node, nodes.AccessNode):
+                desc = node.desc(sdfg)
+                if desc.storage != dace.StorageType.GPU_Global and (desc.transient or not is_by_value(desc)):
+                    return False
+    return True
+
+
+def _compile(
+    sdfg: dace.SDFG, objects: list[CodeObject], description: dict[str, Any], folder: Path, report: Report
+) -> None:
+    if re.search(r'["$;`\\]', str(folder)):
+        raise MachineError(f'CMake cannot build in {cache.root()}. Set SHOAL_CACHE_DIR to a path with none of "$;`\\.')
+    environments = dace.library.get_environments_and_dependencies(
+        {name for code in objects for name in code.environments}
+    )
+    direct = [e.library for e in environments if issubclass(e, VendorEnvironment)]
+    libraries = dict.fromkeys(one for library in direct for one in (*library.uses, library))  # in the order of loading
+    if libraries:
+        report(f"Building support for {', '.join(sorted({library.name for library in libraries}))} (once)")
+    with ThreadPoolExecutor() as pool:
+        paths = list(pool.map(SupportLibrary.build, libraries, itertools.repeat(Tools.current())))
+    for path in paths:
+        link_or_copy(path, folder / path.name)
+    support = [path.name for path in paths]
+
+    report("Compiling")
+    work = folder / "work"
+    compiler.generate_program_folder(None, objects, str(work), folder_mode="production")
+    (work / "include" / "hash.h").write_text(f'#define __HASH_{sdfg.name} "{folder.name}"\n')
+    try:
+        with _build_environment(any(code.language == "cu" for code in objects)):
+            built = compiler.configure_and_compile(str(work), sdfg.name, folder_mode="development")
+    except (exceptions.CompilationError, exceptions.CompilerConfigurationError) as error:
+        errors = [line for line in str(error).splitlines() if "error" in line.lower() and len(line) < 1000]
+        details = "\n".join(errors[:10]) or str(error)[-2000:]
+        raise MachineError(
+            f"Compiling the program failed. `shoal doctor` shows which tools were used.\n{details}"
+        ) from error
+    built.rename(folder / LIBRARY)
+    (work / "src").rename(folder / "src")
+    shutil.rmtree(work)
+    features = requirements.features_used()
+    (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support, "features": features}))
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+@contextlib.contextmanager
+def _build_environment(uses_cuda: bool) -> Iterator[None]:
+    """DaCe starts CMake through a shell, so only the environment can tell it where the tools are."""
+    import cmake
+
+    def before(name: str, *folders: Any) -> str:
+        return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(name)])])
+
+    cxx = toolchain.cxx()
+    with _ENVIRONMENT_LOCK, contextlib.ExitStack() as stack:
+        variables = {
+            "PATH": before("PATH", cmake.CMAKE_BIN_DIR, sysconfig.get_path("scripts")),
+            "DACE_BUILD_CACHE_DIR": os.environ.get("DACE_BUILD_CACHE_DIR") or str(cache.root() / "dace"),
+        }
+        stack.enter_context(config.set_temporary("compiler", "cpu", "executable", value=str(cxx)))
+        if uses_cuda:
+            nvcc = toolchain.nvcc()
+            variables |= {"CUDACXX": str(nvcc), "CUDAHOSTCXX": os.environ.get("CUDAHOSTCXX") or str(cxx)}
+            variables["LIBRARY_PATH"] = before("LIBRARY_PATH", *toolchain.cuda_library_folders())
+            stack.enter_context(config.set_temporary("compiler", "cuda", "path", value=str(nvcc.parent.parent)))
+        with variables_set(variables):
+            yield
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Changes the environment, for the processes that are started meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for name, value in variables.items():
+            old = os.environ.get(name)
+            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.__setitem__, name, old)
+            os.environ[name] = value
+        yield

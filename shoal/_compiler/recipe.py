@@ -1,0 +1,88 @@
+"""A recipe: choices that ``shoal tune`` or a person made, in a JSON file that ``shoal.compile`` replays."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import dace
+from dace.transformation.pass_pipeline import Pass
+
+import transforms
+from libnodes.build import files
+from libnodes.errors import InputError
+from transforms.placement.choices import ChooseExpansions, ScheduleMaps
+
+VERSION = 1
+#: The default passes that only make a program faster, so that it runs without them too.
+OPTIONAL_PASSES = (
+    *("RecognizeActivations", "RecognizeNorms", "RecognizeAttention", "FoldScales", "FuseEpilogues", "MergeProducts"),
+    *("PackPatches", "ChannelsLast", "LayOutMatrices", "FuseElementwise", "MakeViews"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """docs/tuning.md describes the fields. ``search`` is the tuner's own record, and affects no build."""
+
+    parallel: str = ""
+    skip: list[str] = field(default_factory=list)
+    expansions: dict[str, str] = field(default_factory=dict)
+    block_sizes: dict[str, int] = field(default_factory=dict)
+    fuse_maps: bool = False
+    maps: dict[str, dict[str, Any]] = field(default_factory=dict)
+    search: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, source: "Recipe | str | os.PathLike") -> "Recipe":
+        if isinstance(source, Recipe):
+            return source
+        try:
+            stored = json.loads(Path(source).read_bytes())
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the recipe '{source}': {error.strerror}. `shoal tune` writes one."
+            ) from error
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The recipe '{source}' is not a JSON file: {error}. Correct it.") from error
+        if not isinstance(stored, dict) or "version" not in stored:
+            raise InputError(f"'{source}' is no recipe, as it has no field 'version'. `shoal tune` writes one.")
+        if type(version := stored.pop("version")) not in (int, float) or version != VERSION:
+            raise InputError(
+                f"'{source}' is no recipe of version {VERSION}: its field 'version' is {json.dumps(version)}, not the "
+                f"number {VERSION}. Correct it, or upgrade if a later Shoal wrote it."
+            )
+        defaults = dataclasses.asdict(cls())
+        for name, value in stored.items():
+            if name not in defaults:
+                raise InputError(f"A recipe has no field {name!r}. In '{source}', use: {', '.join(defaults)}.")
+            if type(value) is not type(defaults[name]):
+                raise InputError(f"In '{source}', {name!r} must have the form {json.dumps(defaults[name])}.")
+        if unknown := [name for name in stored.get("skip", ()) if name not in OPTIONAL_PASSES]:
+            raise InputError(f"'{source}' cannot skip {unknown[0]!r}. It can skip: {', '.join(OPTIONAL_PASSES)}.")
+        return cls(**stored)
+
+    def write(self, path: Path) -> None:
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
+        files.write_text(path, json.dumps({"version": VERSION, **fields}, indent=2, ensure_ascii=False) + "\n")
+
+    def passes(self, default: list[Pass], then: Callable | None) -> list[Pass]:
+        """The pipeline for a model, which the user's own function ``then`` may change further."""
+        if self.maps or self.fuse_maps:
+            raise InputError("The recipe schedules maps, so it is for an SDFG and not for a model. Tune this model.")
+        passes = [step for step in default if type(step).__name__ not in self.skip]
+        at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
+        passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))
+        return passes if then is None else then(passes)
+
+    def apply(self, sdfg: dace.SDFG) -> None:
+        """Transforms a DaCe program."""
+        if self.skip or self.parallel:
+            raise InputError(
+                "The recipe skips passes or names a strategy, so it is for a model and not for an SDFG. Tune this SDFG."
+            )
+        for step in (ChooseExpansions(self.expansions, self.block_sizes), ScheduleMaps(self.maps, self.fuse_maps)):
+            step.apply_pass(sdfg, {})

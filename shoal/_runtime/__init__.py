@@ -1,0 +1,1 @@
+"""Runs a build, in this process or on ranks."""

@@ -1,0 +1,110 @@
+"""Memory and launches on a GPU."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from libnodes.errors import MachineError
+from libnodes.formulas import dtypes
+from shoal._runtime.host import Host
+from shoal._runtime.native import Instance
+from shoal._runtime.replay import Replay
+
+#: A CUDA graph holds the addresses of inputs and outputs, so each combination of them needs its own.
+_GRAPHS_PER_INSTANCE = 32
+#: Vendor kernels are at their fastest on data that is aligned so.
+_ALIGNMENT = 16
+
+
+class Cuda(Host):
+    """Works on CuPy's current stream, and waits for it at the end of each launch.
+
+    So results are ready on every stream, and the caller may at once overwrite or free the inputs.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._graphs: dict[Instance, OrderedDict[Hashable, Any]] = {}
+        self._last_graphs: Mapping[Hashable, Any] = {}
+        with self.current():
+            self._capturing = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        try:
+            with cupy.cuda.Device(self._gpu):
+                yield
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise MachineError(f"cuda:{self._gpu} is out of memory ({error}) Use a smaller batch.") from error
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise MachineError(f"cuda:{self._gpu} failed: {error}.") from error
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return cupy.ndarray(shape, dtypes.to_numpy(dtype))
+
+    def allocate(self, size: int) -> Any:
+        # Not from CuPy's pool, which would keep the memory after the program is closed.
+        return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(size, 1)), 0))
+
+    def load(self, path: Path) -> Any:
+        data = super().load(path)
+        block = self.allocate(data.size)
+        block.data.copy_from_host(data.ctypes.data, data.size)
+        cupy.cuda.runtime.deviceSynchronize()
+        return block
+
+    def take(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray) or array.device.id != self._gpu:
+            source = super().take(array)
+            copied = cupy.ndarray(source.shape, source.dtype)
+            copied.data.copy_from_host_async(source.ctypes.data, source.nbytes, cupy.cuda.get_current_stream())
+            return copied
+        return array if array.flags.c_contiguous and array.data.ptr % _ALIGNMENT == 0 else array.copy(order="C")
+
+    def give(self, array: Any, gpu: int | None) -> Any:
+        return array.get() if gpu is None else array
+
+    def flag(self) -> np.ndarray:
+        return cupyx.zeros_pinned(1, np.int32)
+
+    def launch(self, instance: Instance, arguments: Hashable) -> None:
+        stream = cupy.cuda.get_current_stream()
+        graphs = self._last_graphs = self._graphs.setdefault(instance, OrderedDict())
+        try:
+            if arguments not in graphs or not instance.library.capturable:
+                # The first run makes the vendors' plans, and arguments that never come back are not worth a graph.
+                instance.run(stream.ptr)
+                graphs[arguments] = None
+                if len(graphs) > _GRAPHS_PER_INSTANCE:
+                    graphs.popitem(last=False)
+            else:
+                graphs.move_to_end(arguments)
+                if graphs[arguments] is None:
+                    graphs[arguments] = self._capture(instance)
+                graphs[arguments].launch(stream)
+        finally:
+            stream.synchronize()
+
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping, check: Callable[[], None]) -> Replay | None:
+        return Replay.of(given, taken, results, self._last_graphs, check)
+
+    def _capture(self, instance: Instance) -> Any:
+        with self._capturing:
+            self._capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                instance.run(self._capturing.ptr)
+            finally:
+                graph = self._capturing.end_capture()
+        return graph
+
+    def forget(self, instance: Instance) -> None:
+        self._graphs.pop(instance, OrderedDict()).clear()

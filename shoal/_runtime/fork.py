@@ -1,0 +1,77 @@
+"""What a forked child may do with the programs that it inherits."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+from libnodes.errors import InputError
+from shoal._runtime.devices import Device
+from shoal._runtime.ranks import joined
+
+_OMP_PAUSE_SOFT = 1
+
+_live: "weakref.WeakSet[CallLock]" = weakref.WeakSet()
+
+
+class CallLock:
+    """Lets the calls of several threads take turns. In a forked child, it refuses calls that could not work there.
+
+    ``shares_memory`` says that the owner keeps its state in memory that a child would share with its parent.
+    """
+
+    def __init__(self, devices: Sequence[Device], shares_memory: bool = False) -> None:
+        self._lock = threading.RLock()
+        #: Why a forked child could not go on, if it could not.
+        self._obstacle: str | None = None
+        if any(device.is_gpu for device in devices):
+            self._obstacle = "CUDA does not work after a fork"
+        elif len(devices) > 1 and joined.launched_size() > 1:
+            self._obstacle = "its parent is the rank of an MPI job"
+        elif shares_memory:
+            self._obstacle = "its state lies in memory that the parent shares with its ranks"
+        #: Whether this process is such a child. What the lock guards is then the parent's, to use and to close.
+        self.is_disowned = False
+        _live.add(self)
+
+    def __enter__(self) -> None:
+        if self.is_disowned:
+            raise InputError(
+                f"A forked child cannot use this program, since {self._obstacle}. Start the process with "
+                "multiprocessing's method 'spawn', and compile or load the program there."
+            )
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _note_fork(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._obstacle = self._obstacle or "another thread was in the middle of a call at the fork"
+        self.is_disowned = self._obstacle is not None
+
+
+def _openmp() -> ctypes.CDLL | None:
+    """GCC's OpenMP, if it is loaded. In a child, it would wait for the threads that it had in the parent."""
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def _before_fork() -> None:
+    if pause := getattr(_openmp(), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)  # it ends those threads, and each side starts new ones when it needs them
+
+
+def _in_child() -> None:
+    if (openmp := _openmp()) and not hasattr(openmp, "omp_pause_resource_all"):  # some wheels bring GCC 8's
+        openmp.omp_set_num_threads(1)
+    for lock in list(_live):
+        lock._note_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,69 @@
+"""Memory and launches on the CPU."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from libnodes.errors import MachineError
+from libnodes.formulas import dtypes
+from shoal._runtime.native import Instance
+from transforms.placement.plan_memory import ALIGNMENT
+
+
+class Host:
+    """What a :class:`Runner` needs from a device. Arrays are whatever :meth:`address` understands."""
+
+    def current(self) -> contextlib.AbstractContextManager:
+        """The context in which all other methods must be called."""
+        return contextlib.nullcontext()
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        try:
+            return np.empty(shape, dtypes.to_numpy(dtype))
+        except (MemoryError, ValueError) as error:
+            raise MachineError(f"Out of memory: {error}. Use a smaller batch.") from error
+
+    def allocate(self, size: int) -> Any:
+        """``size`` bytes, aligned for any use."""
+        block = self.empty((size + ALIGNMENT,), "uint8")
+        return block[-self.address(block) % ALIGNMENT :]
+
+    def load(self, path: Path) -> Any:
+        """The bytes of a file. They are mapped, so that processes share them."""
+        return np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
+
+    def take(self, array: Any) -> Any:
+        """A NumPy or CuPy array as a row-major array on this device. It is copied only if it must be."""
+        if not isinstance(array, np.ndarray):
+            return array.get(order="C")
+        return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
+
+    def give(self, array: Any, gpu: int | None) -> Any:
+        """A result as a NumPy array, or as a CuPy array on ``gpu``."""
+        if gpu is None:
+            return array
+        import cupy
+
+        with cupy.cuda.Device(gpu):
+            return cupy.asarray(array, blocking=True)
+
+    def flag(self) -> np.ndarray:
+        """An integer that both the device and the host can reach."""
+        return np.zeros(1, np.int32)
+
+    def launch(self, instance: Instance, arguments: Hashable) -> None:
+        """Runs ``instance`` to its end. ``arguments`` differs whenever the instance's arguments do."""
+        instance.run()
+
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping, check: Callable[[], None]) -> Callable | None:
+        """A quicker way to repeat the last launch, if there is one. It is good until the next launch."""
+        return None
+
+    def forget(self, instance: Instance) -> None:
+        """Drops what was kept about launches of ``instance``."""

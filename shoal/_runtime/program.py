@@ -1,0 +1,231 @@
+"""The object through which a compiled model is run."""
+
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import dace
+import numpy as np
+
+from libnodes.errors import InputError
+from libnodes.formulas import sizes
+from sdfg_frontend.model import Port, Signature, ValuesNeededError
+from shoal._compiler import saved
+from shoal._runtime import shapes as _shapes
+from shoal._runtime.arrays import as_array, gpu_of
+from shoal._runtime.compiled_model import CompiledModel
+from shoal._runtime.devices import Device
+from shoal._runtime.fork import CallLock
+from shoal._runtime.stream import GpuTransfers, Transfers, stream
+from transforms.sharding import Plan
+
+#: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
+Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
+
+
+class Form(NamedTuple):
+    """How a call departs from the model's declared inputs."""
+
+    #: The initializers that it gives values for.
+    overridden: frozenset[str] = frozenset()
+    #: The input and the place of each dimension that is not tied to the others of its name.
+    untied: frozenset[tuple[str, int]] = frozenset()
+
+
+#: Imports the model in a form with untied dimensions, given its inputs. Gives its signature, and what builds it.
+Untier = Callable[[Form, Mapping[str, Port]], tuple[Signature, Builder]]
+
+_KEPT_BUILDS = 8
+
+
+class Program:
+    """A compiled model, as :func:`shoal.compile` gives it. Threads may share one; their calls take turns.
+
+    It is a context manager that calls :meth:`close`.
+    """
+
+    def __init__(self, build: Builder, devices: Sequence[Device], untie: Untier | None = None) -> None:
+        self._devices = list(devices)
+        self._build: Builder | None = build
+        self._untie, self._untied = untie, dict[Form, tuple[Signature, Builder]]()
+        self._lock = CallLock(devices)
+        self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
+        #: For each form, the inputs, and the inputs and sizes that the code depends on.
+        self._forms: dict[Form, tuple[Signature, frozenset[str]]] = {}
+        self._shortcut: Callable[[Mapping[str, Any]], dict[str, Any] | None] | None = None
+        self._signature = self._form(Form())[0]
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """The ``dtype`` and ``shape`` of each input that a call must give. Open sizes are SymPy symbols."""
+        return dict(self._signature.inputs)
+
+    @property
+    def sdfg(self) -> dace.SDFG:
+        """The graph after all passes, with its library nodes. Changing it does not change the program."""
+        with self._lock:
+            return self._latest().sdfg
+
+    @property
+    def plan(self) -> Plan | None:
+        """What each rank holds, computes and sends. None on one device, and for a graph that the user has split."""
+        with self._lock:
+            return getattr(self._latest(), "plan", None)
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        """The bytes that each rank gave to messages and collectives in the last call."""
+        with self._lock:
+            return getattr(self._latest(), "bytes_sent", [0])
+
+    def _latest(self) -> CompiledModel:
+        self._builder()
+        if not self._builds:
+            raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
+        return next(reversed(self._builds.values()))
+
+    def map(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Gives what :meth:`run` gives for each of ``batches``, in order. Batches may differ in size.
+
+        One thread reads a few batches ahead and another runs them, while the caller uses earlier results. On
+        one GPU, the copies of NumPy arrays overlap the kernels too.
+        """
+        with self._lock:
+            return stream(self.run, batches, self._transfers)
+
+    @functools.cached_property
+    def _transfers(self) -> Transfers:
+        """Kept, since CuPy reuses memory only on the stream that allocated it."""
+        gpu = self._devices[0].gpu if len(self._devices) == 1 else None
+        return Transfers() if gpu is None else GpuTransfers(gpu, self.inputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the model, and gives its outputs by their ONNX names once they are ready.
+
+        :param inputs: An array for each input, by its ONNX name: NumPy, or anything with DLPack or
+            ``__cuda_array_interface__``. One that is row-major and on the program's device is not copied.
+        :return: New NumPy arrays, or CuPy arrays if an input was on a GPU.
+        :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
+        """
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise InputError(
+                f"The inputs must be a dict with the keys {list(self.inputs)}, not a {type(inputs).__name__}."
+            )
+        with self._lock:
+            if self._shortcut and (results := self._shortcut(inputs)) is not None:
+                return results
+            self._shortcut = None
+            self._builder()
+            overridden = frozenset() if inputs.keys() == self._signature.inputs.keys() else self._check_names(inputs)
+            signature, _ = self._form(form := Form(overridden))
+            arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
+            try:
+                return self._run(form, inputs, arrays)
+            except _shapes.DisagreementError as error:
+                if self._untie is None:
+                    raise
+                problem = error.problem
+            try:
+                return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays)
+            except _shapes.RequirementError as error:
+                raise _shapes.DisagreementError(problem, f"{error.reason}. ") from None
+
+    def _run(self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+        while True:
+            signature, needed = self._form(form)
+            try:
+                chosen = _chosen(needed, signature, arrays)
+                build = self._variant(form, chosen)
+                results = build.run(arrays)
+                if not chosen and isinstance(build, CompiledModel):
+                    self._shortcut = build.shortcut(inputs, arrays, results)
+                return results
+            except ValuesNeededError as error:
+                self._forms[form] = (signature, needed | error.names)
+            except _shapes.EmptySizeError:
+                if self._untie is None:  # there is no model to import again
+                    raise
+                names = sizes.names(*(extent for port in signature.inputs.values() for extent in port.shape))
+                return self._variant(form, _chosen(needed | names, signature, arrays)).run(arrays)
+
+    def _untied_form(self, untie: Untier, form: Form, arrays: Mapping[str, Any]) -> Form:
+        """The form in which dimensions of one name may differ as in ``arrays``. Exporters name them carelessly."""
+        signature, shapes = self._forms[form][0], {name: array.shape for name, array in arrays.items()}
+        form = form._replace(untied=_shapes.disagreeing(signature, shapes))
+        if form not in self._untied:
+            self._untied[form] = untie(form, signature.inputs)
+        if form not in self._forms:  # most such calls are mistakes, which are not worth a build
+            _shapes.solve(self._untied[form][0], shapes)
+        return form
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes the code, the weights and the plan into one file, for :func:`shoal.load`.
+
+        :raises shoal.Error: If the file cannot be written, or the code depends on the values of inputs.
+        """
+        with self._lock:
+            if names := self._forms[Form()][1]:
+                raise ValuesNeededError(names)
+            saved.write(Path(path), self._variant(Form(), {}).folder, self._devices)
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
+        """Gives the names of the initializers that ``inputs`` overrides."""
+        required, optional = self._signature.inputs, self._signature.defaults
+        if unknown := [name for name in inputs if name not in required and name not in optional]:
+            raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(required)}.")
+        if missing := [name for name in required if name not in inputs]:
+            raise InputError(f"The input {missing[0]!r} is missing. Give all of {list(required)}.")
+        return frozenset(inputs).difference(required)
+
+    def _form(self, form: Form) -> tuple[Signature, frozenset[str]]:
+        if form not in self._forms:
+            try:
+                self._forms[form] = (self._variant(form, {}).signature, frozenset())
+            except ValuesNeededError as error:
+                if error.signature is None:
+                    raise
+                self._forms[form] = (error.signature, error.names)
+        return self._forms[form]
+
+    def _variant(self, form: Form, fixed: Mapping[str, Any]) -> CompiledModel:
+        values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
+        key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
+        if key not in self._builds:
+            build = self._untied[form][1] if form.untied else self._builder()
+            self._builds[key] = build(values, form.overridden)
+            if len(self._builds) > _KEPT_BUILDS:
+                self._builds.popitem(last=False)[1].close()
+        self._builds.move_to_end(key)
+        return self._builds[key]
+
+    def _builder(self) -> Builder:
+        if self._build is None:
+            raise InputError("The program is closed. Compile it again; the cache makes that quick.")
+        return self._build
+
+    def close(self) -> None:
+        """Frees the program's memory. Results that it has given stay valid."""
+        if self._lock.is_disowned:
+            return
+        with self._lock:
+            self._build = self._shortcut = self._untie = None
+            self._untied.clear()
+            while self._builds:
+                self._builds.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _chosen(names: frozenset[str], signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the inputs and open sizes called ``names``."""
+    if not names:
+        return {}
+    found = _shapes.open_sizes(signature, {name: array.shape for name, array in arrays.items()})
+    return {name: arrays[name] if name in arrays else np.array(found[name]) for name in names}

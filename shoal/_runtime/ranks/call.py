@@ -1,0 +1,97 @@
+"""What a call hands to the ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from shoal._runtime.arrays import gpu_of
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the program sees an array. Strides count bytes."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    #: Whether its values matter when the call starts, and whether the call may change them.
+    is_read: bool = True
+    is_written: bool = False
+
+    @classmethod
+    def row_major(cls, dtype: np.dtype, shape: tuple[int, ...], is_output: bool) -> "Layout":
+        strides = tuple(dtype.itemsize * int(np.prod(shape[dim + 1 :])) for dim in range(len(shape)))
+        return cls(dtype, shape, strides, is_read=not is_output, is_written=is_output)
+
+    @property
+    def size(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        reach = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return reach + self.dtype.itemsize if all(self.shape) else 0
+
+    def fits(self, array: Any) -> bool:
+        """Whether ``array``, which has this shape, can be used where it lies."""
+        dims = zip(self.shape, self.strides, array.strides, strict=True)
+        return all(extent <= 1 or ours == theirs for extent, ours, theirs in dims)
+
+    def on(self, memory: Any, offset: int = 0) -> Any:
+        """An array in ``memory``, which is a NumPy or CuPy array of bytes."""
+        if isinstance(memory, np.ndarray):
+            return np.ndarray(self.shape, self.dtype, memory, offset, self.strides)
+        return type(memory)(self.shape, self.dtype, memory.data + offset, self.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """All about a call but the values in its arrays and scalars. Reuse one, and the ranks need not hear it again."""
+
+    symbols: dict[str, int]
+    layouts: dict[str, Layout]
+    #: The type of each scalar argument.
+    scalars: dict[str, str] = field(default_factory=dict)
+    #: Symbols that the rank in this process takes in place of those that all share.
+    own: dict[str, int] = field(default_factory=dict)
+
+
+class Executor(Protocol):
+    def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
+        """Runs to the end, writing to ``arrays`` in place. They are NumPy or CuPy arrays with any strides."""
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        """What each rank sent to the others in the last call."""
+
+    def agreed(self, value: Any) -> Any:
+        """The ``value`` of the first of the processes that make each call."""
+
+    def close(self) -> None: ...
+
+
+def assign(target: Any, source: Any) -> None:
+    """Copies between NumPy and CuPy arrays of one shape and type. The copy has ended on return."""
+    if isinstance(target, np.ndarray):
+        target[...] = source if isinstance(source, np.ndarray) else source.get()
+        return
+    import cupy
+
+    if not isinstance(source, np.ndarray) and source.device != target.device:
+        source = source.get()
+    with target.device:
+        if isinstance(source, np.ndarray) and target.flags.c_contiguous:
+            target.set(np.asarray(source, order="C"))
+        else:
+            target[...] = cupy.asarray(source)
+        cupy.cuda.get_current_stream().synchronize()
+
+
+def new_arrays(call: Call, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """NumPy arrays, or CuPy arrays if one of ``given`` is on a GPU."""
+    gpu = next((gpu for gpu in map(gpu_of, given.values()) if gpu is not None), None)
+    if gpu is None:
+        return {name: np.empty(call.layouts[name].shape, call.layouts[name].dtype) for name in names}
+    import cupy
+
+    with cupy.cuda.Device(gpu):
+        return {name: cupy.empty(call.layouts[name].shape, call.layouts[name].dtype) for name in names}

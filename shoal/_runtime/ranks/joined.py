@@ -1,0 +1,160 @@
+"""Ranks that an mpiexec or srun started: each runs the user's script, and each ends a call with the whole result."""
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from libnodes.collectives import mpi
+from libnodes.errors import InputError, MachineError
+from shoal._runtime.devices import Device
+from shoal._runtime.ranks import environment, pmi, watch
+from shoal._runtime.ranks.call import Call
+from shoal._runtime.ranks.in_process import InProcess
+from shoal._runtime.ranks.job import Job
+from shoal._runtime.ranks.rank import Rank
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LONGEST_MESSAGE = 1 << 27  # MPI counts in int
+
+
+def launched_size() -> int:
+    """The number of processes that were started together with this one."""
+    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), 1)
+
+
+class JoinedRanks(InProcess):
+    """No process can restart the others, so a rank that fails or times out ends the whole job."""
+
+    def __init__(self, job: Job, devices: Sequence[Device], timeout: float) -> None:
+        if job.lowered.shared:
+            raise InputError("use_p2p needs ranks that Shoal starts itself. Leave it off, or run without mpiexec.")
+        self._world = world = _world()
+        world.Barrier()
+        pmi.unlink_own_memory()
+        if world.size != len(devices):
+            raise InputError(
+                f"`devices` has {len(devices)} entries, but MPI sees {world.size} of the {launched_size()} processes "
+                "that were started. List one device for each process, and use the launcher of the MPI that mpicc "
+                "names. Give srun that MPI's interface, as in --mpi=pmi2 for MPICH."
+            )
+        self._timeout, self._sent, self._failed = timeout, [0] * world.size, False
+        device, uses_nccl = devices[world.rank], all(device.is_gpu for device in devices)
+        places = world.allgather((socket.gethostname(), _bus_of(device), sorted(os.sched_getaffinity(0))))
+        host, _, cores = places[world.rank]
+        variables = {"OMP_NUM_THREADS": str(environment.threads(places.count((host, None, cores)), len(cores)))}
+        if uses_nccl and (shared := environment.for_nccl(world.rank, [place[:2] for place in places])):
+            variables |= shared | ({"NCCL_SOCKET_IFNAME": "lo"} if all(place[0] == host for place in places) else {})
+        added = {name: value for name, value in variables.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            super().__init__(Rank(job, world.rank, device))
+            self.rank.connect(world.bcast(self.rank.unique_id() if uses_nccl and world.rank == 0 else None))
+        except BaseException:
+            self._fail()
+            raise
+        finally:
+            for name in added:
+                del os.environ[name]
+        self._closed = threading.Event()
+        arguments = (watch.Watch([self.rank.status], timeout, world.rank), self._closed, world)
+        threading.Thread(target=_abort_if_stuck, args=arguments, daemon=True).start()
+
+    @property
+    def bytes_sent(self) -> list[int]:
+        return self._sent
+
+    def agreed(self, value: Any) -> Any:
+        return self._share(value, "the start of a call")[0]
+
+    def broadcast(self, vector: np.ndarray) -> None:
+        """Overwrites ``vector`` with that of rank 0."""
+        with self._waiting("a broadcast"):
+            for start in range(0, vector.size, _LONGEST_MESSAGE):
+                self._world.Bcast(vector[start : start + _LONGEST_MESSAGE])
+
+    def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
+        if self._failed:
+            raise MachineError("An earlier call failed, and the ranks are no longer in step. Start the job again.")
+        try:
+            sizes = self._share((call.symbols, [value.tobytes() for value in values.values()]), "the start of a call")
+            if differing := [rank for rank, theirs in enumerate(sizes) if theirs != sizes[0]]:
+                raise InputError(f"Rank {differing[0]} got other sizes or scalars than rank 0. Give all the same.")
+            try:
+                super().run(call, arrays, values)
+                fault = None
+            except InputError as error:
+                fault = str(error)
+            outcomes = self._share((self.rank.status.bytes_sent, fault), "the end of a call")
+        except InputError:  # every rank raises it
+            raise
+        except BaseException as error:
+            self._fail()
+            if isinstance(error, MachineError):
+                raise MachineError(f"Rank {self.rank.index} ({self.rank.device}) failed. {error}") from error
+            raise
+        self._sent = [sent for sent, _ in outcomes]
+        if faults := [fault for _, fault in outcomes if fault]:
+            raise InputError(faults[0])
+
+    def _share(self, value: Any, where: str) -> list:
+        with self._waiting(where):
+            return list(self._world.allgather(value))
+
+    @contextlib.contextmanager
+    def _waiting(self, where: str) -> Iterator[None]:
+        status = self.rank.status
+        status.waiting_in = where.encode()
+        status.entered += 1
+        yield
+        status.left += 1
+
+    def _fail(self) -> None:
+        """The other ranks may be waiting for this one, so its exit must end them."""
+        import mpi4py.run
+
+        self._failed = True
+        mpi4py.run.set_abort_status(3)
+
+    def close(self) -> None:
+        self._closed.set()
+        super().close()
+
+
+def _world() -> Any:
+    found = mpi.find()
+    if added := found is not None and "MPI4PY_LIBMPI" not in os.environ:
+        os.environ["MPI4PY_LIBMPI"] = str(found and found.library)  # the one that programs are linked to
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise MachineError(f"Joining the ranks of an mpiexec needs mpi4py ({error}). {mpi.REMEDY}.") from error
+    finally:
+        if added:
+            del os.environ["MPI4PY_LIBMPI"]
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+        atexit.register(MPI.Finalize)
+    return MPI.COMM_WORLD.Dup()
+
+
+def _bus_of(device: Device) -> str | None:
+    """Tells GPUs apart even where each process sees its own as number 0."""
+    if not device.is_gpu:
+        return None
+    import cupy
+
+    return str(cupy.cuda.Device(device.gpu).pci_bus_id)
+
+
+def _abort_if_stuck(watcher: watch.Watch, closed: threading.Event, world: Any) -> None:
+    while not closed.wait(watch.INTERVAL):
+        if reason := watcher.stuck():
+            print(f"shoal: {reason}", file=sys.stderr, flush=True)
+            world.Abort(3)

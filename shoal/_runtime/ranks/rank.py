@@ -1,0 +1,135 @@
+"""One rank: its program, and its end of the communication (libnodes/collectives/native/ranks.cpp)."""
+
+import contextlib
+import ctypes
+from collections.abc import Mapping
+from ctypes import c_char_p, c_int, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from libnodes.collectives import RANKS
+from libnodes.errors import InputError, MachineError
+from libnodes.formulas import sizes
+from shoal._runtime.devices import Device
+from shoal._runtime.native import open_library
+from shoal._runtime.ranks.job import Job
+from shoal._runtime.ranks.watch import Status
+from shoal._runtime.runner import Runner
+from transforms.multidevice.schedule import RANK
+
+_NCCL_ID_BYTES = 128
+_FUNCTIONS: dict[str, tuple[Any, list]] = {
+    "unique_id": (c_char_p, [c_void_p]),
+    "create": (c_char_p, [c_int, c_int, c_char_p, c_void_p, c_void_p, c_int, c_void_p]),
+    "destroy": (None, [c_void_p]),
+    "set_argument": (None, [c_void_p, c_int, c_void_p, c_int, c_int]),
+    "begin": (None, [c_void_p]),
+    "end": (c_char_p, []),
+}
+
+
+class Rank:
+    """Rank ``index`` of ``job``. It reports what it waits for in ``status``. Call :meth:`connect` first."""
+
+    def __init__(self, job: Job, index: int, device: Device, status: Status | None = None) -> None:
+        self.job, self.index, self.device, self.build = job, index, device, job.builds[index]
+        self.status = Status() if status is None else status
+        self._native: Any = self.build.library and _load(self.build.library)
+        self._context = c_void_p()
+        self._weights: Any = None
+        self._symbols: dict[str, int] = {}
+        self._addresses: dict[str, int] = {}
+        self._has_run = False  # since the latest `bind`
+        self._stream: Any = contextlib.nullcontext()
+        self._runner = runner = Runner(Path(self.build.folder), device)
+        self.memory, self.checking, self.arguments = runner.device, runner.checking, runner.arguments
+        with self.memory.current():
+            if self._native and device.is_gpu:
+                import cupy
+
+                self._stream = cupy.cuda.Stream()
+                runner.library.capturable = False  # the host decides in each call what must move
+            if self.build.weights_file:
+                self._weights = self.memory.load(Path(self.build.weights_file))
+                base = self.memory.address(self._weights)
+                runner.fixed.update({name: base + offset for name, offset in self.build.weights.items()})
+
+    def release_packed_weights(self) -> None:
+        """Lets vendors drop each weight from memory once they have their own copy. The rank must never be closed."""
+        if isinstance(weights := self._weights, np.memmap):
+            for path in Path(self.build.folder).glob("libshoal_*.so"):
+                if tell := getattr(ctypes.CDLL(str(path)), "shoal_weights_are_mapped", None):
+                    tell(c_void_p(weights.ctypes.data), c_void_p(weights.size))
+
+    def unique_id(self) -> bytes:
+        """What all ranks of an NCCL job must give to :meth:`connect`."""
+        buffer = ctypes.create_string_buffer(_NCCL_ID_BYTES)
+        with self.memory.current():
+            _check(self._native.shoal_ranks_unique_id(buffer))
+        return buffer.raw
+
+    def connect(self, unique_id: bytes | None = None) -> None:
+        """Returns once all ranks have called it."""
+        if self._native:
+            arguments: tuple = (self.index, len(self.job.builds), unique_id, getattr(self._stream, "ptr", None))
+            arguments += (ctypes.addressof(self.status), self.job.lowered.sends_messages)
+            with self.memory.current():
+                _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
+
+    def bind(self, symbols: Mapping[str, int], places: Mapping[str, tuple[int, bool]], shared: bool) -> None:
+        """Sets the sizes, and for each array its address and whether that is on a GPU.
+
+        ``shared`` says that all ranks see the same memory there.
+        """
+        self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.job.builds)}
+        self._has_run = False
+        for name, size in self.job.lowered.derived.items():
+            self._symbols[name] = int(sizes.evaluate(size, self._symbols))
+        self._addresses = {name: address for name, (address, _) in places.items()}
+        for name, number in self.job.lowered.windowed.items():
+            self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
+
+    def run(self, values: Mapping[str, Any]) -> None:
+        """Raises InputError only if the program ran to its end, so that the other ranks are not left waiting."""
+        if not self.device.is_gpu:
+            return self._run(values)
+        with self.memory.current(), self._stream:
+            self._run(values)
+
+    def _run(self, values: Mapping[str, Any]) -> None:
+        native, is_repeat, self._has_run = self._native, self._has_run and not values, False
+        if native:
+            native.shoal_ranks_begin(self._context)
+        try:
+            self._runner.repeat() if is_repeat else self._runner.run(self._symbols, self._addresses, values)
+        except InputError:
+            _check(native and native.shoal_ranks_end())
+            raise
+        _check(native and native.shoal_ranks_end())
+        self._has_run = True
+
+    def close(self) -> None:
+        self._runner.close()
+        self._weights = None
+        if self._context:
+            with self.memory.current():
+                self._native.shoal_ranks_destroy(self._context)
+            self._context = c_void_p()
+
+
+def _load(path: str) -> ctypes.CDLL:
+    try:
+        library = open_library(Path(path))
+    except OSError as error:
+        raise MachineError(f"Cannot load the library for communication: {error}. Check the MPI or NCCL.") from error
+    for name, (result, arguments) in _FUNCTIONS.items():
+        if function := getattr(library, f"shoal_ranks_{name}", None):
+            function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _check(message: bytes | None) -> None:
+    if message is not None:
+        raise MachineError(f"Communication between the ranks failed: {message.decode(errors='replace')}")

@@ -1,0 +1,52 @@
+"""Memory that the launcher shares with its ranks. It has no name, so it goes with the last process that holds it."""
+
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from libnodes.errors import MachineError
+
+
+class HostSegment:
+    """``size`` bytes of shared memory. A rank maps it through a copy of the descriptor ``file``."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self.file = os.memfd_create("shoal")
+            weakref.finalize(self, os.close, self.file)
+            os.ftruncate(self.file, max(size, 1))
+            self.bytes = map_file(self.file)
+        except (OSError, OverflowError) as error:
+            raise MachineError(f"Cannot share {size} bytes with the ranks: {error}. Use smaller arrays.") from error
+
+
+def map_file(file: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(file, 0), np.uint8)
+
+
+class GpuSegment:
+    """``size`` bytes on the GPU with the number ``gpu``. A rank maps it through ``handle``, by CUDA IPC."""
+
+    def __init__(self, size: int, gpu: int) -> None:
+        from shoal._runtime.cuda import Cuda, cupy
+
+        device = Cuda(gpu)
+        with device.current():
+            self.gpu, self.bytes = gpu, device.allocate(size)
+            self.handle = cupy.cuda.runtime.ipcGetMemHandle(device.address(self.bytes)).hex()
+
+
+class GpuMapping:
+    """A rank's view of a :class:`GpuSegment`, from the current GPU."""
+
+    def __init__(self, handle: str) -> None:
+        import cupy
+
+        self._runtime: Any = cupy.cuda.runtime
+        self.address = self._runtime.ipcOpenMemHandle(bytes.fromhex(handle))
+
+    def close(self) -> None:
+        self._runtime.ipcCloseMemHandle(self.address)

@@ -1,0 +1,176 @@
+"""Runs a built program on one device, at any sizes."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from libnodes.codegen.emit import FAULT_ARRAY
+from libnodes.errors import InputError
+from libnodes.formulas import sizes
+from shoal._runtime import checking
+from shoal._runtime.checking import GUARD, Guards, Mode
+from shoal._runtime.devices import Device
+from shoal._runtime.host import Host
+from shoal._runtime.native import Instance, Library
+from transforms.placement.plan_memory import place
+
+#: How many sets of sizes keep their plans, offsets and CUDA graphs.
+_KEPT_INSTANCES = 16
+
+
+@dataclass
+class _Sized:
+    instance: Instance
+    offsets: list[int]
+    byte_counts: list[int]
+    bases: tuple[int, int] | None = None  # of the arenas, when the instance was last placed
+    guards: list[Guards] = field(default_factory=list)
+
+
+class Runner:
+    """Keeps a program's arenas, and an instance for each recent set of sizes. Calls must not overlap.
+
+    All methods but the constructor and :meth:`close` must be called inside ``runner.device.current()``.
+    """
+
+    def __init__(self, folder: Path, device: Device) -> None:
+        self.device = Host()
+        if device.gpu is not None:
+            from shoal._runtime.cuda import Cuda
+
+            self.device = Cuda(device.gpu)
+        self.checking = checking.mode()
+        #: Memory for the arguments of the next run, on the host and on the device.
+        self.arguments = [checking.Arguments(memory, self.checking) for memory in (Host(), self.device)]
+        #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
+        self.fixed: dict[str, int] = {}
+        self._sized: OrderedDict[tuple, _Sized] = OrderedDict()
+        #: The instance that has the values of a persistent transient, by its number and the sizes of its layout.
+        self._holders: dict[tuple, _Sized] = {}
+        self._arenas: list[Any] = [None, None]  # in host and in GPU memory
+        self._bases, self._capacities = (0, 0), [0, 0]
+        with self.device.current():
+            self.library = Library(folder)
+            self._fault = self.device.flag()
+        self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
+        self._stop = weakref.finalize(self, _stop_all, self.device, self._sized)
+        self._stop.atexit = False  # CUDA may be gone by then
+
+    def run(
+        self, symbols: Mapping[str, int], addresses: Mapping[str, int], values: Mapping[str, Any] | None = None
+    ) -> None:
+        """Runs to the end, with arrays at ``addresses`` and scalar arguments ``values``. It checks neither.
+
+        Raises InputError if a check inside the program fails.
+        """
+        key = tuple(symbols.items())
+        sized = self._sized.get(key) or self._start(key, {**symbols, **(values or {})})
+        self._sized.move_to_end(key)
+        instance = sized.instance
+        if self.library.persistent:
+            self._take_persistent(sized, symbols)
+        if sized.bases != self._bases:
+            self.device.forget(instance)
+            buffers = zip(self.library.buffers, sized.offsets, strict=True)
+            instance.place([self._bases[buffer[0]] + offset for buffer, offset in buffers])
+            sized.bases = self._bases
+            if self.checking is Mode.GUARDS:
+                sized.guards = self._guards(sized)
+        instance.set_addresses(addresses)
+        if values:
+            instance.set_values(values)
+        self._latest_guards = sized.guards
+        self._latest = instance, (*addresses.values(), *map(repr, values.values() if values else ()))
+        self.repeat()
+
+    def _take_persistent(self, sized: _Sized, symbols: Mapping[str, int]) -> None:
+        """A persistent transient keeps its values while its own sizes stay, whatever the others do."""
+        for which, names in enumerate(self.library.persistent):
+            key = (which, *map(symbols.get, names))
+            if (holder := self._holders.setdefault(key, sized)) is not sized:
+                sized.instance.swap(holder.instance, which)
+                self._holders[key] = sized
+                for moved in (sized, holder):
+                    self.device.forget(moved.instance)
+
+    def repeat(self) -> None:
+        """Runs again, with the arguments of the latest :meth:`run`."""
+        if self.checking is Mode.OFF:
+            self.device.launch(*self._latest)
+        else:
+            self._launch_checked()
+        self.raise_fault()
+
+    def _launch_checked(self) -> None:
+        for arena in self._arenas:
+            if arena is not None:
+                arena.fill(checking.POISON)
+        with checking.poisoned_heap():
+            self.device.launch(*self._latest)
+        for arguments in self.arguments:
+            arguments.verify()
+        for guards in self._latest_guards:
+            guards.verify()
+
+    def _guards(self, sized: _Sized) -> list[Guards]:
+        spans: list[dict[str, tuple[int, int]]] = [{}, {}]
+        for n, (name, buffer) in enumerate(zip(self.library.buffer_names, self.library.buffers, strict=True)):
+            spans[buffer[0]][name] = sized.offsets[n], sized.byte_counts[n]
+        return [Guards(arena, found) for arena, found in zip(self._arenas, spans, strict=True) if found]
+
+    def raise_fault(self) -> None:
+        """Raises InputError if a check failed in the last run."""
+        if code := int(self._fault[0]):
+            self._fault[0] = 0
+            raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
+
+    def _start(self, key: tuple, values: Mapping[str, Any]) -> _Sized:
+        buffers, offsets = self.library.buffers, [0] * len(self.library.buffers)
+        byte_counts = {size: max(int(sizes.evaluate(size, values)), 0) for size in {buffer[1] for buffer in buffers}}
+        for on_gpu, memory in enumerate((Host(), self.device)):
+            # On the host, types never share bytes: the C++ compiler may reorder accesses of different types.
+            kinds = {n: "" if on_gpu else buffer[4] for n, buffer in enumerate(buffers) if buffer[0] == on_gpu}
+            if self.checking is Mode.GUARDS:
+                groups, guard = [[n] for n in kinds], GUARD * bool(kinds)
+            else:
+                groups, guard = [[n for n in kinds if kinds[n] == kind] for kind in sorted(set(kinds.values()))], 0
+            total = guard
+            for group in groups:
+                placed, size = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in group])
+                for n, offset in zip(group, placed, strict=True):
+                    offsets[n] = total + offset
+                total += size + guard
+            if total > self._capacities[on_gpu]:
+                self._grow(on_gpu, memory, total)
+        instance = Instance(self.library, values)
+        instance.set_addresses(self.fixed)
+        self._sized[key] = _Sized(instance, offsets, [byte_counts[buffer[1]] for buffer in buffers])
+        if len(self._sized) > _KEPT_INSTANCES:
+            oldest = self._sized.popitem(last=False)[1]
+            self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}
+            _stop(self.device, oldest.instance)
+        return self._sized[key]
+
+    def _grow(self, on_gpu: int, memory: Host, size: int) -> None:
+        # The old arena goes only once the new one is there, so that running out of memory loses nothing.
+        arena = self._arenas[on_gpu] = memory.allocate(size)
+        self._capacities[on_gpu] = size
+        self._bases = (self._bases[0], memory.address(arena)) if on_gpu else (memory.address(arena), self._bases[1])
+
+    def close(self) -> None:
+        self._stop()
+        self._arenas = [None, None]
+
+
+def _stop(device: Host, instance: Instance) -> None:
+    device.forget(instance)
+    instance.close()
+
+
+def _stop_all(device: Host, sized: dict[tuple, _Sized]) -> None:
+    with device.current():
+        while sized:
+            _stop(device, sized.popitem()[1].instance)

@@ -1,0 +1,82 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from libnodes import Conv
+from libnodes.build import processor
+from tests.libnodes import references
+from tests.libnodes.cases import Cases, expansions
+
+
+def draw(cases):
+    cases.begin("float32", "float32", "float16", "bfloat16")
+    space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 2, 3))
+    group = attributes["group"] = cases.pick(1, 1, 1, 2, 3, 8)
+    channels, filters = (1, cases.pick(1, 1, 2)) if group == 8 else (cases.pick(1, 3, 8, 16), cases.pick(1, 5, 8, 16))
+    add(cases, space, kernel, channels, filters, attributes)
+
+
+def add(cases, space, kernel, channels, filters, attributes):
+    group = attributes["group"]
+    x = cases.random([cases.pick(1, 2, 3), group * channels, *space])
+    w = cases.random(
+        [group * filters, channels, *kernel], cases.pick(True, True, False), (channels * np.prod(kernel)) ** -0.5
+    )
+    bias = [cases.random([group * filters], cases.pick(True, False))] * cases.pick(0, 1, 1)
+    y = cases.apply("Conv", partial(references.conv, **attributes), x, w, *bias, **attributes)
+    first = len(cases.nodes)
+    cases.expect(
+        cases.epilogue(y), f"{x[1].shape} {w[1].shape} {attributes} {[n.op_type for n in cases.nodes[first:]]}"
+    )
+
+
+@expansions("cuDNN")
+def test_drawn_convolutions_match_numpy(device, expansion, lays_out):
+    cases = Cases(seed=lays_out)
+    for _ in range(60):
+        draw(cases)
+    cases.check(Conv, device, expansion, lays_out)
+
+
+def test_tiled_convolutions_match_numpy():
+    cases = Cases(seed=4)
+    for n in range(40):
+        space, kernel, attributes = cases.window(2)
+        attributes |= {"group": 1, "dilations": [attributes["dilations"][0], 1]}
+        if n % 2:  # large enough for Winograd's form
+            space, kernel = cases.integers(11, 19, 2), [3, 3]
+            attributes |= {"strides": [1, 1], "dilations": [1, 1]}
+        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(1, 3, 4, 9) * processor.lanes()
+        x = cases.random([cases.pick(1, 3), channels, *space])
+        w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
+        y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)
+        cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape} {attributes}")
+    cases.check(Conv, "cpu", "tiled")
+
+
+@pytest.mark.gpu
+def test_every_candidate_of_the_tuned_convolution_matches_numpy(capfd):
+    cases = Cases(seed=2)
+    for _ in range(24):
+        cases.begin("float16", "bfloat16")
+        space, kernel, attributes = cases.window(2)
+        add(cases, space, kernel, cases.pick(8, 24, 64, 136), cases.pick(8, 40, 64, 200), attributes | {"group": 1})
+    for size, stride in [(1, 1), (1, 1), (1, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)] * 2:
+        cases.begin("float16", "bfloat16")
+        attributes = {"strides": [stride] * 2, "dilations": [1, 1], "pads": cases.integers(0, size // 2, 4)}
+        channels, filters, group = (cases.pick(16, 520), 72, 1) if size == 1 else (1, 1, cases.pick(8, 72))
+        add(cases, cases.integers(7, 19, 2), [size] * 2, channels, filters, attributes | {"group": group})
+    cases.check(Conv, "cuda", "tuned")
+    names = cases.check_every_candidate(Conv, "tuned", capfd)
+    assert {name.split()[0] for name in names} >= {"cuDNN", "cuBLASLt", "tiles", "depthwise"}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
+def test_convolutions_over_few_channels_in_lower_precision(device, precision):
+    cases = Cases(seed=3)
+    for _ in range(12):
+        space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3))
+        add(cases, space, kernel, cases.pick(1, 3, 4), 16, attributes | {"group": 1})
+    expansion = "oneDNN" if device == "cpu" else "cuDNN" if precision == "tf32" else "tuned"
+    cases.check(Conv, device, expansion, precision=precision)

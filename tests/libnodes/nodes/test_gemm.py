@@ -1,0 +1,98 @@
+import platform
+
+import dace
+import numpy as np
+import pytest
+
+from libnodes import Gemm
+from libnodes.build import processor, toolchain
+from sdfg_frontend import import_onnx
+from tests.libnodes.cases import Cases, expansions
+
+
+def draw_gemm(cases, m, n, k):
+    attributes = {name: cases.pick(0, 1) for name in ("transA", "transB")}
+    attributes |= {name: cases.pick(1.0, 1.0, 0.5, -2.0) for name in ("alpha", "beta")}
+    a = cases.random((k, m) if attributes["transA"] else (m, k))
+    b = cases.random((n, k) if attributes["transB"] else (k, n), cases.pick(True, False), k**-0.5)
+    c = [cases.random(cases.pick((), (n,), (1, n), (m, 1), (m, n)), cases.pick(True, False))] * cases.pick(0, 1, 1)
+
+    def reference(a, b, c=0):
+        product = (a.T if attributes["transA"] else a) @ (b.T if attributes["transB"] else b)
+        return attributes["alpha"] * product + attributes["beta"] * c
+
+    return cases.apply("Gemm", reference, a, b, *c, **attributes), f"Gemm {m}x{n}x{k} {attributes}"
+
+
+def draw_matmul(cases, m, n, k):
+    batch = cases.integers(1, 3, cases.pick(0, 1, 2, 3))
+
+    def operand(matrix, constant, scale):
+        own = [cases.pick(extent, extent, 1) for extent in batch[cases.rng.integers(len(batch) + 1) :]]
+        shape = cases.pick(*[[*own, *matrix]] * 5, [k])
+        if cases.pick(False, True):
+            return cases.random(shape, constant, scale)
+        order = cases.rng.permutation(len(shape)).tolist()  # so that the product meets all kinds of strides
+        stored = cases.random([shape[dim] for dim in np.argsort(order)], constant, scale)
+        return cases.apply("Transpose", lambda x: x.transpose(order), stored, perm=order)
+
+    a, b = operand([m, k], False, 1), operand([k, n], cases.pick(True, False), k**-0.5)
+    y = cases.apply("MatMul", np.matmul, a, b)
+    if cases.pick(False, True):
+        y = cases.apply("Add", np.add, y, cases.random(y[1].shape[-1:], True))
+    return y, f"MatMul {a[1].shape} {b[1].shape}"
+
+
+@expansions("cuBLASLt")
+def test_drawn_products_match_numpy(device, expansion, lays_out):
+    cases = Cases(seed=lays_out)
+    for _ in range(60):
+        cases.begin("float32", "float32", "float32", "float16", "float16", "bfloat16", "float64")
+        sizes = [cases.pick(1, 3, 8, 17, 64) for _ in range(3)]
+        y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
+        first = len(cases.nodes)
+        y, declines = cases.epilogue(y), ["oneDNN"] * (cases.dtype == np.float64)
+        cases.expect(y, f"{what} {[node.op_type for node in cases.nodes[first:]]}", declines)
+    cases.check(Gemm, device, expansion, lays_out)
+
+
+@pytest.mark.parametrize("lays_out", [True, False])
+def test_tiled_products_match_numpy(lays_out):
+    cases = Cases(seed=5 + lays_out)
+    for _ in range(40):
+        m, n, k = cases.pick(1, 5, 64, 251), cases.pick(1, 3, 13) * processor.lanes(), cases.pick(1, 7, 768, 2100)
+        batch = cases.integers(1, 3, cases.pick(0, 1, 2))
+        x = cases.random([*batch, m, k])
+        if cases.pick(False, True):  # no dimension of it is then where a matrix has it
+            x = cases.apply("Transpose", np.transpose, cases.random([k, m, *batch[::-1]]))
+        w = cases.random([*[1] * cases.pick(0, 0, 1, 3), k, n], True, k**-0.5)
+        y = cases.apply("MatMul", np.matmul, x, w)
+        if cases.pick(False, True):
+            y = cases.apply("Add", np.add, y, cases.random([n], cases.pick(True, False)))
+        cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape}")
+    cases.check(Gemm, "cpu", "tiled", lays_out)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not toolchain.ONEDNN.find(), reason="needs x86 and oneDNN")
+@pytest.mark.parametrize(("target", "chosen"), [("x86-64-v3", "tiled"), ("x86-64-v4", "oneDNN")])
+def test_the_processor_decides_between_the_expansions(target, chosen):
+    cases = Cases(seed=0)
+    cases.expect(cases.apply("MatMul", np.matmul, cases.random([4, 8]), cases.random([8, 16], True)), "")
+    sdfg = import_onnx(cases.model()).sdfg
+    ((node, state),) = [(node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Gemm)]
+    with dace.config.set_temporary("compiler", "cpu", "args", value=f"-march={target}"):
+        assert node.choose_expansion(state) == chosen
+        assert node.obstacle(state, "tiled") is None
+
+
+@pytest.mark.gpu
+def test_every_candidate_of_the_tuned_product_matches_numpy(capfd):
+    cases = Cases(seed=2)
+    for _ in range(30):
+        cases.begin("float16", "bfloat16")
+        sizes = cases.pick(1, 50, 128, 197), cases.pick(8, 72, 256), cases.pick(8, 64, 600, 1096)
+        y, what = cases.pick(draw_gemm, draw_matmul)(cases, *sizes)
+        cases.expect(cases.epilogue(y), what)
+    cases.check(Gemm, "cuda", "tuned")
+    assert {name.split()[0] for name in cases.check_every_candidate(Gemm, "tuned", capfd)} >= {"cuBLASLt", "tiles"}
+    assert len(cases.check_every_candidate(Gemm, "cuBLASLt", capfd)) > 1

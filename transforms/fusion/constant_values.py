@@ -1,0 +1,64 @@
+"""The values of a graph's constants, for the passes whose rewrites are right only for ordinary numbers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from libnodes import expression
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.evaluate import evaluate
+from libnodes.formulas.sizes import Shape
+from libnodes.formulas.space import IterationSpace
+from transforms.graph import Access, Graph
+from transforms.layout.lower_precision import stored_type
+
+#: NumPy holds every term of a reduction at once, so larger ones are left to the program.
+LARGEST_REDUCTION = 1 << 26
+
+
+@dataclass
+class ConstantValues:
+    """Computes from ``weights`` what :class:`FoldConstants` will, and leaves the graph as it is."""
+
+    graph: Graph
+    weights: Mapping[str, np.ndarray]
+    #: That of the :class:`LowerPrecision` that will follow, if one does.
+    precision: str | None
+
+    def of(self, access: Access) -> np.ndarray | None:
+        """None if the array is no constant, or is too much work to compute."""
+        return self._of(access, {})
+
+    def of_formula(self, body: Expr, length: int, arrays: Iterable[Access]) -> np.ndarray | None:
+        """The vector whose elements are ``body``. Its loads name ``arrays``."""
+        return self._evaluated(body, (length,), {access.data: access for access in arrays}, {})
+
+    def limits(self, dtype: str) -> tuple[float, float]:
+        """The smallest normal and the largest finite number in a product's operand of the type ``dtype``."""
+        info = ml_dtypes.finfo(dtypes.to_numpy(stored_type(dtype, self.precision)))
+        return float(info.smallest_normal), float(info.max)
+
+    def fits(self, values: np.ndarray, dtype: str) -> bool:
+        """Whether all of ``values`` are finite, and stay so in such an operand."""
+        return bool(np.all(np.abs(values.astype(np.float64)) <= self.limits(dtype)[1]))
+
+    def _of(self, access: Access, known: dict[Access, np.ndarray | None]) -> np.ndarray | None:
+        graph = self.graph
+        if access.data in self.weights:
+            return self.weights[access.data]
+        if access not in known and graph.is_constant(access) and (node := graph.writer(access)):
+            known[access] = self._evaluated(node.formula(graph.state), graph.shape(access), graph.inputs(node), known)
+        return known.get(access)
+
+    def _evaluated(self, body: Expr, shape: Shape, inputs: Mapping[str, Access], known: dict) -> np.ndarray | None:
+        space = IterationSpace.of(body, shape)
+        if expression.symbols(body) - {str(axis.symbol) for axis in space.axes} or not sizes.is_static(space.volume):
+            return None
+        arrays = {load.value: self._of(inputs[load.value], known) for load in expression.loads(body)}
+        found = {name: array for name, array in arrays.items() if array is not None}
+        if len(found) < len(arrays) or space.volume > max([LARGEST_REDUCTION, *(a.size for a in found.values())]):
+            return None
+        return evaluate(body, shape, found)

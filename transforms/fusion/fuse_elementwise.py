@@ -1,0 +1,86 @@
+"""Fuses general operators with each other, by putting a producer's formula in place of the loads of its result."""
+
+from dace import properties
+
+from libnodes import Compute, expression
+from libnodes.expression import Expr
+from libnodes.formulas import sizes
+from libnodes.formulas.space import IterationSpace, axes_in, output_axes
+from transforms.base import GraphPass
+from transforms.graph import Graph
+
+#: Bounds the depth of recursion here, and the time that the C++ compiler spends on one loop.
+_MOST_OPERATIONS = 160
+#: An index may name an axis several times, as a remainder does, so each fused copy could multiply its length.
+_LONGEST_INDEX = 256
+
+
+@properties.make_properties
+class FuseElementwise(GraphPass):
+    """Fuses :class:`Compute` nodes wherever that computes nothing twice.
+
+    Copies, transposes and broadcasts compute nothing, so they go into all their readers. A reduction takes in what
+    comes before it and the elementwise work after it, but never another reduction.
+    """
+
+    def rewrite(self, graph: Graph) -> int:
+        count = 0
+        # Readers first: once the branches of x * sigmoid(x) are one node, x has a single reader.
+        pending = graph.operators()
+        while pending:
+            node = pending.pop()
+            if node not in graph or not isinstance(node, Compute) or not graph.is_private(graph.result(node)):
+                continue
+            readers = graph.readers(graph.result(node))
+            is_free = node.body.is_constant or (node.body.op == "load" and all(i.op == "index" for i in node.body.args))
+            if is_free or len(readers) == 1:
+                fused = [_fuse(graph, node, reader, is_free) for reader in readers if isinstance(reader, Compute)]
+                count += sum(fused)
+                if readers and sum(fused) == len(readers):
+                    graph.remove(node)
+        return count
+
+
+def _fuse(graph: Graph, producer: Compute, reader: Compute, is_free: bool) -> bool:
+    array = graph.result(producer).data
+    inner, outer = graph.body_over_arrays(producer), graph.body_over_arrays(reader)
+    loads = [load for load in expression.loads(outer) if load.value == array]
+    if any(position.op != "index" for load in loads for position in load.args):
+        return False
+    if not is_free:
+        space = IterationSpace.of(outer, graph.shape(graph.result(reader)))
+        if len(loads) != 1 or not _reads_each_element_once(loads[0], space):
+            return False
+        parts = expression.walk(inner)
+        if any(part.op == "reduce" for part in parts) and any(axis.reduces for axis in space.axes):
+            return False
+        if len(parts) + len(expression.walk(outer)) > _MOST_OPERATIONS:
+            return False
+
+    def inlined(load: Expr) -> Expr:
+        if load.value != array:
+            return load
+        axes = map(str, output_axes(len(load.args)))
+        return expression.rewrite(inner, {axis: at.value for axis, at in zip(axes, load.args, strict=True)})
+
+    body = expression.rewrite(outer, on_load=inlined)
+    if _longest_index(body) > max(_LONGEST_INDEX, _longest_index(outer)):
+        return False
+    arrays = [*graph.inputs(producer).values(), *graph.inputs(reader).values()]
+    graph.add_compute(body, arrays, graph.result(reader), reader.origin)
+    graph.remove(reader)
+    return True
+
+
+def _longest_index(body: Expr) -> int:
+    return max((sizes.length(part.value) for part in expression.walk(body) if part.op == "index"), default=0)
+
+
+def _reads_each_element_once(load: Expr, space: IterationSpace) -> bool:
+    """Whether every axis has a dimension to itself, in which it advances by whole steps."""
+    moving = {str(axis.symbol) for axis in space.axes if axis.extent != 1}
+    for position in load.args:
+        used = axes_in(position.value) & moving
+        if len(used) == 1 and position.value.is_polynomial():
+            moving -= used
+    return not moving

@@ -1,0 +1,1 @@
+"""Passes that choose the types and strides of arrays."""

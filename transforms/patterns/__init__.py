@@ -1,0 +1,1 @@
+"""Finds the operators that exporters spell out."""

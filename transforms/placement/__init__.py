@@ -1,0 +1,1 @@
+"""Passes that ready one rank's program for its device."""

@@ -1,0 +1,26 @@
+"""Replaces the operators that have no fast expansion here by their stages."""
+
+import dace
+from dace import properties
+
+from libnodes.nodes.staged import Staged
+from transforms.base import Pass
+
+
+@properties.make_properties
+class ExpandStages(Pass):
+    """Expands each :class:`libnodes.nodes.staged.Staged` node for which ``pure`` is the choice.
+
+    Code generation would do so too, but too late for :class:`PlanMemory` to see the temporaries. Run it after
+    :class:`Offload` and before :class:`SelectExpansions`.
+    """
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        found = [
+            (node, state)
+            for node, state in sdfg.all_nodes_recursive()
+            if isinstance(node, Staged) and node.choose_expansion(state) == "pure"
+        ]
+        for node, state in found:
+            node.expand(state, "pure")
+        return len(found)

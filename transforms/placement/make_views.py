@@ -1,0 +1,66 @@
+"""Replaces the operators that only move elements by views."""
+
+import dace
+import sympy
+from dace import properties, subsets
+
+from libnodes import Compute, Operator, Reshape
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import axes_in, output_axes
+from transforms.base import GraphPass
+from transforms.graph import Graph
+
+
+@properties.make_properties
+class MakeViews(GraphPass):
+    """Turns reshapes, transposes and slices into DaCe views, where strides can express them.
+
+    Run it after the passes that fuse or change layouts: they leave operators on views alone.
+    """
+
+    def rewrite(self, graph: Graph) -> int:
+        count, state = 0, graph.state
+        for node in [node for node in graph.operators() if graph.is_private(graph.result(node))]:
+            result, inputs = graph.result(node), list(graph.inputs(node).values())
+            if len(inputs) != 1 or graph.dtype(inputs[0]) != graph.dtype(result) or not graph.readers(result):
+                continue
+            if (found := _as_view(graph, node)) is None:
+                continue
+            strides, starts = found
+            view = dace.data.View.view(graph.desc(result))
+            view.strides = strides
+            view.total_size = 1 + sum((extent - 1) * stride for extent, stride in zip(view.shape, strides, strict=True))
+            graph.sdfg.arrays[result.data] = view
+            viewed = subsets.Range([(start, n - 1, 1) for start, n in zip(starts, graph.shape(inputs[0]), strict=True)])
+            result.add_in_connector("views")
+            state.add_edge(inputs[0], None, result, "views", dace.Memlet(data=inputs[0].data, subset=viewed))
+            graph.remove(node)
+            count += 1
+        return count
+
+
+def _as_view(graph: Graph, node: Operator) -> tuple[Shape, list[Size]] | None:
+    """The strides of the node's result as a view of its input, and the index of its first element there."""
+    operands = node.operands(graph.state)
+    shape = graph.shape(graph.result(node))
+    if isinstance(node, Reshape):
+        strides = node.view_strides(operands["_x"], shape)
+        return strides and (strides, [0] * len(operands["_x"].shape))
+    if not isinstance(node, Compute) or node.body.op != "load" or any(i.op != "index" for i in node.body.args):
+        return None
+    x, axes = operands[node.body.value], output_axes(len(shape))
+    at = [sympy.sympify(position.value) for position in node.body.args]
+    offset = sympy.expand(sum(position * stride for position, stride in zip(at, x.strides, strict=True)))
+    steps = [offset.coeff(axis) for axis in axes]
+    if axes_in(sympy.expand(offset - sum(map(sympy.Mul, steps, axes)))) or any(map(axes_in, steps)):
+        return None
+    # Vendors would copy an operand that repeats or runs backwards in every call.
+    if any(extent != 1 and step.is_nonpositive for extent, step in zip(shape, steps, strict=True)):
+        return None
+    strides = tuple(1 if extent == 1 else sizes.plain(step) for extent, step in zip(shape, steps, strict=True))
+    # A copy that exists to change the layout stays.
+    for edge in graph.state.out_edges(graph.result(node)):
+        if edge.dst_conn in edge.dst.channels_last and not sizes.has_strides(shape, strides, operands["_y"].strides):
+            return None
+    return strides, [sizes.substitute(position, dict.fromkeys(map(str, axes), 0)) for position in at]
