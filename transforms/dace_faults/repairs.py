@@ -28,6 +28,7 @@ from transforms.dace_faults import (
     slice_bounds,
     slice_views,
     strides,
+    unit_products,
     unit_slices,
 )
 from transforms.dace_faults.source import Source
@@ -84,6 +85,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     promotion.follow_numpy(sdfg, source)
     reductions.expand_conversions(sdfg)
     library_operands.pass_through_temporaries(sdfg)
+    unit_products.turn_into_maps(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
 
 

@@ -177,6 +177,12 @@ def step_past_the_end(a: dace.float64[2, 7], b: dace.float64[3, 7]):
     b[1::2, 2:4] = a[1:, :2]
 
 
+def products_with_one_element(a: Matrix, v: Row, one: dace.float64[1], column: dace.float64[M, 1]):
+    a[0, 0] = one @ one
+    v[:] = column @ one
+    one[:] = one @ np.full((1, 1), 3.0)
+
+
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
@@ -193,6 +199,7 @@ REPAIRED = {
     "rounded_lengths": [sum_every_third],
     "conditions": [branch_on_a_method],
     "means": [count_and_average],
+    "unit_products": [products_with_one_element],
     "library_operands": [mixed_product, product_into_a_slice, transpose_into_a_slice],
 }
 #: Those that simplification spoils beyond repair, each with what its refusal says.
