@@ -4,6 +4,7 @@
 """
 
 import copy
+import dataclasses
 import importlib.util
 import sys
 
@@ -12,12 +13,10 @@ from dace import Memlet, subsets
 from dace.registry import autoregister_params
 from dace.sdfg import nodes
 
-from libnodes import dataflow, expression
+from libnodes.dataflow import Appender, End
 from libnodes.formulas import sizes
 from libnodes.formulas.space import RESULT, output_axes
-from libnodes.nodes.compute import Compute
-from libnodes.nodes.differentiable import DATA, Differentiable
-from libnodes.nodes.staged import Stages
+from libnodes.nodes.staged import DATA, Function, Stages
 
 # With onnx but no PyTorch, importing DaCe's own ONNX frontend crashes. ``dace.autodiff`` can do without it.
 _FRONTEND = "dace.frontend.ml.onnx"
@@ -33,13 +32,13 @@ __all__ = ["add_backward_pass"]
 _GIVEN, _FOUND = "_y_gradient", "_data_gradient"
 
 
-@autoregister_params(node_type=Differentiable, name="shoal")
+@autoregister_params(node_type=Function, name="shoal")
 class _Backward(BackwardImplementation):
-    """A nested SDFG that runs the node's ``gradient_stages``, and adds their result to what is there."""
+    """A nested SDFG that runs the node's ``gradient``, and adds its result to what is there."""
 
     @staticmethod
     def backward(
-        forward_node: Differentiable,
+        forward_node: Function,
         context: BackwardContext,
         given_gradients: list[str],
         required_gradients: list[str],
@@ -54,18 +53,13 @@ class _Backward(BackwardImplementation):
             sdfg.add_array(name, desc.shape, desc.dtype, desc.storage, strides=desc.strides, total_size=desc.total_size)
             return Memlet(data=name, subset=copy.deepcopy(memlet.subset))
 
-        # Stages take the place of a node, so this one only holds their edges.
-        place = Compute(expression.index(0), forward_node.origin)
-        state.add_node(place)
-        for name, memlet in outer.items():
-            state.add_edge(state.add_read(name), None, place, name, connected(name, memlet))
-        x = forward_node.operands(context.forward_state)[DATA]
-        term = dataflow.add_array(state, "term", x.shape, x.dtype)
-        dataflow.connect(state, place, RESULT, term)
-        operands = place.operands(state)
-        forward_node.gradient_stages(operands, operands[_GIVEN], Stages(state, place))
-        state.remove_node(place)
-        _add_to(state, term, connected(_FOUND, outer[DATA]))
+        out = Appender(state)
+        out.ends = {name: End(state.add_read(name), None, connected(name, memlet)) for name, memlet in outer.items()}
+        operands, s = forward_node.operands(context.forward_state), Stages(out, forward_node.origin, "t_backward")
+        s.wanted = [DATA]
+        found = forward_node.gradient(operands, dataclasses.replace(operands.pop(RESULT), connector=_GIVEN), s)
+        term = s.compute(operands[DATA].shape, lambda *at: found[DATA], operands[DATA].dtype)
+        _add_to(state, out.end(term.connector).node, connected(_FOUND, outer[DATA]))
         for unread in [node for node in state.data_nodes() if state.degree(node) == 0]:
             state.remove_node(unread)
             sdfg.remove_data(unread.data)

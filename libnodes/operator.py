@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import dace.library
 from dace import properties, subsets
@@ -10,16 +10,16 @@ from dace.sdfg import nodes
 from dace.sdfg.utils import get_last_view_node
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes import expression
-from libnodes.codegen.threads import GPU_BLOCK
+from libnodes import dace_internals, expression
 from libnodes.errors import InputError
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Axis, IterationSpace, Operand, Operands, size_symbols
+from libnodes.gradients.backward import Backward
 
-if TYPE_CHECKING:
-    from libnodes.gradients.backward import Backward
+#: The threads in a block of a generated GPU kernel, unless a node says otherwise.
+GPU_BLOCK = 256
 
 #: For each connector, the (start, stop) of the dimensions that are cut, relative to the operand.
 Cuts = dict[str, dict[int, tuple[Size, Size]]]
@@ -69,6 +69,8 @@ class Operator(nodes.LibraryNode):
 
     #: Whether results stay within the range of the inputs, so that they fit the inputs' type.
     keeps_range = False
+    #: Whether the formula is a sound way to compute the result from constants.
+    folds = True
     #: The connectors on which the fast expansions want dimension 1 innermost.
     channels_last: tuple[str, ...] = ()
 
@@ -80,7 +82,7 @@ class Operator(nodes.LibraryNode):
         """The element of the result at :func:`libnodes.formulas.space.output_axes`."""
         raise NotImplementedError
 
-    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         """An element of the gradient of each operand in ``s.wanted``, given the result's gradient ``dy``.
 
         It follows from the formula. A subclass may give a faster way.
@@ -147,6 +149,13 @@ class Operator(nodes.LibraryNode):
 
         return None if name in expression.symbols(expression.rewrite(formula, on_load=without_axis)) else cuts
 
+    def resize(self, name: str, size: Size) -> bool:
+        """Turns this node into the one for operands that have ``size`` in place of the symbol ``name``.
+
+        That needs a node that never mixes what the symbol counts, and keeps it in row-major order. Says whether it is.
+        """
+        return False
+
     def without_epilogue(self) -> "Operator | None":
         """A node of this kind that computes only this one's reduction, if there is such a node."""
         return None
@@ -197,6 +206,11 @@ class Operator(nodes.LibraryNode):
         expansion = self.implementations[name]
         return (expansion.obstacle(self, state) or expansion.drawback()) if issubclass(expansion, Expansion) else None
 
+    @property
+    def has_library_kernel(self) -> bool:
+        """Whether any expansion is more than what Shoal generates from the formula."""
+        return bool(self.implementations.keys() - {"pure", "maps"})
+
     def on_gpu(self, state: dace.SDFGState) -> bool:
         return state.sdfg.arrays[self.edges(state)[RESULT].data.data].storage == dace.StorageType.GPU_Global
 
@@ -219,6 +233,11 @@ class Expansion(ExpandTransformation):
     environments: list = []
 
     @classmethod
+    def of(cls, node_name: str, label: str, **members: Any) -> type[Self]:
+        """This expansion for one class of nodes, since DaCe ties each expansion class to a single one."""
+        return dace.library.expansion(type(f"Expand{node_name}{label}", (cls,), members))
+
+    @classmethod
     def obstacle(cls, node: Any, state: dace.SDFGState) -> str | None:
         """Why ``node`` cannot be expanded this way, or None if it can."""
         return None
@@ -230,7 +249,7 @@ class Expansion(ExpandTransformation):
 
     def matched(self, state: dace.SDFGState) -> Any:
         """The node to expand. Raises InputError if this expansion does not apply to it."""
-        node = state.node(self.subgraph[type(self)._match_node])
+        node = dace_internals.matched_node(self, state)
         if reason := self.obstacle(node, state):
             raise InputError(
                 f"{node.label} cannot use the expansion chosen for it: {reason}. "

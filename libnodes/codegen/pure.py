@@ -7,7 +7,7 @@ import copy
 import itertools
 from typing import Any
 
-import dace.library
+import dace
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 from dace.sdfg.scope import is_devicelevel_gpu
@@ -29,12 +29,9 @@ _SMALLEST_PARALLEL_SPACE = 1 << 14
 _CPU_LANES = 16
 
 
-def pure_expansion(name: str) -> type[Expansion]:
-    """A ``pure`` expansion for one node class, since DaCe ties each expansion class to a single one."""
-    return dace.library.expansion(type(name, (_Pure,), {"environments": [Primitives]}))
+class Pure(Expansion):
+    environments = [Primitives]
 
-
-class _Pure(Expansion):
     def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *args: Any, **kwargs: Any) -> None:
         node = self.matched(state)
         operands = node.operands(state)

@@ -14,8 +14,8 @@ from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operands
+from libnodes.operator import GPU_BLOCK
 
-GPU_BLOCK = 256
 _WARP, _LARGEST_BLOCK, _MOST_LANES = 32, 1024, 8
 #: What an open size is taken to be when choosing between layouts of threads. Any size gives the right result.
 _TYPICAL_SIZE = 256

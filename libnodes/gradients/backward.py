@@ -13,15 +13,17 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, places
 from libnodes.gradients.derivatives import Reversal, Term
 from libnodes.gradients.transposition import over_result, solved
-from libnodes.nodes.routine import START, Routine
 
 
 class Backward:
-    """Adds operators to the backward pass. They may read the operands and the result of the node being reversed."""
+    """Adds operators to the backward pass. They may read the operands and the result of the node being reversed.
+
+    :class:`libnodes.nodes.staged.Stages` supplies the three methods that make nodes.
+    """
 
     #: The connectors whose gradient is needed.
     wanted: Collection[str] = ()
-    #: The type of halves in which the device's fused backward kernels may compute, if it has any.
+    #: The 16-bit float type in which the device's fused backward kernels may compute, if it has any.
     half: str | None = None
 
     def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Operand], shape: Sequence[Size], dtype: str) -> Operand:
@@ -30,6 +32,10 @@ class Backward:
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Operand:
         """A temporary whose element at each index is ``element(*index)``."""
+        raise NotImplementedError
+
+    def scatter_add(self, start: Operand, offsets: Operand, updates: Operand, counts: Sequence[Size]) -> Operand:
+        """``start`` plus each of ``updates`` at its row-major offset. ``counts`` are the rows and their length."""
         raise NotImplementedError
 
     def whole(self, x: Operand) -> Expr:
@@ -96,14 +102,10 @@ class Backward:
                 extents, lambda *at: expression.rewrite(value, dict(zip(map(str, order), at, strict=True)))
             )
 
-        counts = (sizes.product(term.axes[axis] for axis in part) for part in (rows, order[len(rows) :]))
-        wide = dtypes.widened(x.dtype)
-        inputs = {
-            START: self.compute(shape, lambda *at: expression.literal(0, wide)),
-            "_offsets": stored(term.guarded(offset, first)),
-            "_updates": stored(term.guarded(term.weight)),
-        }
-        return self.add(Routine("scatter", list(counts), "add", "gradient"), inputs, shape, wide)[places(x.shape)]
+        counts = [sizes.product(term.axes[axis] for axis in part) for part in (rows, order[len(rows) :])]
+        zeros = self.compute(shape, lambda *at: expression.literal(0, dtypes.widened(x.dtype)))
+        offsets, updates = stored(term.guarded(offset, first)), stored(term.guarded(term.weight))
+        return self.scatter_add(zeros, offsets, updates, counts)[places(x.shape)]
 
 
 def is_extreme(value: Expr) -> bool:

@@ -17,7 +17,7 @@ from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, redu
 from libnodes.gradients.backward import Backward
 from libnodes.nodes.attention_gradient import AttentionGradient, is_fusable
 from libnodes.nodes.gemm import Gemm, transposed
-from libnodes.nodes.staged import Staged, Stages, staged_expansion
+from libnodes.nodes.staged import Staged, Stages, in_stages
 
 
 class _InOnePass(VendorExpansion):
@@ -52,9 +52,6 @@ class ExpandAttentionFused(_InOnePass):
         return None
 
 
-ExpandAttentionPure = staged_expansion("ExpandAttentionPure")
-
-
 @dace.library.node
 class Attention(Staged):
     """``softmax(scale * _q @ transposed _k + _mask) @ _v``, computed in at least 32 bits.
@@ -64,7 +61,7 @@ class Attention(Staged):
     of any float type and the shape (B, H, S, T), where any size may be 1 instead.
     """
 
-    implementations = {"fused": ExpandAttentionFused, "rows": ExpandAttentionRows, "pure": ExpandAttentionPure}
+    implementations = {"fused": ExpandAttentionFused, "rows": ExpandAttentionRows, **in_stages("Attention")}
     default_implementation = None
 
     scale = properties.Property(dtype=float, default=1.0)
@@ -107,7 +104,7 @@ class Attention(Staged):
         # Not the sum itself, which `restrict` would take for something to split: the weights depend on all keys.
         return expression.reduce("add", {t: length}, term) + 0
 
-    def _factors(self, operands: Operands, s: Stages | Backward) -> tuple[Operand, Operand, Operand, Operand]:
+    def _factors(self, operands: Operands, s: Backward) -> tuple[Operand, Operand, Operand, Operand]:
         """The queries, the transposed keys, the weights and the values, for each head and in at least 32 bits."""
         q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
         (batch, heads, queries, depth), length = q.shape, k.shape[2]
@@ -133,7 +130,7 @@ class Attention(Staged):
     def stages(self, operands: Operands, s: Stages) -> None:
         y, (*_, weights, values) = operands[RESULT], self._factors(operands, s)
         if y.dtype == (wide := values.dtype):
-            s.finish_with(Gemm(self.origin), {"_x": weights.connector, "_w": values.connector})
+            s.out.write(Gemm(self.origin), {"_x": weights.connector, "_w": values.connector}, RESULT)
         else:
             result = s.add(Gemm(self.origin), {"_x": weights, "_w": values}, y.shape, wide)
             s.finish(lambda *at: result[at])

@@ -5,7 +5,7 @@ from dace import properties
 
 from libnodes import expression
 from libnodes.codegen import emit
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuDNNAttention
 from libnodes.expression import Expr, call, cast, index, select
@@ -42,9 +42,6 @@ class ExpandAttentionGradientCuDNN(VendorExpansion):
         return None if is_fusable(operands["_q"].shape[3]) else "the size of a head is no multiple of 8 up to 128"
 
 
-ExpandAttentionGradientPure = pure_expansion("ExpandAttentionGradientPure")
-
-
 @dace.library.node
 class AttentionGradient(Operator):
     """The gradients of ``_q``, ``_k`` and ``_v`` in :class:`libnodes.Attention`, one after another along dimension 2.
@@ -53,7 +50,7 @@ class AttentionGradient(Operator):
     is optional, has the shape (B or 1, H or 1, S, T), and a finite number in each row.
     """
 
-    implementations = {"cuDNN": ExpandAttentionGradientCuDNN, "pure": ExpandAttentionGradientPure}
+    implementations = {"cuDNN": ExpandAttentionGradientCuDNN, **generated("AttentionGradient")}
     default_implementation = None
 
     scale = properties.Property(dtype=float, default=1.0)

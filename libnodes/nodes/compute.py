@@ -4,14 +4,12 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import Axis, Operands, output_axes
 from libnodes.operator import Cuts, Operator, bare_cuts
-
-ExpandComputePure = pure_expansion("ExpandComputePure")
 
 
 @dace.library.node
@@ -22,7 +20,7 @@ class Compute(Operator):
     fusing any two of them is substitution.
     """
 
-    implementations = {"pure": ExpandComputePure}
+    implementations = generated("Compute")
     default_implementation = None
 
     body = properties.Property(

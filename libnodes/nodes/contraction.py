@@ -1,7 +1,6 @@
 """What convolutions and matrix products share: weights, a bias, a residual and an activation."""
 
 import copy
-from typing import TYPE_CHECKING
 
 from dace import properties
 
@@ -11,10 +10,8 @@ from libnodes.errors import NoGradientError
 from libnodes.expression import Expr
 from libnodes.formulas.primitives import ACTIVATIONS
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes
+from libnodes.gradients.backward import Backward
 from libnodes.operator import Operator
-
-if TYPE_CHECKING:
-    from libnodes.gradients.backward import Backward
 
 
 @properties.make_properties
@@ -49,14 +46,14 @@ class Contraction(Product):
         """The sum of products, for one element of the result."""
         raise NotImplementedError
 
-    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: "Backward") -> Expr:
+    def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
         """The gradient of ``_x`` or ``_w``."""
         raise NotImplementedError
 
     def define(self, operands: Operands) -> Expr:
         return self._finished(self.products(operands), operands)
 
-    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         if self.activation != "none":
             raise NoGradientError(self.origin, " once an activation is fused into it")
         found = s.through(self._finished(expression.literal(0, dy.dtype), operands), operands, dy)

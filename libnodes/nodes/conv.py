@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import dace.library
 
 from libnodes.build import processor
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuDNN, OneDNN, Tiled, Tuned
 from libnodes.expression import Expr
@@ -62,9 +62,6 @@ class ExpandConvTuned(_VendorConv):
     types = dtypes.HALVES
 
 
-ExpandConvPure = pure_expansion("ExpandConvPure")
-
-
 @dace.library.node
 class Conv(Contraction, Windowed):
     """Correlates ``_x`` (batch, channels, space...) with ``_w`` (filters, channels per group, kernel...).
@@ -77,7 +74,7 @@ class Conv(Contraction, Windowed):
         "cuDNN": ExpandConvCuDNN,
         "tiled": ExpandConvTiled,
         "oneDNN": ExpandConvOneDNN,
-        "pure": ExpandConvPure,
+        **generated("Conv"),
     }
     default_implementation = None
     channels_last = ("_x", "_w", "_residual", RESULT)

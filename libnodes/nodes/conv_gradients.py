@@ -7,7 +7,7 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuDNN, OneDNN
 from libnodes.expression import Expr
@@ -65,14 +65,10 @@ class _VendorGradient(VendorExpansion):
 
 
 def _expansions(name: str, tensors: tuple[str, ...]) -> dict[str, type]:
-    def vendor(label: str, environment: type) -> type:
-        members = {"environments": [environment], "tensors": tensors}
-        return dace.library.expansion(type(f"Expand{name}{label}", (_VendorGradient,), members))
-
     return {
-        "cuDNN": vendor("CuDNN", CuDNN),
-        "oneDNN": vendor("OneDNN", OneDNN),
-        "pure": pure_expansion(f"Expand{name}"),
+        "cuDNN": _VendorGradient.of(name, "CuDNN", environments=[CuDNN], tensors=tensors),
+        "oneDNN": _VendorGradient.of(name, "OneDNN", environments=[OneDNN], tensors=tensors),
+        **generated(name),
     }
 
 

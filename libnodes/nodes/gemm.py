@@ -4,7 +4,7 @@ import dace.library
 
 from libnodes import expression
 from libnodes.build import processor
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuBLASLt, OneDNN, Tiled, Tuned
 from libnodes.expression import Expr
@@ -62,9 +62,6 @@ class ExpandGemmTuned(_VendorGemm):
     types = dtypes.HALVES
 
 
-ExpandGemmPure = pure_expansion("ExpandGemmPure")
-
-
 @dace.library.node
 class Gemm(Contraction):
     """Multiplies ``_x`` (..., M, K) by ``_w`` (..., K, N).
@@ -77,7 +74,7 @@ class Gemm(Contraction):
         "cuBLASLt": ExpandGemmCuBLASLt,
         "tiled": ExpandGemmTiled,
         "oneDNN": ExpandGemmOneDNN,
-        "pure": ExpandGemmPure,
+        **generated("Gemm"),
     }
     default_implementation = None
     channel_dim, weight_channel_dim = -1, -1

@@ -14,7 +14,7 @@ from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.gradients.backward import Backward
-from libnodes.nodes.staged import Staged, Stages, staged_expansion
+from libnodes.nodes.staged import Staged, Stages, in_stages
 
 #: What a block of the GPU holds in its registers, and what the CPU sums accurately in float32.
 _WIDEST_ROW = 16384
@@ -45,9 +45,6 @@ class ExpandLayerNormFused(_InOnePass):
     environments = [Fused]
 
 
-ExpandLayerNormPure = staged_expansion("ExpandLayerNormPure")
-
-
 @dace.library.node
 class LayerNorm(Staged):
     """``(_x - mean) / sqrt(variance + epsilon) * _scale + _bias``, over the dimensions from ``axis`` on.
@@ -56,7 +53,7 @@ class LayerNorm(Staged):
     takes the mean to be zero, which is RMS normalization. The operands' types may differ.
     """
 
-    implementations = {"fused": ExpandLayerNormFused, "rows": ExpandLayerNormRows, "pure": ExpandLayerNormPure}
+    implementations = {"fused": ExpandLayerNormFused, "rows": ExpandLayerNormRows, **in_stages("LayerNorm")}
     default_implementation = None
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")
@@ -96,12 +93,12 @@ class LayerNorm(Staged):
         mean = self._mean(x, at) if self.centered else None
         return self._element(operands, at, mean, self._factor(x, at, mean))
 
-    def _for_each_row(self, x: Operand, s: Stages | Backward, value: Expr) -> Expr:
+    def _for_each_row(self, x: Operand, s: Backward, value: Expr) -> Expr:
         """``value``, which is the same all along a row of ``x``, computed once for each."""
         stored = s.compute(x.shape[: self.axis] or (1,), lambda *at: value)
         return stored[tuple(output_axes(self.axis)) or (0,)]
 
-    def _statistics(self, x: Operand, s: Stages | Backward) -> tuple[Expr | None, Expr]:
+    def _statistics(self, x: Operand, s: Backward) -> tuple[Expr | None, Expr]:
         at = output_axes(len(x.shape))
         mean = self._for_each_row(x, s, self._mean(x, at)) if self.centered else None
         return mean, self._for_each_row(x, s, self._factor(x, at, mean))

@@ -16,12 +16,9 @@ from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import IterationSpace, Operand, Operands, output_axes, reduction_axes
-from libnodes.nodes.differentiable import DATA, Differentiable
+from libnodes.gradients.backward import Backward
 from libnodes.nodes.routine import START, Routine
-from libnodes.nodes.staged import Stages, staged_expansion
-
-ExpandDeterminantPure = staged_expansion("ExpandDeterminantPure")
-ExpandInversePure = staged_expansion("ExpandInversePure")
+from libnodes.nodes.staged import DATA, Function, Stages, in_stages
 
 
 def _leibniz(n: Size, element: Callable[[Size, Expr], Expr]) -> Expr:
@@ -39,7 +36,7 @@ def _leibniz(n: Size, element: Callable[[Size, Expr], Expr]) -> Expr:
 class _Elimination:
     """The stages that make the matrices ``x`` triangular. With ``solves``, the identity stands to their right."""
 
-    def __init__(self, s: Stages, x: Operand, solves: bool) -> None:
+    def __init__(self, s: Backward, x: Operand, solves: bool) -> None:
         self._s, self._x, self._batch, self._n = s, x, x.shape[:-2], x.shape[-1]
         self._count, self._width = sizes.product(self._batch), self._n * (2 if solves else 1)
         shape = (*x.shape[:-1], self._width)
@@ -66,7 +63,9 @@ class _Elimination:
 
 
 @properties.make_properties
-class _OnMatrices(Differentiable):
+class _OnMatrices(Function):
+    folds = False
+
     def space(self, state: dace.SDFGState) -> IterationSpace:
         """Leaves out the sum over permutations, which is neither the cost of this node nor a way to split it."""
         space = super().space(state)
@@ -77,7 +76,7 @@ class _OnMatrices(Differentiable):
 class Determinant(_OnMatrices):
     """The determinant of each matrix in the last two dimensions of ``_data``. That of a lone one has the shape [1]."""
 
-    implementations = {"pure": ExpandDeterminantPure}
+    implementations = in_stages("Determinant")
     default_implementation = None
 
     def define(self, operands: Operands) -> Expr:
@@ -91,23 +90,20 @@ class Determinant(_OnMatrices):
         pivots = elimination.pivots()
         s.finish(lambda *at: select(elimination.has_zero_pivot(at[: len(x.shape) - 2]), 0, pivots[at]))
 
-    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
-        """``given`` times the cofactors, which a singular matrix has too."""
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        """``dy`` times the cofactors, which a singular matrix has too."""
         elimination = _Elimination(s, operands[DATA], solves=True)
         pivots, solution = elimination.pivots(), elimination.solution()
-
-        def element(*at: Size) -> Expr:
-            matrix = at[:-2] or (0,)
-            return pivots[matrix] * solution[*at[:-2], at[-1], at[-2]] * cast(given[matrix], "float64")
-
-        s.finish(element)
+        *batch, row, column = output_axes(len(solution.shape))
+        matrix = tuple(batch) or (0,)
+        return {DATA: pivots[matrix] * solution[*batch, column, row] * cast(dy[matrix], "float64")}
 
 
 @dace.library.node
 class Inverse(_OnMatrices):
     """The inverse of each matrix in the last two dimensions of ``_data``. The run fails if one is singular."""
 
-    implementations = {"pure": ExpandInversePure}
+    implementations = in_stages("Inverse")
     default_implementation = None
 
     def _unless(self, is_singular: Expr, value: Expr) -> Expr:
@@ -141,15 +137,14 @@ class Inverse(_OnMatrices):
         singular = s.compute([*batch, 1, 1], is_singular)
         s.finish(lambda *at: self._unless(singular[*at[:-2], 0, 0], inverse[at]))
 
-    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
-        """``-y.T @ given @ y.T``, where ``y`` is the inverse."""
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
+        """``-y.T @ dy @ y.T``, where ``y`` is the inverse."""
         x, (k,) = operands[DATA], reduction_axes(1)
         y = s.add(Inverse(self.origin), {DATA: x}, x.shape, "float64")
 
         def total(term: Expr) -> Expr:
             return expression.reduce("add", {k: x.shape[-1]}, term)
 
-        left = s.compute(
-            x.shape, lambda *at: total(y[*at[:-2], k, at[-2]] * cast(given[*at[:-2], k, at[-1]], "float64"))
-        )
-        s.finish(lambda *at: -total(left[*at[:-1], k] * y[*at[:-2], at[-1], k]))
+        left = s.compute(x.shape, lambda *at: total(y[*at[:-2], k, at[-2]] * cast(dy[*at[:-2], k, at[-1]], "float64")))
+        *batch, row, column = output_axes(len(x.shape))
+        return {DATA: -total(left[*batch, row, k] * y[*batch, column, k])}

@@ -6,7 +6,7 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuDNN, OneDNN, Tiled
 from libnodes.expression import Expr
@@ -66,9 +66,6 @@ class ExpandPoolCuDNN(_VendorPool):
     environments = [CuDNN]
 
 
-ExpandPoolPure = pure_expansion("ExpandPoolPure")
-
-
 @dace.library.node
 class Pool(Windowed):
     """The maximum or the average of each window of ``_x`` (batch, channels, space...).
@@ -80,7 +77,7 @@ class Pool(Windowed):
     implementations = {
         "tiled": ExpandPoolTiled,
         "oneDNN": ExpandPoolOneDNN,
-        "pure": ExpandPoolPure,
+        **generated("Pool"),
         "cuDNN": ExpandPoolCuDNN,
     }
     default_implementation = None

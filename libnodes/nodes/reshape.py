@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import dace.library
 import sympy
 
-from libnodes.codegen.pure import pure_expansion
+from libnodes.codegen.generated import generated
 from libnodes.expression import Expr, index
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Shape, Size
@@ -13,14 +13,12 @@ from libnodes.formulas.space import RESULT, Axis, Operand, Operands, output_axes
 from libnodes.gradients.backward import Backward
 from libnodes.operator import Cuts, Operator
 
-ExpandReshapePure = pure_expansion("ExpandReshapePure")
-
 
 @dace.library.node
 class Reshape(Operator):
     """Reshapes ``_x`` to the shape of its result."""
 
-    implementations = {"pure": ExpandReshapePure}
+    implementations = generated("Reshape")
     default_implementation = None
     keeps_range = True
 
@@ -48,6 +46,9 @@ class Reshape(Operator):
                 if old_row != 0 and all(sympy.sympify(end).is_integer for end in (low, high)):
                     return {RESULT: {new[0]: (start, stop)}, "_x": {old[0]: (sizes.plain(low), sizes.plain(high))}}
         return None
+
+    def resize(self, name: str, size: Size) -> bool:
+        return True
 
     def view_strides(self, x: Operand, shape: Shape) -> Shape | None:
         """The strides with which ``x`` can be read in ``shape`` without a copy, if there are any."""

@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dace.library
 from dace import Memlet, properties
 from dace.sdfg import nodes
-from dace.transformation.transformation import ExpandTransformation
 
 from libnodes import dataflow
 from libnodes.codegen.bounds import last_index
@@ -17,11 +16,9 @@ from libnodes.expression import Expr, equal, index, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands
+from libnodes.gradients.backward import Backward
 from libnodes.nodes.compute import Compute
-from libnodes.operator import Operator, identifier
-
-if TYPE_CHECKING:
-    from libnodes.gradients.backward import Backward
+from libnodes.operator import Expansion, Operator, identifier
 
 #: The optional input that the result is a copy of when the routine starts.
 START = "_start"
@@ -29,11 +26,11 @@ _GPU_BLOCK = 64
 
 
 @dace.library.expansion
-class ExpandRoutinePure(ExpandTransformation):
+class ExpandRoutinePure(Expansion):
     environments = [Routines]
 
     def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *args: Any, **kwargs: Any) -> None:
-        node = state.node(self.subgraph[type(self)._match_node])
+        node = self.matched(state)
         edges = node.edges(state)
         result, start = edges.pop(RESULT), edges.pop(START, None)
         desc = sdfg.arrays[result.data.data]
@@ -119,11 +116,18 @@ class Routine(nodes.LibraryNode):
         super().__init__(f"{function}_{identifier(origin)}".rstrip("_"), outputs={RESULT: None})
         self.function, self.extents, self.fold, self.origin = function, tuple(extents), fold, origin
 
-    def gradient(self, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         """As :meth:`Operator.gradient`. Running sums have one, and so do scatters that add or overwrite."""
         if (self.function, self.fold) not in (("accumulate", "add"), ("scatter", "add"), ("scatter", "none")):
             raise NoGradientError(self.origin)
         return (_running_sum_gradient if self.function == "accumulate" else _scatter_gradient)(self, operands, dy, s)
+
+    def resize(self, name: str, size: Size) -> bool:
+        """As :meth:`Operator.resize`. The offsets of a scatter count through all rows."""
+        if self.function == "scatter" or name in sizes.names(*self.extents[1:]):
+            return False
+        self.extents = tuple(sizes.substitute(extent, {name: size}) for extent in self.extents)
+        return True
 
     def own_symbols(self) -> set[str]:
         return sizes.names(*self.extents)
@@ -139,7 +143,7 @@ def _at(x: Operand, position: Expr) -> Expr:
     return x[tuple(position // step % extent for step, extent in zip(steps, x.shape, strict=True))]
 
 
-def _running_sum_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+def _running_sum_gradient(node: Routine, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
     """The running sum from the other end."""
     _, length, inner = node.extents
 
@@ -153,7 +157,7 @@ def _running_sum_gradient(node: Routine, operands: Operands, dy: Operand, s: "Ba
     return {"_x": s.whole(flipped(s.add(copy.deepcopy(node), {"_x": flipped(dy)}, dy.shape, dy.dtype)))}
 
 
-def _scatter_gradient(node: Routine, operands: Operands, dy: Operand, s: "Backward") -> dict[str, Expr]:
+def _scatter_gradient(node: Routine, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
     offsets = operands["_offsets"]
     found = {START: s.whole(dy), "_updates": _at(dy, s.whole(offsets))}
     if node.fold == "none":  # only the last value that an element was given counts

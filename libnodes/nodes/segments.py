@@ -8,22 +8,20 @@ from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
+from libnodes.gradients.backward import Backward
 from libnodes.nodes.compute import Compute
-from libnodes.nodes.differentiable import DATA, Differentiable
 from libnodes.nodes.routine import Routine
-from libnodes.nodes.staged import Stages, staged_expansion
+from libnodes.nodes.staged import DATA, Function, Stages, in_stages
 
 #: A CPU thread folds this many neighbouring columns, so that it vectorizes. On a GPU, neighbouring threads do.
 _CPU_COLUMNS = 256
 
-ExpandSegmentReducePure = staged_expansion("ExpandSegmentReducePure")
-
 
 @dace.library.node
-class SegmentReduce(Differentiable):
+class SegmentReduce(Function):
     """Folds each run of ``_lengths[i]`` rows of ``_data`` into row *i* of the result. An empty one gives zeros."""
 
-    implementations = {"pure": ExpandSegmentReducePure}
+    implementations = in_stages("SegmentReduce")
     default_implementation = None
 
     op = properties.Property(dtype=str, default="sum", choices=["sum", "mean", "max"])
@@ -57,7 +55,7 @@ class SegmentReduce(Differentiable):
         element = self._element(expression.reduce(self._fold, {row: x.shape[0]}, term), length)
         return self._checked(equal(expression.reduce("add", others, each), x.shape[0]), element)
 
-    def _offsets(self, s: Stages, lengths: Operand, rows: Size) -> Operand:
+    def _offsets(self, s: Backward, lengths: Operand, rows: Size) -> Operand:
         """Where each segment starts, and then ``rows``. After a fault all are zero, so that no row is read."""
         (count,) = lengths.shape
         shifted = s.compute([count + 1], lambda i: select(index(i) > 0, self._length(lengths, i - 1, rows), 0))
@@ -75,7 +73,7 @@ class SegmentReduce(Differentiable):
         folded = s.add(routine, {"_offsets": offsets, "_x": x}, shape, dtype)
         s.finish(lambda i, *rest: self._element(folded[i, *rest], offsets[i + 1,] - offsets[i,]))
 
-    def gradient_stages(self, operands: Operands, given: Operand, s: Stages) -> None:
+    def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         x, lengths = operands[DATA], operands["_lengths"]
         rows, count = x.shape[0], lengths.shape[0]
         offsets = self._offsets(s, lengths, rows)
@@ -85,20 +83,14 @@ class SegmentReduce(Differentiable):
             return select(owners[row,] < count, values[owners[row,], *rest], 0)  # after a fault, rows have no owner
 
         def folded(op: str, values: Operand) -> Operand:
-            return s.add(SegmentReduce(op, self.origin), {DATA: values, "_lengths": lengths}, given.shape, given.dtype)
+            return s.add(SegmentReduce(op, self.origin), {DATA: values, "_lengths": lengths}, dy.shape, dy.dtype)
 
+        at = tuple(output_axes(len(x.shape)))
         if self.op == "max":
             largest = folded("max", x)
-            hits = s.compute(
-                x.shape, lambda *at: cast(equal(x[at], of_segment(largest, *at)) | call("is_nan", x[at]), x[at].dtype)
-            )
-            ties = folded("sum", hits)
-            s.finish(lambda *at: select(hits[at] > 0, of_segment(given, *at) / of_segment(ties, *at), 0))
-        elif self.op == "mean":
-            s.finish(
-                lambda row, *rest: (
-                    cast(of_segment(given, row, *rest), "float64") / cast(of_segment(lengths, row), "float64")
-                )
-            )
-        else:
-            s.finish(lambda *at: of_segment(given, *at))
+            is_hit = equal(x[at], of_segment(largest, *at)) | call("is_nan", x[at])
+            hits = s.compute(x.shape, lambda *_: cast(is_hit, x[at].dtype))
+            return {DATA: select(hits[at] > 0, of_segment(dy, *at) / of_segment(folded("sum", hits), *at), 0)}
+        if self.op == "mean":
+            return {DATA: cast(of_segment(dy, *at), "float64") / cast(of_segment(lengths, at[0]), "float64")}
+        return {DATA: of_segment(dy, *at)}

@@ -10,16 +10,14 @@ from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.gradients.backward import Backward
-from libnodes.nodes.staged import Staged, Stages, staged_expansion
-
-ExpandSoftmaxPure = staged_expansion("ExpandSoftmaxPure")
+from libnodes.nodes.staged import Staged, Stages, in_stages
 
 
 @dace.library.node
 class Softmax(Staged):
     """The softmax of ``_x`` along ``axis``, or its logarithm."""
 
-    implementations = {"pure": ExpandSoftmaxPure}
+    implementations = in_stages("Softmax")
     default_implementation = None
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")

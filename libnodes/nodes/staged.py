@@ -1,72 +1,59 @@
-"""Operators whose ``pure`` expansion is a few other operators, since their own formula would repeat work."""
+"""Operators whose generated expansions are a few other operators, since their own formula would repeat work."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import dace.library
-from dace import Memlet, properties
+import dace
+from dace import properties
+from dace.sdfg import nodes
+from dace.sdfg.scope import is_devicelevel_gpu
 
-from libnodes import dataflow, expression
+from libnodes import expression
+from libnodes.dataflow import Appender, Part, Replacement, operand
+from libnodes.errors import InputError
 from libnodes.expression import Expr
-from libnodes.formulas import dtypes, sizes
+from libnodes.formulas import dtypes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes
+from libnodes.gradients.backward import Backward
 from libnodes.nodes.compute import Compute
+from libnodes.nodes.routine import START, Routine
 from libnodes.operator import Expansion, Operator
 
+#: The connector of a :class:`Function` that has a gradient. It is not ``_x``, as DaCe's backward pass has an array of
+#: this name, which the connectors of its tasklets must not shadow.
+DATA = "_data"
 
-class Stages:
-    """Adds operators to a state, between the edges of the node that they replace."""
 
-    def __init__(self, state: dace.SDFGState, node: Operator) -> None:
-        self._state, self._origin, self._edges = state, node.origin, node.edges(state)
-        self._result = node.operands(state)[RESULT]
-        self._storage = state.sdfg.arrays[self._edges[RESULT].data.data].storage
-        self._node, self._temporaries = node, dict[str, dace.nodes.AccessNode]()
+class Stages(Backward):
+    """Adds operators and their temporaries to ``out``, on behalf of the node ``origin``."""
 
-    def add(self, node: Operator, inputs: Mapping[str, Operand], shape: Sequence[Size], dtype: str) -> Operand:
-        """A temporary that holds the result of ``node``."""
-        access = dataflow.add_array(self._state, f"t_{self._node.label}", shape, dtype)
-        access.desc(self._state.sdfg).storage = self._storage
-        self._temporaries[access.data] = access
-        self._read(node, {connector: operand.connector for connector, operand in inputs.items()})
-        dataflow.connect(self._state, node, RESULT, access)
-        return Operand(access.data, dtype, tuple(shape), sizes.dense_strides(shape))
+    def __init__(self, out: Appender, origin: str, prefix: str) -> None:
+        self.out, self.origin, self._prefix = out, origin, prefix
 
-    def compute(self, shape: Sequence[Size], element: Callable[..., Expr]) -> Operand:
-        """A temporary whose element at each index is ``element(*index)``."""
-        node, names = Compute.over_arrays(element(*output_axes(len(shape))), self._origin)
-        return self.add(node, {c: Operand(name, "", (), ()) for c, name in names.items()}, shape, node.body.dtype)
+    def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Operand], shape: Sequence[Size], dtype: str) -> Operand:
+        result = self.out.array(self._prefix, shape, dtype)
+        self.out.write(node, {connector: x.connector for connector, x in inputs.items()}, result.connector)
+        return result
 
-    def finish_with(self, node: Operator, inputs: Mapping[str, str]) -> None:
-        """Has ``node`` write the result. ``inputs`` gives the ``connector`` of the operand for each of its own."""
-        self._read(node, inputs)
-        edge = self._edges[RESULT]
-        self._state.add_edge(node, RESULT, edge.dst, edge.dst_conn, copy.deepcopy(edge.data))
-        for edge in self._state.out_edges(self._node):
-            if edge.data.is_empty():
-                self._state.add_edge(node, None, edge.dst, edge.dst_conn, Memlet())
+    def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Operand:
+        body = element(*output_axes(len(shape)))
+        result = self.out.array(self._prefix, shape, dtype or body.dtype)
+        self.assign(result.connector, body)
+        return result
+
+    def scatter_add(self, start: Operand, offsets: Operand, updates: Operand, counts: Sequence[Size]) -> Operand:
+        inputs = {START: start, "_offsets": offsets, "_updates": updates}
+        return self.add(Routine("scatter", counts, "add", "gradient"), inputs, start.shape, start.dtype)
+
+    def assign(self, result: str, body: Expr, part: Part | None = None) -> None:
+        """Gives each element of ``part`` of ``result`` the value of ``body``, whose loads name arrays."""
+        self.out.write(*Compute.over_arrays(body, self.origin), result, part)
 
     def finish(self, element: Callable[..., Expr]) -> None:
-        """Gives the result ``element(*index)`` at each index."""
-        body = expression.cast(element(*output_axes(len(self._result.shape))), dtypes.widened(self._result.dtype))
-        self.finish_with(*Compute.over_arrays(body, self._origin))
-
-    def _read(self, node: Operator, inputs: Mapping[str, str]) -> None:
-        state = self._state
-        node.schedule, node.instrument = self._node.schedule, self._node.instrument
-        state.add_node(node)
-        for connector, name in inputs.items():
-            if name in self._temporaries:
-                dataflow.connect(state, node, connector, self._temporaries[name])
-            else:
-                edge = self._edges[name]
-                node.add_in_connector(connector)
-                state.add_edge(edge.src, edge.src_conn, node, connector, copy.deepcopy(edge.data))
-        for edge in state.in_edges(self._node):
-            if edge.data.is_empty() and not self._temporaries.keys() & inputs.values():
-                state.add_edge(edge.src, edge.src_conn, node, None, Memlet())
+        """Gives the result of the node that is being replaced ``element(*index)`` at each index."""
+        y = operand(self.out.sdfg, self.out.end(RESULT).memlet.data)
+        self.assign(RESULT, expression.cast(element(*output_axes(len(y.shape))), dtypes.widened(y.dtype)))
 
 
 @properties.make_properties
@@ -78,13 +65,26 @@ class Staged(Operator):
         raise NotImplementedError
 
 
-def staged_expansion(name: str) -> type[Expansion]:
-    """A ``pure`` expansion for one subclass of :class:`Staged`."""
-    return dace.library.expansion(type(name, (_InStages,), {"environments": []}))
+@properties.make_properties
+class Function(Staged):
+    """An operator that DaCe programs call, and whose :meth:`gradient` :mod:`libnodes.autodiff` hands to DaCe."""
+
+    def choose_expansion(self, state: dace.SDFGState) -> str:
+        if is_devicelevel_gpu(state.sdfg, state, self):  # the kernel's threads would share the stages' temporaries
+            raise InputError(
+                f"{type(self).__name__} of {self.origin!r} is inside a map, which it cannot be on a GPU. "
+                "Call it once, outside the map, on the whole batch."
+            )
+        return super().choose_expansion(state)
+
+
+def in_stages(node_name: str) -> dict[str, type[Expansion]]:
+    """The generated ``implementations`` of a subclass of :class:`Staged`."""
+    return {"pure": _InStages.of(node_name, "Pure")}
 
 
 class _InStages(Expansion):
     def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *args: Any, **kwargs: Any) -> None:
         node = self.matched(state)
-        node.stages(node.operands(state), Stages(state, node))
+        node.stages(node.operands(state), Stages(Replacement(state, node), node.origin, f"t_{node.label}"))
         state.remove_node(node)

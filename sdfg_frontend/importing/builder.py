@@ -63,12 +63,12 @@ class Builder(Writer):
         if result.size == 0:
             result.needs = frozenset()
             return result
-        if isinstance(node, Operator) and folding.is_small(result):
+        if isinstance(node, Operator) and node.folds and folding.is_small(result):
             operands = {c: Operand(c, t.dtype, t.shape or (1,), ()) for c, t in {**inputs, RESULT: result}.items()}
             folding.fold(result, node.define(operands), inputs)
             result.elements = result.elements and tuple(map(self._shortened_element, result.elements))
         if not result.is_known:
-            self.write(node, {connector: self.stored(tensor) for connector, tensor in inputs.items()}, result)
+            self.put(node, {connector: self.stored(tensor) for connector, tensor in inputs.items()}, result)
         return result
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Tensor:
@@ -87,7 +87,7 @@ class Builder(Writer):
     def copy(self, x: Tensor, target: Tensor, is_variable: bool = False) -> Tensor:
         """Writes ``x`` into ``target``, which has its shape."""
         if x.size != 0:
-            self.write(*self._node(x[output_axes(x.rank)]), target, {} if is_variable else None)
+            self.put(*self._node(x[output_axes(x.rank)]), target, {} if is_variable else None)
         return target
 
     def stored(self, x: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ class Builder(Writer):
         if name not in self.reports:
             self.reports[name] = self.new_tensor(f"report_{name}", [], "int64")
             self.declare(self.reports[name]).transient = False
-        self.write(*self._node(value), self.reports[name], {})
+        self.put(*self._node(value), self.reports[name], {})
 
     def elementwise(self, function: Callable[..., Expr], *operands: Tensor, dtype: str | None = None) -> Tensor:
         """``function`` of the operands' elements, broadcast. The result has the first one's type by default."""

@@ -44,7 +44,7 @@ def new_vector(g: Builder, dtype: str) -> Tensor:
 def fill_vector(g: Builder, vector: Tensor, x: Tensor) -> None:
     if x.size != 0:
         reserve(g, vector.size, x.size)
-        g.write(Reshape(g.name), {"_x": g.stored(x)}, vector, {RESULT: [(0, x.size)]})
+        g.put(Reshape(g.name), {"_x": g.stored(x)}, vector, {RESULT: [(0, x.size)]})
 
 
 class _Variable:
@@ -65,7 +65,7 @@ class _Variable:
         if self.vector is None:
             return g.copy(self.array, result, is_variable=True)
         if result.size != 0:
-            g.write(Reshape(g.name), {"_x": self.vector}, result, {"_x": [(0, result.size)]})
+            g.put(Reshape(g.name), {"_x": self.vector}, result, {"_x": [(0, result.size)]})
         return result
 
 
@@ -177,7 +177,7 @@ def loop(
             g.name, [step if length is None else length, *(kept.get(n, n) for n in row.shape)], row.dtype
         )
         if result.size != 0:
-            g.write(Reshape(g.name), {"_x": stack}, result, {"_x": [(0, result.size)]})
+            g.put(Reshape(g.name), {"_x": stack}, result, {"_x": [(0, result.size)]})
         return result
 
     return [variable.load() for variable in variables], list(map(finished, stacks, rows))
@@ -191,5 +191,5 @@ def _stack(g: Builder, row: Tensor, step: Size, length: Size | None) -> Tensor:
     else:
         stack = g.new_tensor(g.name, [length * row.size], row.dtype)
     if row.size != 0 and stack.size != 0:
-        g.write(Reshape(g.name), {"_x": g.stored(row)}, stack, {RESULT: [(step * row.size, (step + 1) * row.size)]})
+        g.put(Reshape(g.name), {"_x": g.stored(row)}, stack, {RESULT: [(step * row.size, (step + 1) * row.size)]})
     return stack

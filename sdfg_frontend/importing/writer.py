@@ -1,7 +1,6 @@
 """Writes arrays, nodes and states into the SDFG, in program order."""
 
 import contextlib
-import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import dace
 import numpy as np
 from dace.sdfg import nodes
-from dace.sdfg.state import ConditionalBlock, ControlFlowBlock, ControlFlowRegion, ReturnBlock
+from dace.sdfg.state import ConditionalBlock, ControlFlowRegion, ReturnBlock
 
 from libnodes import Operator, dataflow
 from libnodes.errors import InputError
-from libnodes.formulas import dtypes, sizes
+from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.operator import identifier, set_constant
 from sdfg_frontend.importing.tensor import Tensor
@@ -23,25 +22,22 @@ from sdfg_frontend.reading import limits
 Parts = Mapping[str, Sequence[tuple[Size, Size]]]
 
 
-class Writer:
+class Writer(dataflow.Appender):
     """Knows the state that is being written. An array enters the SDFG only once a node touches it."""
 
     def __init__(self, sdfg: dace.SDFG) -> None:
-        self.sdfg = sdfg
-        self.region: ControlFlowRegion = sdfg
-        self.state = sdfg.add_state("graph", is_start_block=True)
+        super().__init__(sdfg.add_state("graph", is_start_block=True))
         self.weights: dict[str, np.ndarray] = {}
         self.tensors: dict[str, Tensor] = {}
         #: What has been computed already, as far as it is sure to have run by this point of the program.
         self.computed: ChainMap[Hashable, Any] = ChainMap()
         #: The symbols that the program assigns while it runs.
         self.running: set[str] = set()
-        self._accesses: dict[str, nodes.AccessNode] = {}
         self._guards: dict[dace.SDFGState, ConditionalBlock] = {}
-        self._numbers = itertools.count()
 
-    def label(self, kind: str) -> str:
-        return f"{kind}_{next(self._numbers)}"
+    @property
+    def region(self) -> ControlFlowRegion:
+        return self.state.parent_graph
 
     def new_symbol(self, kind: str, running: bool) -> Size:
         """A size. One that is not ``running`` is an argument of the program."""
@@ -65,59 +61,36 @@ class Writer:
 
     def declare(self, tensor: Tensor) -> dace.data.Array:
         if tensor.array not in self.sdfg.arrays:
-            shape, is_weight = tensor.shape or (1,), tensor.value is not None
-            dtype, strides = dtypes.to_dace(tensor.dtype), sizes.dense_strides(shape)
-            desc = dace.data.Array(dtype, shape, not is_weight, strides=strides, total_size=tensor.size)
-            self.sdfg.add_datadesc(tensor.array, desc)
+            shape = self.array(tensor.array, tensor.shape, tensor.dtype, transient=tensor.value is None).shape
             if tensor.value is not None:
                 self.weights[tensor.array] = tensor.value.reshape(shape)
-                set_constant(desc)
+                set_constant(self.sdfg.arrays[tensor.array])
         return self.sdfg.arrays[tensor.array]
 
-    def _access(self, tensor: Tensor) -> nodes.AccessNode:
-        if tensor.array not in self._accesses:
-            self.declare(tensor)
-            self._accesses[tensor.array] = self.state.add_access(tensor.array)
-        return self._accesses[tensor.array]
-
-    def write(
+    def put(
         self, node: nodes.LibraryNode, inputs: Mapping[str, Tensor], result: Tensor, parts: Parts | None = None
     ) -> None:
         """Adds ``node``. With ``parts``, even if empty, ``result`` is taken to be written in other places too."""
-        accesses = {connector: self._access(tensor) for connector, tensor in inputs.items()}
-        dataflow.add_operator(self.state, node, accesses, self._access(result))
-        if parts is not None or not isinstance(node, Operator):
+        for tensor in (*inputs.values(), result):
+            self.declare(tensor)
+        names = {connector: tensor.array for connector, tensor in inputs.items()}
+        self.write(node, names, result.array)
+        if parts is None and isinstance(node, Operator):
+            dataflow.infer_constant(self.sdfg, node, names.values(), result.array)
+        else:
             set_constant(self.declare(result), False)
         for connector, bounds in (parts or {}).items():
-            memlet = node.edges(self.state)[connector].data
-            ranges = [(start, stop - 1, 1) for start, stop in bounds]
-            memlet.subset = dace.subsets.Range([*ranges, *memlet.subset.ranges[len(ranges) :]])
-            memlet.volume = memlet.subset.num_elements()
-
-    def next_state(self, assignments: Mapping[Size, Any] | None = None, after: ControlFlowBlock | None = None) -> None:
-        """Goes on in a new state, once the block ``after`` has run and the ``assignments`` are made."""
-        last = self.state
-        if after is not None:
-            self.region.add_node(after)
-            self.region.add_edge(last, after, dace.InterstateEdge())
-            last = after
-        self.state, self._accesses = self.region.add_state(self.label("graph")), {}
-        texts = {str(symbol): str(value) for symbol, value in (assignments or {}).items()}
-        self.region.add_edge(last, self.state, dace.InterstateEdge(assignments=texts))
+            dataflow.restrict(node.edges(self.state)[connector].data, dict(enumerate(bounds)))
 
     @contextlib.contextmanager
     def at(self, state: dace.SDFGState) -> Iterator[None]:
-        """Writes into ``state`` for a while. What is computed there is forgotten afterwards."""
-        outer = self.region, self.state, self._accesses, self.computed
-        self.region, self.state, self.computed = state.parent_graph, state, self.computed.new_child()
-        self._accesses = {access.data: access for access in state.data_nodes()}
+        """What is computed in ``state`` is forgotten afterwards."""
+        outer, self.computed = self.computed, self.computed.new_child()
         try:
-            yield
+            with super().at(state):
+                yield
         finally:
-            self.region, self.state, self._accesses, self.computed = outer
-
-    def start(self, region: ControlFlowRegion) -> dace.SDFGState:
-        return region.add_state(self.label("graph"), is_start_block=True)
+            self.computed = outer
 
     def new_branch(self, block: ConditionalBlock, condition: str | None) -> dace.SDFGState:
         region = ControlFlowRegion(self.label("branch"), self.sdfg)

@@ -7,7 +7,8 @@ from libnodes import Routine, expression
 from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.nodes.routine import START
+from libnodes.nodes.matrices import Determinant
+from libnodes.nodes.staged import DATA
 from sdfg_frontend.importing import known
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
@@ -143,9 +144,7 @@ def _permuted(g: Builder, places: Tensor, values: Tensor) -> Tensor:
 @lowering("Det", since=11)
 def determinant(g: Builder, x: Tensor) -> Tensor:
     g.require(x.rank >= 2 and equal(*x.shape[-2:]), f"it needs square matrices, but has the shape {list(x.shape)}")
-    *batch, n, _ = x.shape
-    upper = g.add(Routine("eliminate", [sizes.product(batch), n], origin=g.name), {START: x}, x.shape, "float64")
-    return g.compute(batch, lambda *at: g.reduce("mul", [n], lambda i: upper[(*at, i, i)]), x.dtype)
+    return g.add(Determinant(g.name), {DATA: x}, x.shape[:-2], x.dtype)
 
 
 @lowering("BitCast", since=26)

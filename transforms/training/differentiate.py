@@ -12,15 +12,16 @@ from dace.sdfg import nodes
 from dace.sdfg.state import ControlFlowBlock, ControlFlowRegion, LoopRegion
 
 from libnodes import Reshape, expression
+from libnodes.dataflow import Appender, Part, operand
 from libnodes.errors import NoGradientError
 from libnodes.expression import Expr, cast
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, axes_in, output_axes, places
-from libnodes.gradients.backward import Backward
+from libnodes.nodes.staged import Stages
 from libnodes.operator import Operator, extents_of
 from transforms.training.loops import Counting, loops_around, record
-from transforms.training.program import Appender, Part, blocks_of, operand, reads_of, remove_unused, result_of, steps_of
+from transforms.training.program import blocks_of, reads_of, remove_unused, result_of, steps_of
 
 
 def differentiate(
@@ -42,7 +43,8 @@ def differentiate(
             reverse.refuse_if_used(name, loss)
             continue
         vector = reverse.out.array(f"{name}_gradient", [sizes.product(gradient.shape)], dtype, transient=False)
-        reverse.out.assign(vector.connector, cast(Reshape().define({"_x": gradient, RESULT: vector}), dtype), name)
+        reverse.origin = name
+        reverse.assign(vector.connector, cast(Reshape().define({"_x": gradient, RESULT: vector}), dtype))
         found[name] = vector.connector
     remove_unused(sdfg)
     sdfg.reset_cfg_list()
@@ -54,11 +56,12 @@ def _shifted(body: Expr, offsets: Mapping[int, Size]) -> Expr:
     return expression.rewrite(body, {str(axes[dim]): axes[dim] + offset for dim, offset in offsets.items()})
 
 
-class _Reverse(Backward):
+class _Reverse(Stages):
     """An array's gradient is a list of formulas until it is needed. Only across a loop is it a sum in memory."""
 
     def __init__(self, sdfg: dace.SDFG, weights: Sequence[str]) -> None:
-        self.sdfg, self.out = sdfg, Appender(blocks_of(sdfg)[-1])
+        super().__init__(Appender(blocks_of(sdfg)[-1]), "", "t_backward")
+        self.sdfg = sdfg
         self.shares: dict[str, list[Expr]] = defaultdict(list)
         self._sums: dict[str, Operand] = {}
         self._computed: ChainMap[tuple, Operand] = ChainMap()
@@ -78,7 +81,7 @@ class _Reverse(Backward):
         self._loops = {r: Counting.of(r) for r in sdfg.all_control_flow_regions() if isinstance(r, LoopRegion)}
         #: The arrays whose writers passed no gradient on to some operand.
         self._dead_ends: set[str] = set()
-        self._origin, self._edges = "", dict[str, Any]()
+        self._edges: dict[str, Any] = {}
 
     def block(self, block: ControlFlowBlock) -> None:
         if isinstance(block, dace.SDFGState):
@@ -103,12 +106,15 @@ class _Reverse(Backward):
         for name in own:
             x = operand(self.sdfg, name)
             total = self._sums[name] = self.out.array(f"{name}_sum", x.shape, dtypes.widened(x.dtype))
-            self.out.assign(total.connector, self._total(name, expression.literal(0, x.dtype)), name)
+            self.origin = name
+            self.assign(total.connector, self._total(name, expression.literal(0, x.dtype)))
         counter = str(counting.counter)
-        self.out.next_state(**{counter: counting.count})
+        self.out.next_state({counter: counting.count})
         self._computed = self._computed.new_child()
-        with self.out.inside(LoopRegion(f"{loop.label}_back", f"{counter} > 0", sdfg=self.sdfg)):
-            self.out.next_state(**{counter: f"{counter} - 1"})
+        back = LoopRegion(f"{loop.label}_back", f"{counter} > 0", sdfg=self.sdfg)
+        self.out.next_state(after=back)
+        with self.out.at(self.out.start(back)):
+            self.out.next_state({counter: f"{counter} - 1"})
             self._in_reverse(loop)
         self._computed = self._computed.parents
         for name in own:
@@ -131,20 +137,20 @@ class _Reverse(Backward):
                 return same
             return self.compute(shape, lambda *at: body, x.dtype)
         copy = self.out.array(f"{name}_gradient", shape, x.dtype)
-        self.out.assign(copy.connector, body, self._origin)
+        self.assign(copy.connector, body)
         if len(self._writers[name]) > 1:  # the value before this write has a gradient of its own
-            self.out.assign(total.connector, expression.literal(0, total.dtype), self._origin, part)
+            self.assign(total.connector, expression.literal(0, total.dtype), part)
         return copy
 
     def _node(self, node: Any, state: dace.SDFGState) -> None:
         self._edges = edges = Operator.edges(node, state)
-        self._origin, (last,) = getattr(node, "origin", node.label), node.out_connectors
+        self.origin, (last,) = getattr(node, "origin", node.label), node.out_connectors
         result = edges[last].data.data
         self.wanted = [c for c, edge in edges.items() if c != last and edge.data.data in self._active]
         if result not in self._active or (dy := self.take(result, self._part(last))) is None or not self.wanted:
             return
         if not hasattr(node, "gradient"):
-            raise NoGradientError(self._origin)
+            raise NoGradientError(self.origin)
         found = node.gradient(Operator.operands(node, state), dy, self)
         if found.keys() != set(self.wanted):
             self._dead_ends.add(result)
@@ -163,7 +169,7 @@ class _Reverse(Backward):
         memlet = self._edges[connector].data
         ranges = zip(memlet.subset.ranges, extents_of(memlet.subset), self.sdfg.arrays[memlet.data].shape, strict=True)
         if any(step != 1 for _, _, step in memlet.subset.ranges):
-            raise NoGradientError(self._origin, " through a strided memlet")
+            raise NoGradientError(self.origin, " through a strided memlet")
         return {
             dim: (sizes.plain(first), sizes.plain(first) + extent)
             for dim, ((first, _, _), extent, whole) in enumerate(ranges)
@@ -183,7 +189,7 @@ class _Reverse(Backward):
 
     def _add_in_place(self, total: Operand, share: Expr, rows: Mapping[int, Size]) -> None:
         body = _shifted(total[tuple(output_axes(len(total.shape)))] + share, rows)
-        self.out.assign(total.connector, body, self._origin, {dim: (at, at + 1) for dim, at in rows.items()})
+        self.assign(total.connector, body, {dim: (at, at + 1) for dim, at in rows.items()})
 
     def _resolved(self, body: Expr) -> Expr:
         """``body`` with the values of the forward pass in place of loads from the node's connectors."""
@@ -193,7 +199,7 @@ class _Reverse(Backward):
                 return load
             name = self._edges[load.value].data.data
             if self._part(load.value) or len(self._writers[name]) > 1:
-                raise NoGradientError(self._origin, ", because what it reads is overwritten")
+                raise NoGradientError(self.origin, ", because what it reads is overwritten")
             if not (loops := [self._loops[loop] for state in self._writers[name] for loop in loops_around(state)]):
                 return expression.load(name, load.args, load.dtype)
             if name not in self._tapes:
@@ -206,22 +212,16 @@ class _Reverse(Backward):
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Operand:
         body = self._resolved(element(*places(tuple(shape))))
         if (key := (body, tuple(shape), dtype or body.dtype)) not in self._computed:
-            self._computed[key] = result = self.out.array("t_backward", shape, key[2])
-            self.out.assign(result.connector, body, self._origin)
+            self._computed[key] = super().compute(shape, lambda *_: body, dtype)
         return self._computed[key]
 
     def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Operand], shape: Sequence[Size], dtype: str) -> Operand:
-        def stored(x: Operand) -> str:
+        def stored(x: Operand) -> Operand:
             load = self._resolved(self.whole(x))
-            return (
-                load.value
-                if len(load.args) == len(x.shape)
-                else self.compute(x.shape, lambda *_: load, x.dtype).connector
-            )
+            is_whole = len(load.args) == len(x.shape)
+            return operand(self.sdfg, load.value) if is_whole else self.compute(x.shape, lambda *_: load, x.dtype)
 
-        result = self.out.array("t_backward", shape, dtype)
-        self.out.write(node, {connector: stored(x) for connector, x in inputs.items()}, result.connector)
-        return result
+        return super().add(node, {connector: stored(x) for connector, x in inputs.items()}, shape, dtype)
 
     def refuse_if_used(self, weight: str, loss: str) -> None:
         """Names the node that stops the gradient, if ``loss`` depends on ``weight`` at all."""

@@ -11,7 +11,7 @@ from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import output_axes
-from transforms.training.program import operand, restrict, steps_of
+from transforms.training.program import steps_of
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def loops_around(state: dace.SDFGState) -> list[LoopRegion]:
 
 def record(state: dace.SDFGState, name: str, loops: list[Counting]) -> Expr:
     """Keeps the value that ``state`` gives the array in each iteration of ``loops``. Gives a load of it."""
-    x, counters = operand(state.sdfg, name), [loop.counter for loop in loops]
+    x, counters = dataflow.operand(state.sdfg, name), [loop.counter for loop in loops]
     tape = dataflow.add_array(state, f"{name}_tape", [*(loop.count for loop in loops), *x.shape], x.dtype)
     source = next(access for access in state.data_nodes() if access.data == name)
     node = Compute(expression.load("_x", output_axes(len(loops) + len(x.shape))[len(loops) :], x.dtype), name)
     dataflow.add_operator(state, node, {"_x": source}, tape)
     tape.desc(state.sdfg).location = {}
-    restrict(state.in_edges(tape)[0].data, {dim: (counter, counter + 1) for dim, counter in enumerate(counters)})
+    dataflow.restrict(state.in_edges(tape)[0].data, {dim: (at, at + 1) for dim, at in enumerate(counters)})
     return expression.load(tape.data, [*counters, *output_axes(len(x.shape))], x.dtype)

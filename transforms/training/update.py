@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import dace
 
-from libnodes import expression
+from libnodes import Compute, expression
+from libnodes.dataflow import Appender, operand
 from libnodes.expression import Expr, call, cast, index, select
 from libnodes.formulas import sizes
-from libnodes.formulas.space import output_axes, reduction_axes
-from transforms.training.program import Appender, blocks_of, operand
+from libnodes.formulas.space import Operand, output_axes, reduction_axes
+from transforms.training.program import blocks_of
 
 WEIGHTS, GRADIENTS, SETTINGS, REPORT = "weights", "gradients", "settings", "report"
 #: The squares of so many elements are summed first, since one long sum would leave most of a device idle.
@@ -32,20 +33,22 @@ def add_update(sdfg: dace.SDFG, loss: str, moments: Sequence[str], rule: Rule, s
     out.next_state()
     (count,), dtype, (i,), (r,) = gradients.shape, gradients.dtype, output_axes(1), reduction_axes(1)
 
+    def computed(name: str, length: sizes.Size, body: Expr, origin: str, transient: bool = True) -> Operand:
+        vector = out.array(name, [length], body.dtype, transient)
+        out.write(*Compute.over_arrays(body, origin), vector.connector)
+        return vector
+
     whole_runs = count // _RUN
-    runs = out.array("squares", [max(whole_runs, 1)], dtype)
-    out.assign(runs.connector, _squares(gradients[(i * _RUN + r,)], {r: min(_RUN, whole_runs * _RUN)}), "norm")
+    run = _squares(gradients[(i * _RUN + r,)], {r: min(_RUN, whole_runs * _RUN)})
+    runs = computed("squares", max(whole_runs, 1), run, "norm")
     rest = cast(_squares(gradients[(whole_runs * _RUN + r,)], {r: count % _RUN}), "float64")
     total = expression.reduce("add", {r: runs.shape[0]}, cast(runs[(r,)], "float64")) + rest
-    norm = out.array("norm", [1], "float64")
-    out.assign(norm.connector, call("sqrt", total), "norm")
-    report = out.array(REPORT, [2], "float64", transient=False)
+    norm = computed("norm", 1, call("sqrt", total), "norm")[(0,)]
     sdfg.arrays[loss].transient = True
-    out.assign(report.connector, select(index(i) < 1, cast(operand(sdfg, loss)[(0,)], "float64"), norm[(0,)]), "loss")
+    computed(REPORT, 2, select(index(i) < 1, cast(operand(sdfg, loss)[(0,)], "float64"), norm), "loss", transient=False)
 
     given = out.array(SETTINGS, [len(settings) + 1], "float64", transient=False)
-    scale = out.array("clipping", [1], dtype)
-    out.assign(scale.connector, cast(call("min", given[(len(settings),)] / (norm[(0,)] + 1e-6), 1), dtype), "clipping")
+    scale = computed("clipping", 1, cast(call("min", given[(len(settings),)] / (norm + 1e-6), 1), dtype), "clipping")
     for name in moments:
         out.array(name, [count], dtype, transient=False)
     names = [WEIGHTS, *moments]
@@ -53,8 +56,7 @@ def add_update(sdfg: dace.SDFG, loss: str, moments: Sequence[str], rule: Rule, s
     new = rule(old, gradients[(i,)] * scale[(0,)], lambda name: cast(given[(settings.index(name),)], dtype))
     written: dict[Expr, Expr] = {}
     for name in reversed(names):
-        vector = out.array(f"next_{name}", [count], dtype, transient=False)
-        out.assign(vector.connector, expression.replaced(new[name], written), "optimizer")
+        vector = computed(f"next_{name}", count, expression.replaced(new[name], written), "optimizer", transient=False)
         written[new[name]] = vector[(i,)]
 
 

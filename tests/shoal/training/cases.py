@@ -87,6 +87,8 @@ MOVES = {
 LAYERS = {
     "MatMul": ("y = MatMul(a, b)", {"a": (2, 3, 4), "b": (4, 2)}),
     "MatMul, broadcast": ("y = MatMul(a, b)", {"a": (2, 1, 2, 3), "b": (3, 3, 2)}),
+    "Det": ("y = Det(a)", {"a": (2, 3, 3)}),
+    "Det of one matrix": ("y = Det(a)", {"a": (4, 4)}),
     "MatMul of a vector": ("y = MatMul(a, b)", {"a": (3,), "b": (2, 3, 2)}),
     "Gemm": ("y = Gemm<transA=1, transB=1, alpha=0.5, beta=2.0>(a, b, c)", {"a": (3, 2), "b": (4, 3), "c": (4,)}),
     "Einsum": ('y = Einsum<equation="bij,jk,kk->bi">(a, b, c)', {"a": (2, 2, 3), "b": (3, 2), "c": (2, 2)}),

@@ -174,6 +174,8 @@ def test_numbers_masks_and_settings_are_no_weights():
         }
 
 
+MULTIPLYING = """at = Constant<value = int64[2, 2] {0, 1, 1, 0}>()
+                 [picks] y = ScatterElements<reduction = "mul">(w, at, w)"""
 IF = """y = If(c) <then_branch = a () => (float[2, 2] p) { [inner] p = Neg(w) },
                    else_branch = b () => (float[2, 2] q) { q = Identity(w) }>"""
 
@@ -181,7 +183,7 @@ IF = """y = If(c) <then_branch = a () => (float[2, 2] p) { [inner] p = Neg(w) },
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[volume] y = Det(w)", r"'volume' \(Det\) has no gradient"),
+        (MULTIPLYING, r"'picks' \(ScatterElements\) has no gradient"),
         ("a = Neg(w) [steps] b = Floor(a) y = Neg(b)", r"'steps' \(Floor\) has no gradient"),
         ("[whole] a = Cast<to = 6>(w) y = Cast<to = 1>(a)", r"'whole' \(Cast\) has no gradient"),
         (IF, r"\(If\) has no gradient through a branch"),
