@@ -39,6 +39,11 @@ class Primitives(Environment):
 
 
 @dace.library.environment
+class Maps(Environment):
+    headers = headers("compiler.h", "maps.h")
+
+
+@dace.library.environment
 class Routines(Environment):
     headers = headers("primitives.h", "routines.h")
 

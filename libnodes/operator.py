@@ -57,7 +57,7 @@ def extents_of(subset: subsets.Range) -> tuple[Size, ...]:
 
 
 @properties.make_properties
-class Operator(nodes.LibraryNode):
+class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
     """A library node with one result, on the connector ``_y``.
 
     A subclass states its meaning once, in :meth:`define`. Its iteration space, its ``pure`` expansion, its value

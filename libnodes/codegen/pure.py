@@ -13,15 +13,15 @@ from dace.sdfg import nodes
 from dace.sdfg.scope import is_devicelevel_gpu
 
 from libnodes import expression
-from libnodes.codegen import threads
-from libnodes.codegen.bounds import last_index
-from libnodes.codegen.emit import FAULT_ARRAY, FAULT_CONNECTOR, Emitter, Pinned
+from libnodes.codegen import faults, threads
+from libnodes.codegen.bounds import fits_32_bits, new_map
+from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import LaneEmitter, stride_along
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import RESULT, IterationSpace, Operand, Operands, output_axes
+from libnodes.formulas.space import RESULT, IterationSpace, Operands, output_axes
 from libnodes.operator import Expansion, Operator
 
 #: Below this many points, starting OpenMP threads costs more than it saves.
@@ -92,14 +92,8 @@ def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size,
             if (position == 0 and extent == 1) or (position in loops and sizes.same(loops[position], extent))
         }
         for connector, operand in operands.items()
-        if _fits_32_bits(operand)
+        if fits_32_bits(operand)
     }
-
-
-def _fits_32_bits(operand: Operand) -> bool:
-    """DaCe counts through known extents in 32 bits, and so computes that part of a memlet's offset in them."""
-    pairs = zip(operand.shape, operand.strides, strict=True)
-    return sum(abs(extent * stride) for extent, stride in pairs if sizes.is_static(extent, stride)) < 2**31
 
 
 def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> list[str]:
@@ -109,24 +103,19 @@ def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> 
     return [*emitter.lines, f"{target} = shoal::op::cast<{dtypes.to_cpp(operands[RESULT].dtype)}>({value});"]
 
 
-def _new_map(label: str, extents: dict[Any, Size], schedule: dace.ScheduleType) -> nodes.Map:
-    ranges = subsets.Range([(0, last_index(extent), 1) for extent in extents.values()])
-    return nodes.Map(label, list(map(str, extents)), ranges, schedule)
-
-
 def _cpu_map(node: Operator, loops: dict[Size, Size], formula: Expr, shape: sizes.Shape) -> nodes.Map:
     volume = IterationSpace.of(formula, shape).volume
     is_small = not loops or (sizes.is_static(volume) and volume < _SMALLEST_PARALLEL_SPACE)
-    result = _new_map(node.label, loops or {"_once": 1}, dace.ScheduleType.Sequential if is_small else node.schedule)
+    result = new_map(node.label, loops or {"_once": 1}, dace.ScheduleType.Sequential if is_small else node.schedule)
     result.collapse = max(1, len(loops) - 1)  # the batch alone is often too short to share out
     return result
 
 
 def _gpu_maps(label: str, kernel: threads.Kernel) -> list[nodes.Map]:
     """The grid is flat, since CUDA limits its other dimensions to 65,535."""
-    grid = _new_map(label, {"_block": kernel.blocks}, dace.ScheduleType.GPU_Device)
+    grid = new_map(label, {"_block": kernel.blocks}, dace.ScheduleType.GPU_Device)
     grid.gpu_block_size = [kernel.block_size, 1, 1]
-    return [grid, _new_map(f"{label}_block", {"_thread": kernel.block_size}, dace.ScheduleType.GPU_ThreadBlock)]
+    return [grid, new_map(f"{label}_block", {"_thread": kernel.block_size}, dace.ScheduleType.GPU_ThreadBlock)]
 
 
 def _replace(
@@ -179,25 +168,6 @@ def _replace(
         else:
             state.add_edge(way_out[-1], None, edge.dst, edge.dst_conn, Memlet())
     if any(part.op == "check" for part in expression.walk(formula)):
-        fault = add_fault_array(state.sdfg, node.on_gpu(state))
-        target = (state.add_access(fault), None)
-        connect((tasklet, FAULT_CONNECTOR), FAULT_CONNECTOR, target, Memlet(f"{fault}[0]", dynamic=True), reads=False)
+        fault = faults.add_access(state, node.on_gpu(state), formula)
+        connect((tasklet, FAULT_CONNECTOR), FAULT_CONNECTOR, (fault.node, None), fault.memlet, reads=False)
     state.remove_node(node)
-
-
-def add_fault_array(sdfg: dace.SDFG, on_gpu: bool) -> str:
-    """Makes the fault array an argument of ``sdfg``, passed down from the outermost SDFG, and gives its name."""
-    if FAULT_ARRAY not in sdfg.arrays:
-        storage = dace.StorageType.GPU_Global if on_gpu else dace.StorageType.Default
-        sdfg.add_array(FAULT_ARRAY, [1], dace.int32, storage=storage)
-        if sdfg.parent_sdfg is not None:
-            state, nested = sdfg.parent, sdfg.parent_nsdfg_node
-            outer = state.add_access(add_fault_array(sdfg.parent_sdfg, on_gpu))
-            exits, scope = [], state.entry_node(nested)
-            while scope is not None:
-                exits.append(state.exit_node(scope))
-                scope = state.entry_node(scope)
-            nested.add_out_connector(FAULT_ARRAY)
-            memlet = Memlet(f"{FAULT_ARRAY}[0]", dynamic=True)
-            state.add_memlet_path(nested, *exits, outer, src_conn=FAULT_ARRAY, memlet=memlet)
-    return FAULT_ARRAY

@@ -9,6 +9,7 @@ from dace.sdfg import nodes
 from dace.sdfg.scope import is_devicelevel_gpu
 
 from libnodes import expression
+from libnodes.codegen.maps import IN_KERNEL, InMaps
 from libnodes.dataflow import Appender, Part, Replacement, operand
 from libnodes.errors import InputError
 from libnodes.expression import Expr
@@ -80,7 +81,7 @@ class Function(Staged):
 
 def in_stages(node_name: str) -> dict[str, type[Expansion]]:
     """The generated ``implementations`` of a subclass of :class:`Staged`."""
-    return {"pure": _InStages.of(node_name, "Pure")}
+    return {"pure": _InStages.of(node_name, "Pure"), "maps": _InStagesOfMaps.of(node_name, "Maps")}
 
 
 class _InStages(Expansion):
@@ -88,3 +89,19 @@ class _InStages(Expansion):
         node = self.matched(state)
         node.stages(node.operands(state), Stages(Replacement(state, node), node.origin, f"t_{node.label}"))
         state.remove_node(node)
+
+
+class _InStagesOfMaps(_InStages):
+    @classmethod
+    def obstacle(cls, node: Operator, state: dace.SDFGState) -> str | None:
+        return IN_KERNEL if is_devicelevel_gpu(state.sdfg, state, node) else None
+
+    @classmethod
+    def drawback(cls) -> str:
+        return InMaps.drawback()
+
+    def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *args: Any, **kwargs: Any) -> None:
+        others = set(state.nodes())
+        super().apply(state, sdfg)
+        for stage in [node for node in state.nodes() if node not in others and isinstance(node, Operator)]:
+            stage.expand(state, "maps")
