@@ -5,8 +5,7 @@ from shoal import _shadowing
 _shadowing.check()
 
 from libnodes.errors import Error  # noqa: E402
-from shoal._compiler.api import compile, plan  # noqa: E402
-from shoal._compiler.load import load  # noqa: E402
+from shoal._api import compile, load, plan  # noqa: E402
 from shoal._runtime.program import Program  # noqa: E402
 from shoal._runtime.sdfg_program import SdfgProgram  # noqa: E402
 from shoal._training.optimizers import SGD, Adam  # noqa: E402

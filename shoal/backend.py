@@ -6,11 +6,11 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
+import shoal
 from libnodes.errors import Error, InputError
 from sdfg_frontend import import_onnx
 from sdfg_frontend.model import ValuesNeededError
-from shoal._compiler import api
-from shoal._runtime import devices
+from shoal import _devices
 from shoal._runtime.arrays import _shared
 from shoal._runtime.program import Program
 
@@ -50,7 +50,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         # ONNX's test runner passes its tolerances on.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        program = api.compile(model, devices=device.lower(), **options)
+        program = shoal.compile(model, devices=device.lower(), **options)
         return PreparedModel(program, [output.name for output in model.graph.output])
 
     @classmethod
@@ -79,7 +79,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            (found,) = devices.parse_devices(device.lower())
+            (found,) = _devices.parse_devices(device.lower())
             found.architecture()
         except Error:
             return False

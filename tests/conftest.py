@@ -12,12 +12,11 @@ os.environ.setdefault("SHOAL_CACHE_DIR", str(Path(__file__).parent.parent / ".ca
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would starve those of other workers
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from shoal import _cli
-from shoal._runtime import devices
+from shoal import _cli, _devices
 
 
 def pytest_collection_modifyitems(items):
-    if devices.parse_devices(None)[0].is_gpu:
+    if _devices.parse_devices(None)[0].is_gpu:
         return
     for item in items:
         if item.get_closest_marker("gpu"):

@@ -5,6 +5,10 @@ import onnx
 import onnx.parser
 import onnxruntime
 
+from shoal._compiler.pipeline import default_passes
+from shoal._compiler.sources import Unit
+from shoal._devices import Device
+
 onnxruntime.disable_telemetry_events()
 
 
@@ -36,3 +40,8 @@ def randoms(seed, dtype=np.float32, **shapes):
     """Normal random arrays by name."""
     rng = np.random.default_rng(seed)
     return {name: np.asarray(rng.standard_normal(shape), dtype) for name, shape in shapes.items()}
+
+
+def passes_for(model, on_gpu=False, precision=None):
+    """The default passes for an imported model on one device."""
+    return default_passes(Unit(model.sdfg, model.weights), [Device(0, "90") if on_gpu else Device()], on_gpu, precision)

@@ -60,8 +60,8 @@ def flops_by_rank(program, ranks, **open_sizes):
 
 def weight_bytes_by_rank(program):
     """The size of the file that each rank loads."""
-    build = program._latest()
-    return np.array([(build.folder / part.weights_file).stat().st_size for part in build.job.builds])
+    build = program._latest().build
+    return np.array([(build.folder / part.weights_file).stat().st_size for part in build.parts])
 
 
 def allreduces(program):

@@ -11,7 +11,14 @@ from transforms.graph import Graph
 
 
 class Pass(pass_pipeline.Pass):
-    """A DaCe pass that gives the number of changes it made, or None if it made none."""
+    """A DaCe pass that gives the number of changes it made, or None if it made none.
+
+    It names what must be true of its graph, what must not be, and what it makes true, in words such as "sharded".
+    """
+
+    requires: tuple[str, ...] = ()
+    forbids: tuple[str, ...] = ()
+    ensures: tuple[str, ...] = ()
 
     CATEGORY = "Shoal"
     __explicit_cf_compatible__ = True
@@ -36,6 +43,8 @@ class Pass(pass_pipeline.Pass):
 class GraphPass(Pass):
     """A pass over the operators of each state."""
 
+    forbids = ("sequenced",)
+
     def transform(self, sdfg: dace.SDFG) -> int:
         uses = Counter(node.data for state in sdfg.states() for node in state.data_nodes())
         uses.update(read_by_control_flow(sdfg))
@@ -43,6 +52,11 @@ class GraphPass(Pass):
 
     def rewrite(self, graph: Graph) -> int:
         raise NotImplementedError
+
+
+def is_of_dace(node: object) -> bool:
+    """Whether it is one of DaCe's own library nodes."""
+    return isinstance(node, dace.nodes.LibraryNode) and type(node).__module__.startswith("dace.")
 
 
 def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:

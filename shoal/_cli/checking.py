@@ -18,7 +18,9 @@ from shoal._tools import references
 from shoal._tools.checking import Check, Verdict
 
 
+@options.compiling()
 def check(
+    how: options.Compiling,
     model: options.Onnx,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
@@ -33,24 +35,18 @@ def check(
     reproducer: Annotated[Path, typer.Option(help="Where a small model that shows a mismatch goes.")] = Path(
         "reproducer.onnx"
     ),
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare a compiled model with a reference. On a mismatch, find the node and the pass, and exit with 1."""
     options.check_writable(junit, reproducer)
-    shapes = options.shapes_of(shape)
-    how = {"devices": devices, "parallel": options.strategy_of(parallel), "precision": precision, "shapes": shapes}
+    shapes, arguments = how.shapes, how.arguments()
 
     def inputs_for(program: Any) -> dict:
         return given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
 
     try:
         with reporting(None) as report:
-            checker = Check(model, _expected(model, reference), tolerance, how | {"recipe": recipe}, report)
+            checker = Check(model, _expected(model, reference), tolerance, arguments, report)
             verdict = checker.run(inputs_for, reproducer)
     except Error as error:
         if junit:

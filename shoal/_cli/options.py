@@ -1,9 +1,11 @@
 """The options that several commands share, and how they print."""
 
 import dataclasses
+import functools
+import inspect
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,10 @@ from rich.text import Text
 import shoal
 from libnodes.errors import InputError
 from shoal._compiler import saved
+from shoal._compiler.builder import Builder
+from shoal._compiler.parallel import Parallel
+from shoal._compiler.recipe import Recipe
+from shoal._devices import parse_devices
 
 Onnx = Annotated[Path, typer.Argument(help="An ONNX file.", metavar="MODEL")]
 OnnxOrSaved = Annotated[Path, typer.Argument(help="An ONNX file, or one that `shoal compile` wrote.", metavar="MODEL")]
@@ -22,15 +28,7 @@ Devices = Annotated[
     str | None,
     typer.Option(help="cpu, cuda or cuda:N, with commas between ranks. Default: the first GPU, else the CPU."),
 ]
-Parallel = Annotated[
-    str, typer.Option(help="auto, data, tensor, spatial, pipeline, annotated, or a plan's .json file.")
-]
-Precision = Annotated[str | None, typer.Option(help="tf32, fp16 or bf16. Default: the model's own types.")]
 Architecture = Annotated[str | None, typer.Option(help="Build for GPUs such as sm_90, which need not be here.")]
-Recipe = Annotated[Path | None, typer.Option(help="Choices that `shoal tune` wrote.")]
-Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", help="Fixes an input's shape: NAME=1,3,224,224. Repeatable.")
-]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", help="An .npz file, NAME=FILE.npy, or an ONNX test_data_set folder. Repeatable."),
@@ -39,26 +37,67 @@ Seed = Annotated[int, typer.Option(min=0, help="For the random values of inputs 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def shapes_of(given: Sequence[str] | None) -> dict[str, list[int]] | None:
-    shapes = {}
-    for text in given or ():
-        if not (match := re.fullmatch(r"(.+)=((?:\d+\s*[,x]\s*)*\d+|)", text)):
-            raise InputError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
-        shapes[match[1]] = list(map(int, re.findall(r"\d+", match[2])))
-    return shapes or None
+@dataclasses.dataclass(frozen=True)
+class Compiling:
+    """The options of all commands that compile. See :func:`compiling`."""
+
+    devices: Devices = None
+    parallel: Annotated[
+        str, typer.Option(help="auto, data, tensor, spatial, pipeline, annotated, or a plan's .json file.")
+    ] = "auto"
+    precision: Annotated[str | None, typer.Option(help="tf32, fp16 or bf16. Default: the model's own types.")] = None
+    shape: Annotated[
+        list[str] | None, typer.Option("--shape", help="Fixes an input's shape: NAME=1,3,224,224. Repeatable.")
+    ] = None
+    recipe: Annotated[Path | None, typer.Option(help="Choices that `shoal tune` wrote.")] = None
+
+    @property
+    def shapes(self) -> dict[str, list[int]] | None:
+        shapes = {}
+        for text in self.shape or ():
+            if not (match := re.fullmatch(r"(.+)=((?:\d+\s*[,x]\s*)*\d+|)", text)):
+                raise InputError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
+            shapes[match[1]] = list(map(int, re.findall(r"\d+", match[2])))
+        return shapes or None
+
+    def arguments(self) -> dict[str, Any]:
+        """For ``shoal.compile``."""
+        parallel = shoal.Plan.load(self.parallel) if self.parallel.endswith(".json") else self.parallel
+        named = {"devices": self.devices, "precision": self.precision, "recipe": self.recipe}
+        return named | {"parallel": parallel, "shapes": self.shapes}
+
+    def builder(self, architecture: str | None) -> Builder:
+        devices, parallel = parse_devices(self.devices, architecture), Parallel(self.arguments()["parallel"])
+        return Builder(devices, self.precision, parallel, recipe=Recipe.read(self.recipe))
+
+    def program(self, model: Path) -> shoal.Program:
+        """The saved model at ``model``, or else the ONNX file there, compiled."""
+        if not saved.is_saved(model):
+            return shoal.compile(model, **self.arguments())
+        for name in ("precision", "recipe", "parallel"):
+            if getattr(self, name) != getattr(Compiling, name):
+                raise InputError(f"'{model}' is compiled already. Give --{name} to `shoal compile` instead.")
+        if not isinstance(program := shoal.load(model, devices=self.devices), shoal.Program):
+            program.close()
+            raise InputError(f"'{model}' is a DaCe program, not a model. Call it from Python, through shoal.load.")
+        return program
 
 
-def strategy_of(parallel: str) -> str | shoal.Plan:
-    return shoal.Plan.load(parallel) if parallel.endswith(".json") else parallel
+def compiling(*without: str) -> Callable[[Callable], Callable]:
+    """Gives a command the options of :class:`Compiling`, which it gets as one argument, ``how``."""
+    shared = {name: found for name, found in inspect.signature(Compiling).parameters.items() if name not in without}
 
+    def decorate(command: Callable) -> Callable:
+        def with_options(**given: Any) -> Any:
+            return command(how=Compiling(**{name: given.pop(name) for name in shared}), **given)
 
-def program_of(model: Path, devices: str | None, parallel: str, shapes: Any, **options: Any) -> shoal.Program:
-    """The saved program at ``model``, or else the ONNX file there, compiled with ``options``."""
-    if not saved.is_saved(model):
-        return shoal.compile(model, devices=devices, parallel=strategy_of(parallel), shapes=shapes, **options)
-    if given := [name for name, value in options.items() if value is not None] + ["parallel"] * (parallel != "auto"):
-        raise InputError(f"'{model}' is compiled already. Give --{given[0]} to `shoal compile` instead.")
-    return shoal.load(model, devices=devices)
+        own = [found for name, found in inspect.signature(command).parameters.items() if name != "how"]
+        functools.update_wrapper(with_options, command, ("__name__", "__doc__"))
+        with_options.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+        with_options.__annotations__ = {found.name: found.annotation for found in (*own, *shared.values())}
+        return with_options
+
+    return decorate
 
 
 def check_writable(*paths: Path | None) -> None:

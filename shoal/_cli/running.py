@@ -10,15 +10,15 @@ import typer
 from libnodes.errors import InputError
 from shoal._cli import options
 from shoal._compiler import saved
-from shoal._compiler.api import builder_for
-from shoal._compiler.parallel import Parallel
 from shoal._compiler.progress import reporting
-from shoal._runtime.devices import parse_devices
+from shoal._compiler.sources import ModelSource
 from shoal._tools import inputs as given_inputs
 from shoal._tools import latency, outputs, streaming
 
 
+@options.compiling()
 def run(
+    how: options.Compiling,
     model: options.OnnxOrSaved,
     inputs: options.Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The .npz file for the outputs.")] = None,
@@ -27,19 +27,14 @@ def run(
     batch: Annotated[
         int | None, typer.Option(min=1, help="Stream the inputs from disk, this many rows at a time.")
     ] = None,
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, or over a data set in batches."""
     options.check_writable(output)
     if batch and (random or output is None):
         raise InputError("--batch streams files to a file. Give --input and --output, and not --random.")
-    shapes = options.shapes_of(shape)
-    with options.program_of(model, devices, parallel, shapes, precision=precision, recipe=recipe) as program:
+    shapes = how.shapes
+    with how.program(model) as program:
         if batch and output:
             with reporting(None) as report:
                 forms = streaming.run(program, inputs or [], output, batch, report)
@@ -55,53 +50,39 @@ def run(
         print("\n".join(f"{name}: {dtype}{sizes}" for name, (dtype, sizes) in forms.items()))
 
 
+@options.compiling()
 def compile(
+    how: options.Compiling,
     model: options.Onnx,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, such as model.shoal.")],
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
     architecture: options.Architecture = None,
     cpu: Annotated[str, typer.Option(help="The oldest processor to run on, as for GCC's -march.")] = "native",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
 ) -> None:
     """Write a model's code, weights and plan into one file, which runs without a compiler."""
     options.check_writable(output)
     if not re.fullmatch(r"[\w.+-]+", cpu):
         raise InputError(f"There is no processor {cpu!r}. Name one as in x86-64-v3.")
     flags = dace.Config.get("compiler", "cpu", "args").replace("-march=native", f"-march={cpu}")
-    ranks = parse_devices(devices, architecture)
+    builder = how.builder(architecture)
     with dace.config.set_temporary("compiler", "cpu", "args", value=flags), reporting(None) as report:
-        builder = builder_for(
-            model,
-            ranks,
-            precision=precision,
-            shapes=options.shapes_of(shape),
-            recipe=recipe,
-            options=Parallel(options.strategy_of(parallel)),
-        )
-        folder = builder.folder({}, frozenset(), report)
+        build = builder.build(ModelSource.of(model, how.shapes), report)
         report("Saving")
-        saved.write(output, folder, ranks)
+        saved.write(output, build, builder.devices)
 
 
+@options.compiling()
 def bench(
+    how: options.Compiling,
     model: options.OnnxOrSaved,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 3.0,
     from_host: Annotated[bool, typer.Option("--from-host", help="On a GPU, time the copies in and out too.")] = False,
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure the latency and the throughput of whole calls."""
-    shapes = options.shapes_of(shape)
-    with options.program_of(model, devices, parallel, shapes, precision=precision, recipe=recipe) as program:
+    shapes = how.shapes
+    with how.program(model) as program:
         arrays = given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
         rows = next((len(array) for array in arrays.values() if array.ndim), 1)
         if not from_host:

@@ -10,42 +10,28 @@ import typer
 from libnodes.build import files
 from libnodes.errors import InputError
 from shoal._cli import options
-from shoal._compiler.parallel import Parallel
 from shoal._compiler.progress import reporting
-from shoal._runtime.devices import parse_devices
+from shoal._compiler.sources import ModelSource
 from shoal._tools import inspecting, page, profiling, subjects, tuning
 
 
+@options.compiling()
 def inspect(
+    how: options.Compiling,
     model: options.Onnx,
     html: Annotated[Path | None, typer.Option(help="Write a page that draws the graph by rank.")] = None,
     sdfg: Annotated[Path | None, typer.Option(help="Write the graph, for DaCe's viewer.")] = None,
     after: Annotated[str | None, typer.Option(help="The pass after which --sdfg is taken, or `import`.")] = None,
     code: Annotated[Path | None, typer.Option(help="Copy the generated code into this folder.")] = None,
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
     architecture: options.Architecture = None,
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs and outputs, what each pass changed, and the expansion that each node got."""
     options.check_writable(html, sdfg)
     if after and not sdfg:
         raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
-    ranks, shapes = parse_devices(devices, architecture), options.shapes_of(shape)
     with reporting(None) as report:
-        found, graph = inspecting.inspect(
-            model,
-            ranks,
-            after,
-            report,
-            precision=precision,
-            shapes=shapes,
-            recipe=recipe,
-            options=Parallel(options.strategy_of(parallel)),
-        )
+        found, graph = inspecting.inspect(ModelSource.of(model, how.shapes), how.builder(architecture), after, report)
     if sdfg:
         with files.replacing(sdfg) as partial:
             graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
@@ -72,31 +58,20 @@ def inspect(
     )
 
 
+@options.compiling()
 def profile(
+    how: options.Compiling,
     model: options.Onnx,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     calls: Annotated[int, typer.Option(min=1, help="How many calls to take the median of.")] = 10,
     trace: Annotated[Path | None, typer.Option(help="Write a timeline of all ranks, for ui.perfetto.dev.")] = None,
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
-    recipe: options.Recipe = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time each node, and compare its rates with this machine's peaks. Nodes are NVTX ranges for Nsight too."""
     options.check_writable(trace)
-    subject = subjects.OnnxSubject(
-        model,
-        devices,
-        inputs or [],
-        seed,
-        parallel=options.strategy_of(parallel),
-        precision=precision,
-        shapes=options.shapes_of(shape),
-    )
-    found, timeline = profiling.profile(subject, calls, recipe)
+    subject = subjects.OnnxSubject(model, inputs or [], seed, how.arguments())
+    found, timeline = profiling.profile(subject, calls, how.recipe)
     if trace:
         files.write_text(trace, json.dumps(timeline))
     if as_json:
@@ -120,40 +95,30 @@ def profile(
     )
 
 
+@options.compiling("recipe")
 def tune(
+    how: options.Compiling,
     model: Annotated[Path, typer.Argument(help="An ONNX file, or an SDFG (.sdfg or .sdfgz).")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe. If it is there, tuning goes on from it.")],
     budget: Annotated[float, typer.Option(min=0, help="The seconds after which no new candidate is started.")] = 120,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     symbol: Annotated[list[str] | None, typer.Option(help="An SDFG's symbol or scalar: N=1024. Repeatable.")] = None,
-    devices: options.Devices = None,
-    parallel: options.Parallel = "auto",
-    precision: options.Precision = None,
-    shape: options.Shapes = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Search for faster expansions, fusions, schedules, and block and tile sizes, and write them as a recipe."""
     options.check_writable(output)
     subject: subjects.Subject
     if model.suffix in (".sdfg", ".sdfgz"):
-        if precision or shape or parallel != "auto":
+        if how != options.Compiling(how.devices):
             raise InputError(
                 "--parallel, --precision and --shape are for ONNX models. Give an SDFG its sizes with --symbol."
             )
-        subject = subjects.SdfgSubject(model, devices, symbol or [], inputs or [], seed)
+        subject = subjects.SdfgSubject(model, how.devices, symbol or [], inputs or [], seed)
     elif symbol:
         raise InputError("--symbol is for SDFGs. Give a model its sizes with --shape.")
     else:
-        subject = subjects.OnnxSubject(
-            model,
-            devices,
-            inputs or [],
-            seed,
-            parallel=options.strategy_of(parallel),
-            precision=precision,
-            shapes=options.shapes_of(shape),
-        )
+        subject = subjects.OnnxSubject(model, inputs or [], seed, how.arguments())
     with reporting(None) as report:
         outcome = tuning.tune(subject, output, budget, report)
     if as_json:

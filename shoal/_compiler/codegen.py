@@ -19,6 +19,7 @@ from dace import config
 from dace.codegen import compiler, exceptions
 from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
+from dace.sdfg.state import LoopRegion
 from dace.sdfg.validation import InvalidSDFGError
 
 from libnodes import Operator, expression
@@ -29,18 +30,18 @@ from libnodes.codegen.emit import fault_code
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.formulas import dtypes, sizes
-from shoal._compiler import identity as _identity
-from shoal._compiler import requirements
-from shoal._compiler.entry import entry_code, is_by_value
+from shoal._compiler import identity
 from shoal._compiler.progress import Report, silent
-from shoal._runtime.native import DESCRIPTION, LIBRARY
+from shoal._compiler.requirements import processor_features
 from transforms.dace_faults import code_generation
+from transforms.dace_faults.entry import add_entry, hash_header, is_by_value
 from transforms.placement.plan_memory import live_ranges
 
+LIBRARY, DESCRIPTION = "program.so", "program.json"
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
-def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
+def compile_sdfg(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
     """The cache folder that holds ``sdfg`` as a library, for :class:`Library`. ``sdfg`` is not changed.
 
     Code is always generated, and compiled only if the cache has not seen it. No GPU need be present.
@@ -49,32 +50,24 @@ def build(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report =
     toolchain.cxx()
     if on_gpu:
         toolchain.nvcc()
-    identity = [_identity.environment(gpu_architecture), _identity.compilers(on_gpu)]
+    machine = [identity.environment(gpu_architecture), identity.compilers(on_gpu)]
     with dace_settings(gpu_architecture):
         report("Generating code")
         sdfg = copy.deepcopy(sdfg)
         objects, description = _generate(sdfg)
         environments = sorted({name for code in objects for name in code.environments})
-        key = cache.key(identity, description, environments, [code.clean_code for code in objects if code.linkable])
+        key = cache.key(machine, description, environments, [code.clean_code for code in objects if code.linkable])
         return cache.entry("code", key, lambda folder: _compile(sdfg, objects, description, folder, report))
 
 
 def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
-    ranges, faults = live_ranges(sdfg), _fault_messages(sdfg)
+    ranges, faults, has_time_loop = live_ranges(sdfg), _fault_messages(sdfg), _has_time_loop(sdfg)
     try:
         objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
         raise InputError(f"The SDFG is not valid: {error}") from error
-    frame = objects[0]
-    uses_cuda = any(code.language == "cu" for code in objects)
-
-    symbols = sdfg.used_symbols(all_symbols=False)
-    arguments = sdfg.arglist(free_symbols=symbols)
-    initializer = sdfg.init_signature(for_call=True, free_symbols=symbols).replace(",", " ").split()
     buffers = [name for name in ranges if name in sdfg.arrays]
-    body = frame.clean_code.partition(f"*__dace_init_{sdfg.name}(")[0]
-    persistent = _persistent_fields(sdfg, body)
-    frame.code += entry_code(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
+    entry, uses_cuda = add_entry(sdfg, objects, buffers), any(code.language == "cu" for code in objects)
 
     def buffer(name: str) -> list:
         desc = sdfg.arrays[name]
@@ -86,29 +79,28 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         ]
 
     return objects, {
-        "arguments": [[name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in arguments.items()],
+        "arguments": [
+            [name, dtypes.from_dace(d.dtype) if is_by_value(d) else None] for name, d in entry.arguments.items()
+        ],
         "buffers": list(map(buffer, buffers)),
         "buffer_names": buffers,
-        "persistent": list(persistent.values()),
+        "persistent": entry.persistent,
         "faults": faults,
-        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body),
+        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not has_time_loop and not entry.waits,
     }
-
-
-def _persistent_fields(sdfg: dace.SDFG, code: str) -> dict[str, list[str]]:
-    """The field of DaCe's state for each persistent transient, and the symbols on which its layout depends."""
-    fields = {
-        f"__{owner.cfg_id}_{name}": sorted(sizes.names(*desc.shape, *desc.strides))
-        for owner, name, desc in sdfg.arrays_recursive()
-        if desc.transient and desc.lifetime == dace.AllocationLifetime.Persistent
-    }
-    return {field: symbols for field, symbols in fields.items() if re.search(rf"__state->{field}\b", code)}
 
 
 def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:
     formulas = (node.formula(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator))
     checks = (part for formula in formulas for part in expression.walk(formula) if part.op == "check")
     return {str(fault_code(check.value)): check.value for check in checks}
+
+
+def _has_time_loop(sdfg: dace.SDFG) -> bool:
+    """Whether a loop launches maps of the user's. A CUDA graph would hold each of its steps, and may be huge."""
+    loops = (found for found in sdfg.all_control_flow_regions(recursive=True) if isinstance(found, LoopRegion))
+    inside = (node for loop in loops for node, _ in loop.all_nodes_recursive())
+    return any(isinstance(node, nodes.MapEntry) and node.schedule == dace.ScheduleType.GPU_Device for node in inside)
 
 
 def _is_all_on_gpu(sdfg: dace.SDFG) -> bool:
@@ -145,7 +137,7 @@ def _compile(
     report("Compiling")
     work = folder / "work"
     compiler.generate_program_folder(None, objects, str(work), folder_mode="production")
-    (work / "include" / "hash.h").write_text(f'#define __HASH_{sdfg.name} "{folder.name}"\n')
+    (work / "include" / "hash.h").write_text(hash_header(sdfg, folder.name))
     try:
         with _build_environment(any(code.language == "cu" for code in objects)):
             built = compiler.configure_and_compile(str(work), sdfg.name, folder_mode="development")
@@ -158,7 +150,7 @@ def _compile(
     built.rename(folder / LIBRARY)
     (work / "src").rename(folder / "src")
     shutil.rmtree(work)
-    features = requirements.features_used()
+    features = processor_features()
     (folder / DESCRIPTION).write_text(json.dumps(description | {"support": support, "features": features}))
 
 

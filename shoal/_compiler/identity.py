@@ -3,10 +3,13 @@
 import functools
 import hashlib
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import dace
+import numpy as np
 from dace.codegen.compiler import host_isa_id
 
 import libnodes
@@ -14,6 +17,7 @@ from libnodes.build import cache, toolchain
 from shoal._shadowing import PACKAGES
 
 _VARIABLES = ("CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+_INCIDENTAL = ("guid", "debuginfo", "orig_sdfg", "transformation_hist")
 
 
 @functools.cache
@@ -41,29 +45,42 @@ def compilers(on_gpu: bool) -> str | None:
     return cache.key(list(map(toolchain.file_identity, found)))[:8] if all(found) else None
 
 
-def expansions() -> list | None:
-    """The default expansion of each operator. None if one is defined outside Shoal, and may change unseen."""
-    classes, found = [libnodes.Operator], [libnodes.default_implementation]  # type: ignore[attr-defined]
+def with_expansions(base: type, *parts: Any) -> str | None:
+    """A digest of ``parts`` and of the default expansion of each kind of ``base``.
+
+    None if such a node or expansion is the user's own, and so may change unseen.
+    """
+    classes, defaults = [base], set()
     for node in classes:
         classes += node.__subclasses__()
         known = getattr(node, "implementations", {})
-        if not all(cls.__module__.partition(".")[0] in PACKAGES for cls in (node, *known.values())):
+        if not all(cls.__module__.partition(".")[0] in (*PACKAGES, "dace") for cls in (node, *known.values())):
             return None
-        if getattr(node, "default_implementation", None):
-            found.append([node.__name__, node.default_implementation])
-    return found
+        defaults.add((node.__name__, getattr(node, "default_implementation", None)))
+    modules = [(name, module) for name, module in list(sys.modules.items()) if _is_library(name)]
+    defaults.update((name, vars(module).get("default_implementation")) for name, module in modules if module)
+    return of_json(sorted(pair for pair in defaults if pair[1]), *parts)
 
 
-def graph(sdfg: dace.SDFG) -> str:
-    """A digest of all that ``sdfg`` says, leaving out what differs between two imports of one model."""
+def _is_library(module: str) -> bool:
+    return module == "libnodes" or module.startswith("dace.libraries.")
+
+
+def of_json(*parts: Any) -> str:
+    """A digest that leaves out what differs between two imports of one model, or two parses of one program."""
 
     def stripped(data: Any) -> Any:
         if isinstance(data, dict):
-            return {
-                k: stripped(v)
-                for k, v in data.items()
-                if k not in ("guid", "debuginfo", "orig_sdfg", "transformation_hist")
-            }
+            return {key: stripped(value) for key, value in data.items() if key not in _INCIDENTAL}
         return list(map(stripped, data)) if isinstance(data, list) else data
 
-    return cache.key(stripped(sdfg.to_json()))
+    return cache.key(stripped(list(parts)))
+
+
+def arrays(values: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(values.items()):
+        array = np.asarray(value)
+        digest.update(repr((name, array.dtype.str, array.dtype.name, array.shape)).encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""The options that say how a model is spread, and the way from a model to its plan."""
+"""The options that say how a source is sharded, and the way from its graph to a plan."""
 
 import copy
 import dataclasses
@@ -6,24 +6,16 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from dace.transformation.pass_pipeline import Pass
+import dace
 
-import transforms
-from libnodes.build.settings import dace_settings
 from libnodes.errors import InputError
-from sdfg_frontend import Model
-from sdfg_frontend.reading.annotations import device_annotations
-from shoal._compiler.model_builder import ModelBuilder
-from shoal._compiler.pipeline import apply_passes, default_passes
-from shoal._compiler.progress import Report
-from shoal._runtime.devices import Device
-from shoal._runtime.ranks import environment
+from shoal._compiler.sources import Unit
+from shoal._devices import Device, threads
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.sharding import STRATEGIES, Hardware, Plan, hardware, make_plan
 from transforms.sharding.annotations import Annotations
+from transforms.sharding.shard import Planner
 
 
 @dataclass(frozen=True)
@@ -48,40 +40,42 @@ class Parallel:
         chosen = self.parallel.to_json() if isinstance(self.parallel, Plan) else self.parallel
         return [chosen, self.memory_limit, list((self.annotations or {}).items())]
 
-    def planned(
-        self,
-        builder: ModelBuilder,
-        machine: Hardware,
-        report: Report,
-        values: Mapping[str, np.ndarray] | None = None,
-        overridden: frozenset[str] = frozenset(),
-    ) -> tuple[Model, Plan | None]:
-        """The model after the passes that come before sharding, and its plan. None if the user has split it already."""
+    @property
+    def limits_one_device(self) -> bool:
+        return self.memory_limit is not None or isinstance(self.parallel, Plan)
+
+    def planner(self, unit: Unit, machine: Hardware | None, keeps: bool) -> Planner:
+        """Call it before any pass. Unless it ``keeps`` its plan, the planner only raises InputError if none fits."""
+        if machine is None or unit.training:
+            return lambda sdfg: None
         ranks = len(machine.processors)
-        model = dataclasses.replace(builder, passes=lambda _: [])._transformed(values or {}, overridden, report)
-        with dace_settings(builder.gpu_architecture):
-            annotations = self._read_annotations(builder, model, ranks) if self.parallel == "annotated" else None
-            apply_passes(halves(builder, model, machine.on_gpu)[0], model.sdfg, report)
-            if multidevice_maps(model.sdfg):
+        annotations = self._annotations(unit, ranks) if self.parallel == "annotated" else None
+
+        def planned(sdfg: dace.SDFG) -> Plan | None:
+            if multidevice_maps(sdfg):
                 if self != Parallel():
                     raise InputError(
-                        "The model has multi-device maps already. Leave out `parallel` and `memory_limit`."
+                        "The graph has multi-device maps already. Leave out `parallel` and `memory_limit`."
                     )
-                return model, None
+                return None
+            if unit.interface["kind"] == "program":
+                raise InputError(
+                    f"{sdfg.name} has no GPU_Multidevice map, so it cannot use {ranks} devices. Apply "
+                    "transforms.GPUMultiTransformMap to it; GPUMultiTransformMap.explain(sdfg) says where that works."
+                )
             if isinstance(self.parallel, Plan):
-                return model, self._checked(self.parallel, ranks)
-            report("Planning")
-            return model, make_plan(model.sdfg, machine, self.parallel, self.memory_limit, annotations)
+                plan = self._checked(self.parallel, ranks)
+            else:
+                plan = make_plan(sdfg, machine, self.parallel, self.memory_limit, annotations)
+            return plan if keeps else None
 
-    def _read_annotations(self, builder: ModelBuilder, model: Model, ranks: int) -> Annotations:
-        if isinstance(builder.source, Model):
-            return Annotations(model.sdfg, builder.source.arrays, self.annotations or {})
-        own = Annotations(model.sdfg, model.arrays, self.annotations or {})
-        stored = device_annotations(builder.source, ranks) if self.annotations is None else {}
+        return planned
+
+    def _annotations(self, unit: Unit, ranks: int) -> Annotations:
+        own = Annotations(unit.sdfg, unit.arrays, self.annotations or {})
+        stored = unit.wishes(ranks) if self.annotations is None else {}
         # Import leaves no array for a tensor that it has folded away, such as a shape.
-        return own or Annotations(
-            model.sdfg, model.arrays, {n: wish for n, wish in stored.items() if n in model.arrays}
-        )
+        return own or Annotations(unit.sdfg, unit.arrays, {n: wish for n, wish in stored.items() if n in unit.arrays})
 
     def _checked(self, plan: Plan, ranks: int) -> Plan:
         if (planned := plan.mesh[0] * plan.mesh[1]) != ranks:
@@ -91,24 +85,12 @@ class Parallel:
         return copy.copy(plan)
 
 
-def halves(builder: ModelBuilder, model: Model, on_gpu: bool) -> tuple[list[Pass], list[Pass]]:
-    """The passes before :class:`LowerMultidevice`, and those after it."""
-    # Queries, keys and values that are one product cannot be split by head.
-    default = default_passes(model.weights, on_gpu, builder.precision)
-    passes = [step for step in default if not isinstance(step, transforms.MergeProducts)]
-    passes = list(passes if builder.passes is None else builder.passes(passes))
-    for at, step in enumerate(passes):
-        if isinstance(step, transforms.LowerMultidevice):
-            return passes[:at], passes[at + 1 :]
-    raise InputError("Several devices need the pass LowerMultidevice. Let `passes` keep it.")
-
-
 def hardware_of(devices: Sequence[Device]) -> Hardware:
     """The cost model takes every GPU for an H100."""
     count, cpus = len(devices), sum(not device.is_gpu for device in devices)
     if not cpus:
         return Hardware.h100(count)
-    found: Any = Hardware.cpus(count, environment.threads(cpus, len(os.sched_getaffinity(0))))
+    found = Hardware.cpus(count, threads(cpus, len(os.sched_getaffinity(0))))
     if cpus == count:
         return found
     processors = tuple(hardware.H100 if device.is_gpu else found.processors[0] for device in devices)

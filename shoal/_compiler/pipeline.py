@@ -1,47 +1,100 @@
-"""The default pipeline."""
+"""The one list of passes, for models, DaCe programs and training steps."""
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Sequence
 
-import dace
-import numpy as np
 from dace.transformation.pass_pipeline import Pass
 
 import transforms
-from shoal._compiler.progress import Report
+from libnodes.errors import InputError
+from shoal._compiler.sources import Unit
+from shoal._devices import Device
+from transforms.placement.offload import StayOnHost
+from transforms.sharding.shard import Planner
+from transforms.training.passes import NarrowActivations, SplitColumnSums
+from transforms.training.step import AddBackwardPass, AddUpdate, AlreadyLowered
 
 
-def default_passes(weights: MutableMapping[str, np.ndarray], on_gpu: bool, precision: str | None) -> list[Pass]:
-    return [
+def default_passes(
+    unit: Unit, devices: Sequence[Device], on_gpu: bool, precision: str | None, planner: Planner = lambda sdfg: None
+) -> list[Pass]:
+    """The passes for those of ``devices`` that are GPUs, or for the others."""
+    weights, training, ranks = unit.weights, unit.training, len(devices)
+    passes = [
+        # Find what exporters spell out.
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(),
+        training and AddBackwardPass(training, weights, precision, devices[0].architecture()),
+        # Fuse. Queries, keys and values that are one matmul cannot be sharded by head.
         transforms.FoldScales(weights, precision),
         transforms.FuseEpilogues(weights, precision),
-        transforms.MergeProducts(),
-        *([transforms.PackPatches()] if on_gpu and precision in ("fp16", "bf16") else []),
-        *([] if precision is None else [transforms.LowerPrecision(precision, tanh_gelu=on_gpu)]),
+        ranks == 1 and not training and transforms.MergeProducts(),
+        # Choose types and layouts, and fuse the copies that those need.
+        on_gpu and precision in ("fp16", "bf16") and transforms.PackPatches(),
+        precision is not None and transforms.LowerPrecision(precision, tanh_gelu=on_gpu and not training),
         transforms.ChannelsLast(),
         transforms.LayOutMatrices(),
         transforms.FoldConstants(weights),
         transforms.FuseElementwise(),
-        transforms.LowerMultidevice(),
-        *placing_passes(on_gpu),
-    ]
-
-
-def placing_passes(on_gpu: bool) -> list[Pass]:
-    """The passes that ready a rank's program for its device."""
-    return [
+        training and precision == "bf16" and NarrowActivations(),
+        training and SplitColumnSums(),
+        training and AddUpdate(training, ranks),
+        # Shard, and go on with the program of one rank.
+        transforms.Shard(planner),
+        AlreadyLowered()
+        if training
+        else transforms.LowerMultidevice(ranks, any(device.is_gpu for device in devices), bool(weights)),
+        # Place it on its device.
         transforms.MakeViews(),
-        *([transforms.Offload()] if on_gpu else []),
+        not unit.is_placed and transforms.Offload() if on_gpu else StayOnHost(),
         transforms.ExpandStages(),
         transforms.SelectExpansions(),
         transforms.Sequence(),
-        transforms.PlanMemory(),
+        not (unit.is_placed and on_gpu) and transforms.PlanMemory(),
     ]
+    return [step for step in passes if isinstance(step, Pass)]
 
 
-def apply_passes(passes: Iterable[Pass], sdfg: dace.SDFG, report: Report) -> None:
+def in_two_parts(chosen: Sequence[Pass], default: Sequence[Pass]) -> tuple[list[Pass], list[Pass]]:
+    """Of the passes that the user has ``chosen``, those for the whole program, and those for one rank's.
+
+    The first part ends with the default's :class:`LowerMultidevice`, and has its :class:`Shard`. Passes that the user
+    puts between those two come before both, unless they require a sharded graph.
+    """
+    if strays := [step for step in chosen if isinstance(step, type) or not hasattr(step, "apply_pass")]:
+        raise InputError(f"`passes` gave {strays[0]!r}, which is no DaCe pass. Give instances of passes.")
+    shard = next(step for step in default if isinstance(step, transforms.Shard))
+    lowering = next(step for step in default if isinstance(step, transforms.LowerMultidevice))
+    passes = [lowering if isinstance(step, transforms.LowerMultidevice) else step for step in chosen]
+    if lowering not in passes:
+        if lowering.ranks > 1:
+            raise InputError("Several devices need the pass LowerMultidevice. Let `passes` keep it.")
+        passes.insert(passes.index(shard) + 1 if shard in passes else 0, lowering)
+    at = passes.index(shard) if shard in passes else passes.index(lowering)
+    passes = [step for step in passes if step is not shard]
+    at = next((n for n in range(at, len(passes)) if passes[n] in default), len(passes))
+    passes.insert(min([at, *(n for n, step in enumerate(passes) if "sharded" in _contract(step, "requires"))]), shard)
+    check_order(passes)
+    end = passes.index(lowering) + 1
+    return passes[:end], passes[end:]
+
+
+def _contract(step: Pass, part: str) -> Sequence[str]:
+    """DaCe's own passes state none."""
+    return getattr(step, part, ())
+
+
+def check_order(passes: Sequence[Pass]) -> None:
+    """Raises InputError unless each pass finds what it ``requires``, and nothing that it ``forbids``."""
+    ensured: dict[str, str] = {}
     for step in passes:
-        report(f"Transforming: {type(step).__name__}")
-        step.apply_pass(sdfg, {})
+        name = type(step).__name__
+        for fact in (fact for fact in _contract(step, "requires") if fact not in ensured):
+            later = [type(other).__name__ for other in passes if fact in _contract(other, "ensures")]
+            remedy = f"Put it after {later[0]}" if later else "Keep the pass that makes it so"
+            raise InputError(f"The pass {name} needs a graph that is {fact}. {remedy} in `passes`.")
+        for fact in (fact for fact in _contract(step, "forbids") if fact in ensured):
+            raise InputError(
+                f"The pass {name} cannot work on a graph that is {fact}. Put it before {ensured[fact]} in `passes`."
+            )
+        ensured = dict.fromkeys(_contract(step, "ensures"), name) | ensured

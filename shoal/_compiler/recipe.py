@@ -3,12 +3,10 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import dace
 from dace.transformation.pass_pipeline import Pass
 
 import transforms
@@ -37,9 +35,9 @@ class Recipe:
     search: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, source: "Recipe | str | os.PathLike") -> "Recipe":
-        if isinstance(source, Recipe):
-            return source
+    def read(cls, source: "Recipe | str | os.PathLike | None") -> "Recipe":
+        if source is None or isinstance(source, Recipe):
+            return source or cls()
         try:
             stored = json.loads(Path(source).read_bytes())
         except OSError as error:
@@ -69,20 +67,9 @@ class Recipe:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
         files.write_text(path, json.dumps({"version": VERSION, **fields}, indent=2, ensure_ascii=False) + "\n")
 
-    def passes(self, default: list[Pass], then: Callable | None) -> list[Pass]:
-        """The pipeline for a model, which the user's own function ``then`` may change further."""
-        if self.maps or self.fuse_maps:
-            raise InputError("The recipe schedules maps, so it is for an SDFG and not for a model. Tune this model.")
+    def applied_to(self, default: list[Pass]) -> list[Pass]:
         passes = [step for step in default if type(step).__name__ not in self.skip]
-        at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
-        passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))
-        return passes if then is None else then(passes)
-
-    def apply(self, sdfg: dace.SDFG) -> None:
-        """Transforms a DaCe program."""
-        if self.skip or self.parallel:
-            raise InputError(
-                "The recipe skips passes or names a strategy, so it is for a model and not for an SDFG. Tune this SDFG."
-            )
-        for step in (ChooseExpansions(self.expansions, self.block_sizes), ScheduleMaps(self.maps, self.fuse_maps)):
-            step.apply_pass(sdfg, {})
+        if self.expansions or self.block_sizes:
+            at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
+            passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))
+        return [ScheduleMaps(self.maps, self.fuse_maps), *passes] if self.maps or self.fuse_maps else passes

@@ -1,16 +1,14 @@
 """What a build needs of the machine that runs it, and whether this one has it."""
 
-import json
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from libnodes.build import processor, toolchain
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
-from shoal._runtime.native import DESCRIPTION
 
 
 def _plain(feature: str) -> str:
@@ -23,15 +21,14 @@ def _features() -> dict[str, str]:
     return {_plain(name): name for name in (listed[1].split() if listed else ())}
 
 
-def features_used() -> list[str]:
+def processor_features() -> list[str]:
     """The features of this processor that the C++ compiler may use."""
     known = _features()
     return sorted(known[name] for name in set(map(_plain, processor.switches())) if name in known)
 
 
-def needs(folder: Path) -> dict[str, Any]:
-    """For the builds in ``folder``, which were made on this machine."""
-    descriptions = [json.loads(path.read_text()) for path in folder.rglob(DESCRIPTION)]
+def needs(folder: Path, descriptions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """For the code in ``folder``, which was made on this machine and has these ``descriptions``."""
     code = b"".join(path.read_bytes() for path in folder.rglob("*.so"))
     linked = [vendor for vendor in toolchain.VENDORS if vendor.library_pattern.rstrip("*").encode() in code]
     return {

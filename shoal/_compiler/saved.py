@@ -1,11 +1,11 @@
-"""The file that ``Program.save`` writes: a zip archive of a build's folder, and what a machine needs to run it."""
+"""The file that ``save`` writes: a zip archive of a build's folder, and what a machine needs to run it."""
 
 import hashlib
 import json
 import shutil
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,9 +14,11 @@ from libnodes.build import cache
 from libnodes.build.files import replacing
 from libnodes.errors import InputError
 from shoal._compiler import requirements
-from shoal._runtime.devices import Device
+from shoal._compiler.build import Build
+from shoal._compiler.codegen import DESCRIPTION
+from shoal._devices import Device
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _FILES = "shoal.json", "files/"
 _LARGEST_MANIFEST = 1 << 24
 
@@ -31,15 +33,16 @@ def is_saved(path: Path) -> bool:
     return start.startswith(b"PK\x03\x04") and start.endswith(_MANIFEST.encode())
 
 
-def write(path: Path, folder: Path, devices: Sequence[Device]) -> None:
-    """Saves the build in ``folder``. An earlier file at ``path`` stays until the new one is whole."""
-    if not cache.is_whole(folder):
+def write(path: Path, build: Build, devices: Sequence[Device], defaults: Mapping[str, Any] | None = None) -> None:
+    """An earlier file at ``path`` stays until the new one is whole."""
+    if not cache.is_whole(folder := build.folder):
         raise InputError(f"The program's build has been removed from the cache in {cache.root()}. Compile it again.")
     files = {str(file.relative_to(folder)): file for file in cache.files_of(folder)}
     manifest = {
         "version": VERSION,
         "devices": [[str(device), device.architecture()] for device in devices],
-        "needs": requirements.needs(folder),
+        "needs": requirements.needs(folder, [json.loads(file.read_text()) for file in folder.rglob(DESCRIPTION)]),
+        "defaults": defaults or {},
         "files": {name: [file.stat().st_size, _digest(file)] for name, file in files.items()},
     }
     with replacing(path) as partial, zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
@@ -62,6 +65,8 @@ class Saved:
     devices: list[tuple[str, str | None]]
     needs: dict[str, Any]
     files: dict[str, tuple[int, str]]
+    #: The bytes of a DaCe program's default arguments, in hexadecimal.
+    defaults: dict[str, str]
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
@@ -72,14 +77,15 @@ class Saved:
         try:
             with zipfile.ZipFile(path) as archive, archive.open(_MANIFEST) as member:
                 stored = json.loads(member.read(_LARGEST_MANIFEST))
-            if (version := stored["version"]) == VERSION:
-                return cls(path, list(map(tuple, stored["devices"])), stored["needs"], dict(stored["files"]))
+            if (version := stored["version"]) in range(1, VERSION + 1):
+                devices = list(map(tuple, stored["devices"]))
+                return cls(path, devices, stored["needs"], dict(stored["files"]), stored.get("defaults", {}))
         except DAMAGE as error:
             raise _damaged(path, error) from error
         raise InputError(f"'{path}' has the format {version}, and this Shoal reads up to {VERSION}. Upgrade Shoal.")
 
-    def unpack(self, devices: Sequence[Device]) -> Path:
-        """The build's folder in the cache. Raises an error if it cannot run here on ``devices``."""
+    def unpack(self, devices: Sequence[Device]) -> Build:
+        """The build, in the cache. Raises an error if it cannot run here on ``devices``."""
         if len(devices) != len(self.devices):
             raise InputError(
                 f"'{self.path}' runs on {len(self.devices)} devices, not {len(devices)}. Compile it again."
@@ -91,7 +97,7 @@ class Saved:
                     f"'{self.path}' was built for {names[0]}, but {device} is {names[1]}. Compile it again."
                 )
         requirements.check(self.needs, f"'{self.path}'")
-        return cache.entry("models", f"saved-{cache.key(self.files)}", self._extract)
+        return Build(cache.entry("models", f"saved-{cache.key(self.files)}", self._extract))
 
     def _extract(self, folder: Path) -> None:
         with zipfile.ZipFile(self.path) as archive:

@@ -7,7 +7,6 @@ and must still hold the poison afterwards.
 import contextlib
 import ctypes
 import enum
-import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from libnodes.errors import InputError, MachineError
-from libnodes.formulas import dtypes
-from shoal._runtime.host import Host
+from shoal._runtime.host import BYTE, Host
 from transforms.placement.plan_memory import ALIGNMENT
 
 #: Any number of these bytes is a NaN of that width.
@@ -69,23 +67,13 @@ class Arguments:
     def __init__(self, device: Host, mode: Mode) -> None:
         self._device, self._mode, self._guards = device, mode, list[Guards]()
 
-    def empty(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
+    def allocate(self, name: str, size: int) -> Any:
         if self._mode is Mode.OFF:
-            return self._device.empty(shape, dtype)
-        size = math.prod(shape) * dtypes.to_numpy(dtype).itemsize
-        memory = self._device.empty((size + 2 * GUARD,), "uint8")
+            return self._device.empty((size,), BYTE)
+        memory = self._device.empty((size + 2 * GUARD,), BYTE)
         memory.fill(POISON)
         self._guards.append(Guards(memory, {name: (GUARD, size)}))
-        return memory[GUARD : GUARD + size].view(dtypes.to_numpy(dtype)).reshape(shape)
-
-    def take(self, name: str, array: Any) -> Any:
-        array = self._device.take(array)
-        if self._mode is not Mode.GUARDS:
-            return array
-        guarded = self.empty(name, array.shape, array.dtype.name)
-        if array.size:
-            guarded.reshape(-1).view(np.uint8)[:] = array.reshape(-1).view(np.uint8)
-        return guarded
+        return memory[GUARD : GUARD + size]
 
     def verify(self) -> None:
         while self._guards:

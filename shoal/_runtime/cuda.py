@@ -1,6 +1,7 @@
 """Memory and launches on a GPU."""
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
@@ -11,15 +12,12 @@ import cupyx
 import numpy as np
 
 from libnodes.errors import MachineError
-from libnodes.formulas import dtypes
 from shoal._runtime.host import Host
 from shoal._runtime.native import Instance
 from shoal._runtime.replay import Replay
 
 #: A CUDA graph holds the addresses of inputs and outputs, so each combination of them needs its own.
 _GRAPHS_PER_INSTANCE = 32
-#: Vendor kernels are at their fastest on data that is aligned so.
-_ALIGNMENT = 16
 
 
 class Cuda(Host):
@@ -32,8 +30,10 @@ class Cuda(Host):
         self._gpu = gpu
         self._graphs: dict[Instance, OrderedDict[Hashable, Any]] = {}
         self._last_graphs: Mapping[Hashable, Any] = {}
-        with self.current():
-            self._capturing = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
+
+    @functools.cached_property
+    def _capturing(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -48,8 +48,8 @@ class Cuda(Host):
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return cupy.ndarray(shape, dtypes.to_numpy(dtype))
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        return cupy.ndarray(shape, dtype)
 
     def allocate(self, size: int) -> Any:
         # Not from CuPy's pool, which would keep the memory after the program is closed.
@@ -61,17 +61,6 @@ class Cuda(Host):
         block.data.copy_from_host(data.ctypes.data, data.size)
         cupy.cuda.runtime.deviceSynchronize()
         return block
-
-    def take(self, array: Any) -> Any:
-        if isinstance(array, np.ndarray) or array.device.id != self._gpu:
-            source = super().take(array)
-            copied = cupy.ndarray(source.shape, source.dtype)
-            copied.data.copy_from_host_async(source.ctypes.data, source.nbytes, cupy.cuda.get_current_stream())
-            return copied
-        return array if array.flags.c_contiguous and array.data.ptr % _ALIGNMENT == 0 else array.copy(order="C")
-
-    def give(self, array: Any, gpu: int | None) -> Any:
-        return array.get() if gpu is None else array
 
     def flag(self) -> np.ndarray:
         return cupyx.zeros_pinned(1, np.int32)

@@ -5,9 +5,10 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Self
 
 from libnodes.errors import InputError
-from shoal._runtime.devices import Device
+from shoal._devices import Device
 from shoal._runtime.ranks import joined
 
 _OMP_PAUSE_SOFT = 1
@@ -52,6 +53,27 @@ class CallLock:
         else:
             self._obstacle = self._obstacle or "another thread was in the middle of a call at the fork"
         self.is_disowned = self._obstacle is not None
+
+
+class Closing:
+    """Something that is called under a lock. It is a context manager that calls :meth:`close`."""
+
+    _lock: CallLock
+
+    def close(self) -> None:
+        """Ends the ranks and frees the memory. Results that were given stay valid."""
+        if not self._lock.is_disowned:
+            with self._lock:
+                self._release()
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _openmp() -> ctypes.CDLL | None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from libnodes.errors import MachineError
-from libnodes.formulas import dtypes
 from shoal._runtime.native import Instance
 from transforms.placement.plan_memory import ALIGNMENT
+
+BYTE = np.dtype(np.uint8)
 
 
 class Host:
@@ -23,35 +24,20 @@ class Host:
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         try:
-            return np.empty(shape, dtypes.to_numpy(dtype))
+            return np.empty(shape, dtype)
         except (MemoryError, ValueError) as error:
             raise MachineError(f"Out of memory: {error}. Use a smaller batch.") from error
 
     def allocate(self, size: int) -> Any:
         """``size`` bytes, aligned for any use."""
-        block = self.empty((size + ALIGNMENT,), "uint8")
+        block = self.empty((size + ALIGNMENT,), BYTE)
         return block[-self.address(block) % ALIGNMENT :]
 
     def load(self, path: Path) -> Any:
         """The bytes of a file. They are mapped, so that processes share them."""
         return np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
-
-    def take(self, array: Any) -> Any:
-        """A NumPy or CuPy array as a row-major array on this device. It is copied only if it must be."""
-        if not isinstance(array, np.ndarray):
-            return array.get(order="C")
-        return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
-
-    def give(self, array: Any, gpu: int | None) -> Any:
-        """A result as a NumPy array, or as a CuPy array on ``gpu``."""
-        if gpu is None:
-            return array
-        import cupy
-
-        with cupy.cuda.Device(gpu):
-            return cupy.asarray(array, blocking=True)
 
     def flag(self) -> np.ndarray:
         """An integer that both the device and the host can reach."""
@@ -67,3 +53,11 @@ class Host:
 
     def forget(self, instance: Instance) -> None:
         """Drops what was kept about launches of ``instance``."""
+
+
+def memory_of(gpu: int | None) -> Host:
+    if gpu is None:
+        return Host()
+    from shoal._runtime.cuda import Cuda
+
+    return Cuda(gpu)

@@ -12,8 +12,7 @@ import numpy as np
 from libnodes.build import cache, toolchain
 from libnodes.errors import MachineError
 from libnodes.formulas import dtypes, sizes
-
-LIBRARY, DESCRIPTION = "program.so", "program.json"
+from shoal._compiler.codegen import DESCRIPTION, LIBRARY
 
 
 def open_library(path: Path) -> ctypes.CDLL:

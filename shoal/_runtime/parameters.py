@@ -15,7 +15,7 @@ from libnodes.collectives import RANKS
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from shoal._runtime.arrays import _shared, gpu_of
-from shoal._runtime.ranks.call import Call, Layout
+from shoal._runtime.call import Call, Layout
 
 _NUMBERS = {"b": (bool, np.bool_), "i": numbers.Integral, "u": numbers.Integral, "c": numbers.Complex}
 

@@ -5,7 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import dace
 import numpy as np
@@ -14,16 +14,16 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from shoal._compiler import saved
-from shoal._runtime import shapes as _shapes
+from shoal._devices import Device
 from shoal._runtime.arrays import as_array, gpu_of
-from shoal._runtime.compiled_model import CompiledModel
-from shoal._runtime.devices import Device
-from shoal._runtime.fork import CallLock
+from shoal._runtime.fork import CallLock, Closing
+from shoal._runtime.loaded_model import LoadedModel
+from shoal._runtime.shapes import DisagreementError, EmptySizeError, RequirementError, disagreeing, open_sizes, solve
 from shoal._runtime.stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
-#: Builds the model with some inputs fixed to values, and with some initializers turned back into inputs.
-Builder = Callable[[Mapping[str, np.ndarray], frozenset[str]], CompiledModel]
+#: Builds and loads the model with some inputs fixed to values, and with some initializers turned back into inputs.
+Loader = Callable[[Mapping[str, np.ndarray], frozenset[str]], LoadedModel]
 
 
 class Form(NamedTuple):
@@ -36,23 +36,23 @@ class Form(NamedTuple):
 
 
 #: Imports the model in a form with untied dimensions, given its inputs. Gives its signature, and what builds it.
-Untier = Callable[[Form, Mapping[str, Port]], tuple[Signature, Builder]]
+Untier = Callable[[Form, Mapping[str, Port]], tuple[Signature, Loader]]
 
 _KEPT_BUILDS = 8
 
 
-class Program:
+class Program(Closing):
     """A compiled model, as :func:`shoal.compile` gives it. Threads may share one; their calls take turns.
 
     It is a context manager that calls :meth:`close`.
     """
 
-    def __init__(self, build: Builder, devices: Sequence[Device], untie: Untier | None = None) -> None:
+    def __init__(self, build: Loader, devices: Sequence[Device], untie: Untier | None = None) -> None:
         self._devices = list(devices)
-        self._build: Builder | None = build
-        self._untie, self._untied = untie, dict[Form, tuple[Signature, Builder]]()
+        self._build: Loader | None = build
+        self._untie, self._untied = untie, dict[Form, tuple[Signature, Loader]]()
         self._lock = CallLock(devices)
-        self._builds: OrderedDict[tuple, CompiledModel] = OrderedDict()
+        self._builds: OrderedDict[tuple, LoadedModel] = OrderedDict()
         #: For each form, the inputs, and the inputs and sizes that the code depends on.
         self._forms: dict[Form, tuple[Signature, frozenset[str]]] = {}
         self._shortcut: Callable[[Mapping[str, Any]], dict[str, Any] | None] | None = None
@@ -67,21 +67,21 @@ class Program:
     def sdfg(self) -> dace.SDFG:
         """The graph after all passes, with its library nodes. Changing it does not change the program."""
         with self._lock:
-            return self._latest().sdfg
+            return self._latest().build.sdfg
 
     @property
     def plan(self) -> Plan | None:
         """What each rank holds, computes and sends. None on one device, and for a graph that the user has split."""
         with self._lock:
-            return getattr(self._latest(), "plan", None)
+            return self._latest().build.plan
 
     @property
     def bytes_sent(self) -> list[int]:
         """The bytes that each rank gave to messages and collectives in the last call."""
         with self._lock:
-            return getattr(self._latest(), "bytes_sent", [0])
+            return list(self._latest().ranks.bytes_sent)
 
-    def _latest(self) -> CompiledModel:
+    def _latest(self) -> LoadedModel:
         self._builder()
         if not self._builds:
             raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
@@ -124,14 +124,14 @@ class Program:
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
             try:
                 return self._run(form, inputs, arrays)
-            except _shapes.DisagreementError as error:
+            except DisagreementError as error:
                 if self._untie is None:
                     raise
                 problem = error.problem
             try:
                 return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays)
-            except _shapes.RequirementError as error:
-                raise _shapes.DisagreementError(problem, f"{error.reason}. ") from None
+            except RequirementError as error:
+                raise DisagreementError(problem, f"{error.reason}. ") from None
 
     def _run(self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
         while True:
@@ -140,12 +140,12 @@ class Program:
                 chosen = _chosen(needed, signature, arrays)
                 build = self._variant(form, chosen)
                 results = build.run(arrays)
-                if not chosen and isinstance(build, CompiledModel):
+                if not chosen:
                     self._shortcut = build.shortcut(inputs, arrays, results)
                 return results
             except ValuesNeededError as error:
                 self._forms[form] = (signature, needed | error.names)
-            except _shapes.EmptySizeError:
+            except EmptySizeError:
                 if self._untie is None:  # there is no model to import again
                     raise
                 names = sizes.names(*(extent for port in signature.inputs.values() for extent in port.shape))
@@ -154,11 +154,11 @@ class Program:
     def _untied_form(self, untie: Untier, form: Form, arrays: Mapping[str, Any]) -> Form:
         """The form in which dimensions of one name may differ as in ``arrays``. Exporters name them carelessly."""
         signature, shapes = self._forms[form][0], {name: array.shape for name, array in arrays.items()}
-        form = form._replace(untied=_shapes.disagreeing(signature, shapes))
+        form = form._replace(untied=disagreeing(signature, shapes))
         if form not in self._untied:
             self._untied[form] = untie(form, signature.inputs)
         if form not in self._forms:  # most such calls are mistakes, which are not worth a build
-            _shapes.solve(self._untied[form][0], shapes)
+            solve(self._untied[form][0], shapes)
         return form
 
     def save(self, path: str | os.PathLike) -> None:
@@ -169,7 +169,7 @@ class Program:
         with self._lock:
             if names := self._forms[Form()][1]:
                 raise ValuesNeededError(names)
-            saved.write(Path(path), self._variant(Form(), {}).folder, self._devices)
+            saved.write(Path(path), self._variant(Form(), {}).build, self._devices)
 
     def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
         """Gives the names of the initializers that ``inputs`` overrides."""
@@ -190,42 +190,32 @@ class Program:
                 self._forms[form] = (error.signature, error.names)
         return self._forms[form]
 
-    def _variant(self, form: Form, fixed: Mapping[str, Any]) -> CompiledModel:
+    def _variant(self, form: Form, fixed: Mapping[str, Any]) -> LoadedModel:
         values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
         key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
         if key not in self._builds:
             build = self._untied[form][1] if form.untied else self._builder()
             self._builds[key] = build(values, form.overridden)
             if len(self._builds) > _KEPT_BUILDS:
-                self._builds.popitem(last=False)[1].close()
+                self._builds.popitem(last=False)[1].ranks.close()
         self._builds.move_to_end(key)
         return self._builds[key]
 
-    def _builder(self) -> Builder:
+    def _builder(self) -> Loader:
         if self._build is None:
             raise InputError("The program is closed. Compile it again; the cache makes that quick.")
         return self._build
 
-    def close(self) -> None:
-        """Frees the program's memory. Results that it has given stay valid."""
-        if self._lock.is_disowned:
-            return
-        with self._lock:
-            self._build = self._shortcut = self._untie = None
-            self._untied.clear()
-            while self._builds:
-                self._builds.popitem()[1].close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _release(self) -> None:
+        self._build = self._shortcut = self._untie = None
+        self._untied.clear()
+        while self._builds:
+            self._builds.popitem()[1].ranks.close()
 
 
 def _chosen(names: frozenset[str], signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The values of the inputs and open sizes called ``names``."""
     if not names:
         return {}
-    found = _shapes.open_sizes(signature, {name: array.shape for name, array in arrays.items()})
+    found = open_sizes(signature, {name: array.shape for name, array in arrays.items()})
     return {name: arrays[name] if name in arrays else np.array(found[name]) for name in names}

@@ -10,10 +10,10 @@ from typing import Any
 from libnodes.codegen.emit import FAULT_ARRAY
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
+from shoal._devices import Device
 from shoal._runtime import checking
 from shoal._runtime.checking import GUARD, Guards, Mode
-from shoal._runtime.devices import Device
-from shoal._runtime.host import Host
+from shoal._runtime.host import Host, memory_of
 from shoal._runtime.native import Instance, Library
 from transforms.placement.plan_memory import place
 
@@ -37,11 +37,7 @@ class Runner:
     """
 
     def __init__(self, folder: Path, device: Device) -> None:
-        self.device = Host()
-        if device.gpu is not None:
-            from shoal._runtime.cuda import Cuda
-
-            self.device = Cuda(device.gpu)
+        self.device = memory_of(device.gpu)
         self.checking = checking.mode()
         #: Memory for the arguments of the next run, on the host and on the device.
         self.arguments = [checking.Arguments(memory, self.checking) for memory in (Host(), self.device)]

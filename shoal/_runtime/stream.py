@@ -11,6 +11,7 @@ import numpy as np
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes
 from sdfg_frontend.model import Port
+from shoal._runtime.call import assign
 
 #: The batches that may be loaded or computed before their results are asked for.
 _AHEAD = 4
@@ -43,13 +44,14 @@ class GpuTransfers(Transfers):
         if not is_plain or {name: array.dtype for name, array in batch.items()} != self._types:
             return super().load(batch)  # `run` converts it, or says what is wrong
         with self._device.current(), self._up:
-            moved = {name: self._device.take(array) for name, array in batch.items()}
-            self._up.synchronize()
+            moved = {name: self._device.empty(array.shape, array.dtype) for name, array in batch.items()}
+            for name, array in moved.items():
+                assign(array, batch[name])
         return moved, True
 
     def unload(self, results: Any) -> Any:
         with self._device.current(), self._down:
-            return {name: self._device.give(array, None) for name, array in results.items()}
+            return {name: array.get() for name, array in results.items()}
 
 
 def stream(run: Callable[[Any], Any], batches: Iterable[Any], transfers: Transfers) -> Iterator[Any]:

@@ -16,14 +16,23 @@ from libnodes import Operator
 from libnodes.build import files
 from libnodes.errors import InputError, MachineError
 from sdfg_frontend.reading import excerpts
+from shoal import _devices
 from shoal._compiler.progress import Report
-from shoal._runtime import devices
 from shoal._runtime.arrays import as_array, on_host
 from shoal._tools import outputs, references, tolerance
 from transforms.base import Pass
 
 #: No build goes without these.
-_NEEDED = ("LowerMultidevice", "Offload", "ExpandStages", "SelectExpansions", "Sequence", "PlanMemory")
+_NEEDED = (
+    "Shard",
+    "LowerMultidevice",
+    "Offload",
+    "StayOnHost",
+    "ExpandStages",
+    "SelectExpansions",
+    "Sequence",
+    "PlanMemory",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,7 +182,7 @@ class Check:
         count = bisect.bisect_left(range(len(names)), True, key=diverges)
         if count > 0:
             return f"the pass {names[count - 1]}"
-        first, *others = devices.parse_devices(self.options.get("devices"))
+        first, *others = _devices.parse_devices(self.options.get("devices"))
         if others and not diverges(0, devices=str(first), parallel="auto"):
             return "the passes Shard and LowerMultidevice"
         return "no optional pass: the node's lowering, its generated code, or the reference"

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from libnodes.build import toolchain
 from libnodes.collectives import mpi
 from sdfg_frontend.sample import residual_network
-from shoal._compiler.api import compile
-from shoal._runtime.devices import Device, parse_devices
+from shoal._api import compile
+from shoal._devices import Device, parse_devices
 
 TOLERANCE = 1e-4
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from libnodes.build import cache, toolchain
 from libnodes.errors import MachineError
-from shoal._runtime import devices
+from shoal import _devices
 
 _PURPOSES = {
     toolchain.ONEDNN: "fast CPU kernels",
@@ -58,7 +58,7 @@ def _program(name: str, needed_for: str, path: Path | None, remedy: str) -> Find
 
 def _gpu() -> Finding:
     try:
-        count = devices.gpu_count()
+        count = _devices.gpu_count()
     except MachineError as error:
         return Finding("GPU", "running on GPUs", False, str(error))
     import cupy

@@ -13,7 +13,7 @@ from libnodes.errors import InputError, MachineError
 from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.model import Port
 from sdfg_frontend.reading import data_sets
-from shoal._runtime.devices import Device
+from shoal._devices import Device
 
 
 def split(source: str) -> tuple[str, Path]:

@@ -1,17 +1,15 @@
 """``shoal inspect``: watches a model go through the passes, and describes what comes out."""
 
 import copy
-import json
+import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import dace
 from dace.sdfg import nodes
 from dace.sdfg.utils import get_last_view_node
-from dace.transformation import pass_pipeline
 
 from libnodes import Operator
 from libnodes.build.settings import dace_settings
@@ -20,12 +18,10 @@ from libnodes.errors import InputError
 from libnodes.formulas import dtypes
 from libnodes.formulas.space import RESULT
 from sdfg_frontend.model import Port, Signature
-from shoal._compiler.api import builder_for
+from shoal._compiler.builder import Builder
 from shoal._compiler.progress import Report
-from shoal._runtime.devices import Device
-from transforms.base import Pass
+from shoal._compiler.sources import Source
 from transforms.graph import in_dependency_order
-from transforms.sharding import Plan
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class PassRun:
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeRow:
     """A node of the final graph. ``reads`` are the positions of the steps whose results it reads."""
 
     name: str
@@ -55,20 +51,9 @@ class Inspection:
     inputs: dict[str, str]
     outputs: dict[str, str]
     passes: list[PassRun]
-    steps: list[Step]
+    steps: list[NodeRow]
     plan: str | None
     code: list[str]
-
-
-class _Watcher(Pass):
-    """Stands after the pass ``name``, and notes what that did. It changes nothing."""
-
-    def __init__(self, name: str, log: "_Log") -> None:
-        self._name, self._log = name, log
-
-    def transform(self, sdfg: dace.SDFG) -> int:
-        self._log.note(self._name, sdfg)
-        return 0
 
 
 class _Log:
@@ -77,13 +62,6 @@ class _Log:
         self.runs: dict[str, PassRun] = {}
         self._before: dict[Any, Any] = {}
         self._start = time.perf_counter()
-
-    def watching(self, passes: list[pass_pipeline.Pass]) -> list[pass_pipeline.Pass]:
-        names = ["import", *(type(step).__name__ for step in passes)]
-        if self.keep_after not in (None, *names):
-            raise InputError(f"There is no pass {self.keep_after!r} here. Name one of: {', '.join(names)}.")
-        watchers = [_Watcher(name, self) for name in names]
-        return [watchers[0], *(one for pair in zip(passes, watchers[1:], strict=True) for one in pair)]
 
     def note(self, name: str, sdfg: dace.SDFG) -> None:
         seconds, now = time.perf_counter() - self._start, _fingerprints(sdfg)
@@ -106,19 +84,14 @@ def _fingerprints(sdfg: dace.SDFG) -> dict[Any, Any]:
     return found
 
 
-def inspect(
-    model: Path, ranks: Sequence[Device], after: str | None, report: Report, **options: Any
-) -> tuple[Inspection, dace.SDFG]:
-    """Also gives the graph after the pass ``after``, or the final one. ``options`` are those of ``shoal.compile``."""
-    log = _Log(after)
-    folder = builder_for(model, ranks, passes=log.watching, **options).folder({}, frozenset(), report)
-    sdfg = dace.SDFG.from_file(str(folder / "graph.sdfgz"))
-    manifest = folder / ("ranks.json" if len(ranks) > 1 else "model.json")
-    stored = json.loads(manifest.read_text())
-    signature, plan = (
-        Signature.from_json(stored["signature"]),
-        stored.get("plan") and str(Plan.from_json(stored["plan"])),
-    )
+def inspect(source: Source, builder: Builder, after: str | None, report: Report) -> tuple[Inspection, dace.SDFG]:
+    """Also gives the graph after the pass ``after``, or the final one."""
+    log, ranks = _Log(after), builder.devices
+    build = dataclasses.replace(builder, watch=log.note).build(source, report)
+    if after not in (None, *log.runs):
+        raise InputError(f"There is no pass {after!r} here. Name one of: {', '.join(log.runs)}.")
+    folder, sdfg, plan = build.folder, build.sdfg, str(build.plan) if build.plan else None
+    signature = Signature.from_json(build.interface["signature"])
 
     def described(ports: dict[str, Port]) -> dict[str, str]:
         return {name: f"{port.dtype}{list(port.shape)}" for name, port in ports.items()}
@@ -140,7 +113,7 @@ def inspect(
     return found, log.kept or sdfg
 
 
-def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[Step]) -> Iterator[Step]:
+def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[NodeRow]) -> Iterator[NodeRow]:
     """``writers`` holds the last step that wrote each array, and ``done`` the steps so far."""
     for state in dace.sdfg.analysis.cfg.blockorder_topological_sort(sdfg, recursive=True, ignore_nonstate_blocks=True):
         for node in in_dependency_order(state):
@@ -163,12 +136,12 @@ def _array(state: dace.SDFGState, end: nodes.Node) -> str:
     )
 
 
-def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> Step:
+def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> NodeRow:
     kind, chosen = type(node).__name__, node.implementation or ""
     if not isinstance(node, Operator):
         written = [state.sdfg.arrays[edge.data.data] for edge in state.out_edges(node) if edge.src_conn]
         result = ", ".join(dtypes.from_dace(desc.dtype) for desc in written)
-        return Step(node.label, kind, result, chosen, "", isinstance(node, Communication), reads)
+        return NodeRow(node.label, kind, result, chosen, "", isinstance(node, Communication), reads)
     names = list(node.implementations)
     earlier = {name: node.objection(state, name) for name in names[: names.index(chosen)]}
     reasons = [f"not {name}: {why}" for name, why in earlier.items() if why and "needs its operands on" not in why]
@@ -181,4 +154,6 @@ def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> S
     kind = " + ".join([kind, *(part for part in fused if part != "none")]) if hasattr(node, "activation") else kind
     operand = node.operands(state)[RESULT]
     reason = "; ".join(reasons) or ("the first that applies" if len(names) > 1 else "the only one")
-    return Step(node.origin or node.label, kind, f"{operand.dtype}{list(operand.shape)}", chosen, reason, False, reads)
+    return NodeRow(
+        node.origin or node.label, kind, f"{operand.dtype}{list(operand.shape)}", chosen, reason, False, reads
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from shoal._tools.inspecting import Inspection, Step
+from shoal._tools.inspecting import Inspection, NodeRow
 
 _BOX, _GUTTER, _HEIGHT, _PITCH, _TOP = 330, 70, 40, 56, 34
 #: All ranks run the same steps, so more columns would show nothing new.
@@ -53,7 +53,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f"<table>{row('th', headings)}{''.join(row('td', cells) for cells in rows)}</table>"
 
 
-def _graph(steps: Sequence[Step], devices: Sequence[str]) -> Iterator[str]:
+def _graph(steps: Sequence[NodeRow], devices: Sequence[str]) -> Iterator[str]:
     for rank, device in enumerate(devices):
         left = _GUTTER + rank * (_BOX + _GUTTER)
         yield f'<text class="rank" x="{left}" y="18">Rank {rank}: {escape(device)}</text>'

@@ -21,8 +21,8 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT
 from sdfg_frontend import sample
 from shoal._compiler.codegen import variables_set
+from shoal._devices import Device
 from shoal._runtime import shapes
-from shoal._runtime.devices import Device
 from shoal._tools import inputs, latency
 from shoal._tools.subjects import OnnxSubject
 from transforms.multidevice.schedule import RANK
@@ -49,7 +49,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Work:
     name: str
     kind: str
     flops: int
@@ -99,7 +99,7 @@ def _runs(folder: Path) -> dict[int, list[list[tuple[int, float, float]]]]:
     return runs
 
 
-def _steps(sdfg: dace.SDFG, symbols: Mapping[str, int]) -> dict[int, _Step]:
+def _steps(sdfg: dace.SDFG, symbols: Mapping[str, int]) -> dict[int, _Work]:
     def value(size: sizes.Size) -> int:
         return max(int(sizes.evaluate(size, symbols)), 0) if sizes.names(size) <= symbols.keys() else 0
 
@@ -108,7 +108,7 @@ def _steps(sdfg: dace.SDFG, symbols: Mapping[str, int]) -> dict[int, _Step]:
         (state,) = mark.parent_graph.successors(mark)
         work = [(node, home) for node, home in state.all_nodes_recursive() if isinstance(node, nodes.LibraryNode)]
         costs = [_cost(node, home) for node, home in work if isinstance(node, Operator)]
-        steps[int(mark.label.removeprefix(MARK))] = _Step(
+        steps[int(mark.label.removeprefix(MARK))] = _Work(
             ", ".join((isinstance(node, Operator) and node.origin) or node.label for node, _ in work) or state.label,
             ", ".join(f"{type(node).__name__} ({node.implementation})" for node, _ in work),
             sum(value(flops) for flops, _ in costs),
@@ -135,14 +135,14 @@ def _peaks(device: Device, precision: str | None) -> Iterator[float]:
             yield amount / latency.measure(lambda: program.run(given), 0.2).milliseconds["min"] / 1e6  # noqa: B023
 
 
-def _timeline(runs: Mapping[int, list], steps: Mapping[int, _Step], ranks: list[Device]) -> dict[str, Any]:
+def _timeline(runs: Mapping[int, list], steps: Mapping[int, _Work], ranks: list[Device]) -> dict[str, Any]:
     origin = min((start for calls in runs.values() for _, start, _ in calls[-1]), default=0)
     events: list[dict[str, Any]] = []
     for rank, calls in sorted(runs.items()):
         where = {"pid": rank, "tid": 0}
         events.append({"ph": "M", "name": "process_name", "args": {"name": f"rank {rank}: {ranks[rank]}"}, **where})
         for number, start, duration in calls[-1]:
-            step = steps.get(number, _Step(f"step {number}", "", 0, 0))
+            step = steps.get(number, _Work(f"step {number}", "", 0, 0))
             events.append(
                 {"ph": "X", "name": step.name, "cat": step.kind, "ts": start - origin, "dur": duration, **where}
             )

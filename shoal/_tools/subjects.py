@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,10 +22,10 @@ from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.reading import loading
 from shoal._compiler.recipe import OPTIONAL_PASSES, Recipe
+from shoal._devices import parse_devices
 from shoal._runtime.arrays import on_host
-from shoal._runtime.devices import parse_devices
 from shoal._tools import inputs
-from transforms.placement.choices import named_maps
+from transforms.placement.choices import ScheduleMaps, named_maps
 
 #: A change in words, and what it makes of a recipe.
 Change = tuple[str, Callable[[Recipe], Recipe]]
@@ -59,9 +59,10 @@ def _setting(field: str, key: str, value: Any) -> Callable[[Recipe], Recipe]:
 
 
 class OnnxSubject:
-    def __init__(self, path: Path, devices: str | None, sources: Sequence[str], seed: int, **options: Any) -> None:
-        """``options`` are the ``parallel``, ``precision`` and ``shapes`` of ``shoal.compile``."""
-        self.path, self.ranks, self._options = path, parse_devices(devices), options
+    def __init__(self, path: Path, sources: Sequence[str], seed: int, options: Mapping[str, Any]) -> None:
+        """``options`` are arguments of ``shoal.compile``."""
+        self.path, self.ranks = path, parse_devices(options["devices"])
+        self._options = {name: options[name] for name in ("parallel", "precision", "shapes")}
         self.precision, self.shapes = options["precision"], options["shapes"]
         self._sources, self._seed = sources, seed
         self._inputs: dict[str, Any] | None = None
@@ -95,7 +96,8 @@ class OnnxSubject:
         def others(node: Operator, state: dace.SDFGState) -> list[str]:
             usable = [name for name in node.implementations if node.obstacle(state, name) is None]
             # Plain loops are no match for a library's products, and can take minutes to show it.
-            return [n for n in usable if n != node.implementation and not (n == "pure" and hasattr(node, "activation"))]
+            slow = ("maps", "pure") if hasattr(node, "activation") else ("maps",)
+            return [name for name in usable if name not in (node.implementation, *slow)]
 
         def work(pair: tuple[Operator, dace.SDFGState]) -> int:
             flops = pair[0].space(pair[1]).volume
@@ -161,7 +163,7 @@ class SdfgSubject:
     def changes(self, recipe: Recipe, built: Built) -> Iterator[Change]:
         if not recipe.maps:
             yield "fuse maps", lambda recipe: dataclasses.replace(recipe, fuse_maps=True)
-        Recipe(fuse_maps=recipe.fuse_maps).apply(sdfg := copy.deepcopy(self.sdfg))
+        ScheduleMaps({}, recipe.fuse_maps).apply_pass(sdfg := copy.deepcopy(self.sdfg), {})
         for name, (entry, _) in named_maps(sdfg).items():
             for key, value in self._schedules(entry):
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
-from sdfg_frontend.model import Port
+from sdfg_frontend.model import Port, Signature
+from shoal._compiler.build import Build
 from shoal._runtime import shapes
 from shoal._runtime.arrays import as_array, on_host
-from shoal._runtime.ranks.call import Layout, assign
-from shoal._runtime.ranks.replicas import LocalReplicas, OwnReplica, Slot
-from shoal._training.step import Step
+from shoal._runtime.call import Call, Layout, assign
+from shoal._runtime.ranks.executor import Executor, Resident
+from shoal._training.state import State
 from transforms.placement.plan_memory import aligned
 from transforms.training.split_batch import FIRST, TOTAL
 from transforms.training.update import REPORT
@@ -22,14 +23,16 @@ _BLOCK = "batch"
 
 
 class Batches:
-    def __init__(self, replicas: OwnReplica | LocalReplicas, step: Step) -> None:
-        self._replicas, self._step = replicas, step
+    def __init__(self, ranks: Executor, build: Build) -> None:
+        self._ranks, self._build, self._batch = ranks, build, build.interface["batch"]
+        self.signature = Signature.from_json(build.interface["signature"])
+        self._labels = build.interface["labels"] and Port.from_json(build.interface["labels"])
         self._blocks: list[Any] = []
         self._capacity = 0
 
     def checked(self, inputs: Any, labels: Any) -> tuple[dict[str, int], dict[Port, Any]]:
         """The sizes of the whole batch, and its arrays."""
-        ports, wanted = self._step.signature.inputs, self._step.labels
+        ports, wanted = self.signature.inputs, self._labels
         if not isinstance(inputs, Mapping):
             raise InputError(f"The inputs must be a dict by name, with the keys {list(ports)}.")
         if different := sorted(map(str, inputs.keys() ^ ports.keys())):
@@ -46,7 +49,7 @@ class Batches:
                 else "The loss is an output of the model, which takes no labels. Put them among its inputs."
             )
         arrays = {port: as_array(name, inputs[name], port.dtype) for name, port in ports.items()}
-        symbols, _ = shapes.solve(self._step.signature, {name: arrays[port].shape for name, port in ports.items()})
+        symbols, _ = shapes.solve(self.signature, {name: arrays[port].shape for name, port in ports.items()})
         if wanted is not None:
             array = arrays[wanted] = as_array("labels", labels, wanted.dtype)
             if array.shape != (shape := shapes.shape_of(wanted, symbols)):
@@ -61,41 +64,41 @@ class Batches:
         symbols: dict[str, int],
         arrays: Mapping[Port, Any],
         extras: Mapping[str, np.ndarray],
-        state: dict[str, Slot],
+        state: State,
     ) -> list[float]:
         """Runs a step, in which every rank gets all of ``extras``. Gives its report."""
         own = self._shares(symbols)
         shares = [
-            {port.array: self._cut(port, array, symbols, mine) for port, array in arrays.items()} | dict(extras)
-            for mine in own
+            {port.array: self._cut(port, array, symbols, own[rank]) for port, array in arrays.items()} | dict(extras)
+            for rank in self._ranks.ranks
         ]
-        slots, end = (
-            {REPORT: Slot(_BLOCK, 0, Layout.row_major(np.dtype(np.float64), (2,), is_output=True))},
-            aligned(16),
-        )
-        for name, first in shares[0].items():  # the first share is the largest
-            slots[name] = Slot(_BLOCK, end, Layout.row_major(first.dtype, first.shape, is_output=False))
-            end += aligned(slots[name].layout.size)
+        layouts = {REPORT: Layout.row_major(np.dtype(np.float64), (2,), is_output=True)}
+        # The first share is the largest.
+        layouts |= {name: Layout.row_major(first.dtype, first.shape, False) for name, first in shares[0].items()}
+        places, end = {}, 0
+        for name, layout in layouts.items():
+            places[name] = Resident(_BLOCK, end)
+            end += aligned(layout.size)
         if end > self._capacity:
-            self._blocks, self._capacity = self._replicas.allocate(_BLOCK, end), end
+            self._blocks, self._capacity = self._ranks.allocate(_BLOCK, end), end
         for block, share in zip(self._blocks, shares, strict=True):
             for name, array in share.items():
                 if array.size:
-                    assign(Layout.row_major(array.dtype, array.shape, False).on(block, slots[name].offset), array)
-        self._replicas.run(symbols, own, slots | state)
-        return list(on_host(slots[REPORT].layout.on(self._blocks[0])).tolist())
+                    assign(Layout.row_major(array.dtype, array.shape, False).on(block, places[name].offset), array)
+        self._ranks.run(Call.of(self._build, symbols, layouts | state.layouts, own=own), places | state.arrays(), {})
+        return list(on_host(layouts[REPORT].on(self._blocks[0])).tolist())
 
     def _shares(self, symbols: Mapping[str, int]) -> list[dict[str, int]]:
-        """The symbols that say which samples each rank of this process gets."""
-        if (batch := self._step.batch) is None:
+        """The symbols that say which samples each rank gets."""
+        if (batch := self._batch) is None:
             return [{}]
-        total, count = symbols[batch], len(self._step.job.builds)
+        total, count = symbols[batch], len(self._build.parts)
         counts = [total // count + (rank < total % count) for rank in range(count)]
         firsts = list(itertools.accumulate(counts, initial=0))
-        return [{batch: counts[rank], FIRST.name: firsts[rank], TOTAL.name: total} for rank in self._replicas.ranks]
+        return [{batch: counts[rank], FIRST.name: firsts[rank], TOTAL.name: total} for rank in range(count)]
 
     def _cut(self, port: Port, array: Any, symbols: Mapping[str, int], own: Mapping[str, int]) -> Any:
-        batch, parts = self._step.batch, []
+        batch, parts = self._batch, []
         for extent in port.shape:
             if batch in sizes.names(extent):
                 each = int(sizes.evaluate(extent, {**symbols, str(batch): 1}))

@@ -6,29 +6,34 @@ import numbers
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import dace
 import numpy as np
+from dace.transformation.pass_pipeline import Pass
 
 from libnodes.build.files import replacing
-from libnodes.errors import Error, InputError
+from libnodes.errors import Error, InputError, NodeRefusedError
 from sdfg_frontend.reading import loading
 from sdfg_frontend.training.trainable import Trainable
+from shoal._compiler import saved
+from shoal._compiler.build import Build
+from shoal._compiler.builder import Builder
 from shoal._compiler.progress import reporting
-from shoal._compiler.spread_builder import GRAPH
-from shoal._runtime.devices import Device, parse_devices
-from shoal._runtime.fork import CallLock
-from shoal._runtime.ranks.replicas import replicate
+from shoal._compiler.recipe import Recipe
+from shoal._devices import Device, parse_devices
+from shoal._runtime.fork import CallLock, Closing
+from shoal._runtime.ranks import launch
 from shoal._training.batches import Batches
 from shoal._training.checkpoint import Checkpoint
 from shoal._training.optimizers import SGD, Adam, checked
+from shoal._training.source import StepSource
 from shoal._training.state import Contents, State
-from shoal._training.step import STATISTICS, StepBuilder
+from transforms.training.step import STATISTICS
 from transforms.training.update import SETTINGS, WEIGHTS
 
 
-class Trainer:
+class Trainer(Closing):
     """Trains an ONNX model. Forward pass, backward pass, gradient allreduce and optimizer are one compiled program.
 
     It is a context manager that calls :meth:`close`. Threads may share one; their calls take turns.
@@ -41,7 +46,8 @@ class Trainer:
     :param clip_norm: Scales the gradient down so that its norm, over all weights, is at most this.
     :param frozen: Names or shell patterns of initializers that keep their values.
     :param trainable: Names or shell patterns of the initializers to train, in place of those that look like weights.
-    :param shapes: As for :func:`shoal.compile`, as are ``timeout`` and ``progress``.
+    :param shapes: As for :func:`shoal.compile`, as are ``timeout``, ``progress``, ``passes`` and ``recipe``.
+    :param compiled: A file from :meth:`save_compiled`, so that no compiler is needed. It holds native code, which runs.
     :param seed: What dropout and other random operators draw from.
     :raises shoal.Error: If the model or an argument cannot be used, as when an operator has no gradient.
     """
@@ -61,6 +67,9 @@ class Trainer:
         seed: int = 0,
         timeout: float = 300.0,
         progress: bool | None = None,
+        passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
+        recipe: str | os.PathLike | None = None,
+        compiled: str | os.PathLike | None = None,
     ) -> None:
         self._optimizer = optimizer = Adam() if optimizer is None else optimizer
         ranks = parse_devices(devices)
@@ -72,18 +81,24 @@ class Trainer:
         self._lock = CallLock(ranks, shares_memory=len(ranks) > 1)
         with reporting(progress) as report:
             report("Reading the model")
-            source = loading.frozen(model)
-            self._source = Trainable(source, trainable, frozen or ())
-            builder = StepBuilder(self._source, loss, optimizer, ranks, precision, dict(shapes or {}))
-            self._step = builder.build(loading.fingerprint(source), report)
-        self._replicas = replicate(self._step.job, ranks, timeout or math.inf)
+            file = loading.frozen(model)
+            self._source, self._devices = Trainable(file, trainable, frozen or ()), ranks
+            source = StepSource(self._source, loading.fingerprint(file), loss, optimizer, dict(shapes or {}))
+            builder = Builder(ranks, precision, passes=passes, recipe=Recipe.read(recipe))
+            try:
+                self._build = (
+                    builder.build(source, report) if compiled is None else _unpacked(compiled, source, builder)
+                )
+            except NodeRefusedError as error:
+                raise InputError(f"{self._source.describe(error.origin)} {error.message}") from None
+        self._ranks = launch(self._build, ranks, timeout or math.inf)
         try:
             self._open: tuple[State, Batches] | None = (
-                State(self._replicas, self._step, optimizer._moments, self._source.values),
-                Batches(self._replicas, self._step),
+                State(self._ranks, self._build.interface, optimizer._moments, self._source.values),
+                Batches(self._ranks, self._build),
             )
         except BaseException:
-            self._replicas.close()
+            self._ranks.close()
             raise
 
     def _parts(self) -> tuple[State, Batches]:
@@ -108,7 +123,7 @@ class Trainer:
     @property
     def sdfg(self) -> dace.SDFG:
         """The step of one rank, after all passes. Changing it does not change the trainer."""
-        return dace.SDFG.from_file(str(self._step.folder / GRAPH))
+        return self._build.sdfg
 
     def step(self, inputs: Mapping[str, Any], labels: Any = None) -> float:
         """Learns from one batch, and gives the mean loss that it had before. Arrays are as for ``Program.run``.
@@ -123,11 +138,11 @@ class Trainer:
             extras = {
                 SETTINGS: np.array([*self._optimizer._settings(self._lr, number).values(), self._clip_norm], float)
             }
-            if self._step.signature.seed:
-                extras[self._step.signature.seed] = np.random.SeedSequence([self._seed, number]).generate_state(
+            if batches.signature.seed:
+                extras[batches.signature.seed] = np.random.SeedSequence([self._seed, number]).generate_state(
                     1, np.uint64
                 )
-            loss, norm = batches.run(symbols, arrays, extras, state.slots())
+            loss, norm = batches.run(symbols, arrays, extras, state)
             if not math.isfinite(loss) or not math.isfinite(norm):
                 problem = f"loss is {loss}" if not math.isfinite(loss) else f"gradient's norm is {norm}"
                 raise InputError(
@@ -170,6 +185,10 @@ class Trainer:
             contents = {vector: state.read(vector) for vector in state.shapes}
             self._on_first_rank(lambda: Checkpoint(self.steps, self._seed, self._lr, contents).write(Path(path)))
 
+    def save_compiled(self, path: str | os.PathLike) -> None:
+        """Writes the step's code, for the argument ``compiled``. Raises as :meth:`export` does."""
+        self._on_first_rank(lambda: saved.write(Path(path), self._build, self._devices))
+
     def load(self, path: str | os.PathLike) -> None:
         """Goes on from a checkpoint, which any number of any devices may have written.
 
@@ -193,29 +212,31 @@ class Trainer:
         """Under an mpiexec, one process does ``action``, and all get its result or its error."""
         outcome = None
         with self._lock:
-            if self._replicas.ranks[0] == 0:
+            if self._ranks.ranks[0] == 0:
                 try:
                     outcome = action()
                 except Error as error:
                     outcome = error
-            if isinstance(outcome := self._replicas.agreed(outcome), Error):
+            if isinstance(outcome := self._ranks.agreed(outcome), Error):
                 raise outcome
         return outcome
 
-    def close(self) -> None:
-        """Ends the ranks and frees the weights."""
-        if self._lock.is_disowned:
-            return
-        with self._lock:
-            if self._open is not None:
-                self._open = None
-                self._replicas.close()
+    def _release(self) -> None:
+        if self._open is not None:
+            self._open = None
+            self._ranks.close()
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+def _unpacked(path: str | os.PathLike, source: StepSource, builder: Builder) -> Build:
+    if builder != Builder(builder.devices):
+        raise InputError(f"'{path}' is compiled already. Leave out `precision`, `passes` and `recipe`.")
+    build = saved.Saved.open(Path(path)).unpack(builder.devices)
+    if build.interface.get("key") != source.key:
+        raise InputError(
+            f"'{path}' is no training step for this model, loss, kind of optimizer, shapes and choice of weights. "
+            "Write one with Trainer.save_compiled."
+        )
+    return build
 
 
 def _check_arguments(

@@ -23,10 +23,9 @@ from libnodes.expression import index
 from sdfg_frontend import import_onnx, lowering
 from sdfg_frontend.importing import registry
 from shoal import backend
-from shoal._compiler.recipe import Recipe
 from shoal._compiler.saved import Saved
-from shoal._runtime import compiled_model
-from shoal._runtime.devices import Device
+from shoal._devices import Device
+from shoal._runtime import loaded_model
 from shoal._tools import inputs as given_inputs
 from shoal._tools import tolerance, tuning
 from shoal._training.trainer import _check_arguments
@@ -35,6 +34,7 @@ from tests.releases import interface
 from tests.shoal.runtime.test_program import MODEL, WEIGHTS, expected, inputs
 from tests.shoal.runtime.test_ranks import ROOT, mpiexec, talk
 from tests.shoal.training.networks import linear
+from transforms.placement.choices import ScheduleMaps
 
 N = dace.symbol("N")
 
@@ -146,7 +146,7 @@ def test_a_recipe_fuses_schedules_and_tiles_maps(tmp_path):
     def twice(a: dace.float64[N, N], b: dace.float64[N, N]):
         b[:] = (a + 1) * 2
 
-    Recipe(fuse_maps=True).apply(fused := twice.to_sdfg())
+    ScheduleMaps({}, fuse=True).apply_pass(fused := twice.to_sdfg(), {})
     (entry,) = nodes_of(fused, dace.nodes.MapEntry)
     choices = {"version": 1, "fuse_maps": True, "maps": {entry.label: {"schedule": "Sequential", "tile": [2, 3]}}}
     (path := tmp_path / "r.json").write_text(json.dumps(choices))
@@ -295,12 +295,12 @@ def test_dropout_draws_from_the_seed_and_the_step_and_a_checkpoint_has_no_pickle
 def test_a_program_keeps_its_last_eight_builds(monkeypatch):
     model, loaded = parse("(float[n, 1] x) => (y) { y = Squeeze(x) }"), []
     with shoal.compile(parse("(float[n, 1] x) => (y) { y = Neg(x) }"), devices="cpu") as any_program:
-        folder = any_program._latest().folder
+        build = any_program._latest().build
     with shoal.compile(model, devices="cpu") as program:
         monkeypatch.setattr(
             program,
             "_build",
-            lambda values, _: loaded.append(int(values["n_n"])) or compiled_model.CompiledModel(folder, Device()),
+            lambda values, _: loaded.append(int(values["n_n"])) or loaded_model.LoadedModel(build, [Device()], 1),
         )
         for n in [*range(1, 9), 1, 9, 1, 3, 2]:
             program.run({"x": np.zeros((n, 1), np.float32)})

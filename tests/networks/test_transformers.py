@@ -9,8 +9,7 @@ import shoal
 from libnodes import Attention, LayerNorm
 from libnodes.nodes.contraction import Contraction
 from sdfg_frontend import import_onnx
-from shoal._compiler.pipeline import default_passes
-from tests.models import assert_close, onnx_runtime, randoms
+from tests.models import assert_close, onnx_runtime, passes_for, randoms
 from transforms import ExpandStages
 
 pytestmark = pytest.mark.models
@@ -54,7 +53,7 @@ def compare(path, feeds, device):
 def fused(path):
     """How many attentions and norms the default passes find, and the activations that they put into products."""
     model = import_onnx(path)
-    for step in default_passes(model.weights, False, None):
+    for step in passes_for(model):
         if isinstance(step, ExpandStages):
             break
         step.apply_pass(model.sdfg, {})

@@ -16,9 +16,8 @@ def still_takes(old, new):
     def positional(arguments):
         return arguments[: next((n for n, one in enumerate(arguments) if one.startswith("*")), None)]
 
-    kept = [one for one in new if one in old and one != "*"]
     return (
-        kept == [one for one in old if one != "*"]
+        set(old) - {"*"} <= set(new)
         and positional(new)[: len(positional(old))] == positional(old)
         and all("=" in one or one.startswith("*") for one in new if one not in old)
     )
@@ -40,7 +39,7 @@ def test_the_public_names_and_arguments_stay():
         ("a e=0 b=1 * c=2 d=3", False),
         ("a * b=1 c=2 d=3", False),
         ("a / b=1 * c=2 d=3", False),
-        ("a b=1 * d=3 c=2", False),
+        ("a b=1 * d=3 c=2", True),
         ("a b=1 * c=5 d=3", False),
         ("a b=1 * c=2 d=3 e", False),
     ],

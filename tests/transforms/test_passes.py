@@ -11,14 +11,13 @@ from libnodes import Compute, Conv, Gemm, Operator
 from libnodes.formulas import sizes
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
-from shoal._compiler.pipeline import default_passes
-from tests.models import assert_close, onnx_runtime, parse, randoms
+from tests.models import assert_close, onnx_runtime, parse, passes_for, randoms
 from transforms.placement.plan_memory import ALIGNMENT, live_ranges, place
 
 
 def transformed(source, on_gpu=False, precision=None):
     model = import_onnx(source)
-    for step in default_passes(model.weights, on_gpu, precision):
+    for step in passes_for(model, on_gpu, precision):
         step.apply_pass(model.sdfg, {})
     model.sdfg.validate()
     return model

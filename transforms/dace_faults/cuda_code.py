@@ -16,6 +16,8 @@ from libnodes.formulas import dtypes
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
 #: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
 _ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
+
+_STREAMS_MADE = "new dace::cuda::Context(1, "
 #: DaCe gives a kernel's temporary a part for each iteration, and the number of those is negative for ``0:N - 1`` at 0.
 _ANY_BYTES, _NATURAL_BYTES = re.compile(r"(cudaMalloc\(\(void\*\*\)&[^,]+), (.*)\)\);"), r"\1, Max(0, int64_t(\2))));"
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
@@ -23,9 +25,10 @@ _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math
 
 def edit(objects: Sequence[CodeObject]) -> None:
     for code in objects:
-        code.code = _ANY_BYTES.sub(_NATURAL_BYTES, _ANY_STREAM.sub(_ONLY_STREAM, code.code))
+        code.code, allocations = _ANY_BYTES.subn(_NATURAL_BYTES, _ANY_STREAM.sub(_ONLY_STREAM, code.code))
+        assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
-            assert _FIXED_DEVICE in code.code
+            assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
 
@@ -48,6 +51,7 @@ def _with_own_headers(cuda: str) -> str:
 
     Otherwise it adds the atomics that those lack.
     """
+    assert "<dace/dace.h>" in cuda
     own = SOURCES / "include"
     others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
     included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}

@@ -19,6 +19,7 @@ from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
 from libnodes.formulas import dtypes
+from transforms.base import is_of_dace
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.temporaries import is_number
 from transforms.multidevice.conflicts import cast
@@ -29,7 +30,7 @@ _OF_ONE_TYPE = MatMul | Dot | Transpose | CShift
 def pass_through_temporaries(sdfg: dace.SDFG) -> None:
     """Some of the copies that this adds are to be turned into maps."""
     for node, state in list(sdfg.all_nodes_recursive()):
-        if not isinstance(node, nodes.LibraryNode) or not type(node).__module__.startswith("dace."):
+        if not is_of_dace(node):
             continue
         is_plain = isinstance(node, _OF_ONE_TYPE) and not (isinstance(node, MatMul) and node.beta)
         common = _common_type(state, node) if is_plain else None

@@ -1,7 +1,8 @@
 """Gives operations and their results the types that NumPy gives them.
 
 DaCe sums and averages in the type of the elements, raises integers to powers in float64, makes a product unsigned if
-one factor is, leaves comparisons and augmented assignments to C's conversions, and never widens a variable.
+one factor is and a negation signed, leaves comparisons and augmented assignments to C's conversions, and never widens
+a variable.
 """
 
 import ast
@@ -121,7 +122,10 @@ class _Operation:
         #: The type in which the tasklet computes as it stands, if it is not left to C's conversions.
         self.parsed = typed.pop() if len(typed) == 1 else None
         self.has_casts = bool(casts)
-        self.owns_target = "augassign" not in tasklet.label and self._target_type() in (self.parsed, *self.given[:1])
+        own_types = [self.parsed, *self.given[:1]]
+        if self._negates_unsigned():
+            own_types.append(np.dtype(self.given[0].name.removeprefix("u")))
+        self.owns_target = "augassign" not in tasklet.label and self._target_type() in own_types
 
     @classmethod
     def of(cls, state: dace.SDFGState, tasklet: nodes.Tasklet, elements: set[str]) -> "_Operation | None":
@@ -135,6 +139,9 @@ class _Operation:
             return None
         operation = cls(state, tasklet, tree, assignments[-1], elements)
         return None if any(dtype is None for dtype in operation.given) else operation
+
+    def _negates_unsigned(self) -> bool:
+        return isinstance(getattr(self.value, "op", None), ast.USub) and np.result_type(self.given[0]).kind == "u"
 
     def _target_type(self) -> np.dtype:
         return self.target[0].arrays[self.target[1]].dtype.as_numpy_dtype()
@@ -193,7 +200,7 @@ class _Operation:
     def _is_right(self, common: np.dtype) -> bool:
         """Whether the tasklet as it stands computes in ``common``, or in a float that is wider."""
         types = [repr(self._type_of(operand)) for operand in self.operands]
-        if self.parsed is None or types != list(map(repr, self.given)):
+        if self.parsed is None or types != list(map(repr, self.given)) or self._negates_unsigned():
             return False
         if self.has_casts:
             return self.parsed == common or self.parsed.kind == common.kind == "f"

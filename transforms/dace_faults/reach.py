@@ -26,6 +26,7 @@ from dace.sdfg.state import (
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
+from transforms.base import is_of_dace
 from transforms.dace_faults import statements
 from transforms.multidevice.accesses import Span, assigned_symbols, loop_span
 from transforms.multidevice.schedule import is_multidevice
@@ -240,7 +241,7 @@ def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any,
 
 
 def _is_parsed(node: nodes.Node) -> bool:
-    is_dace = isinstance(node, nodes.LibraryNode) and type(node).__module__.startswith("dace.")
+    is_dace = is_of_dace(node)
     return is_dace or (isinstance(node, nodes.Tasklet) and "__out" in node.out_connectors)
 
 

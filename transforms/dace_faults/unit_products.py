@@ -17,7 +17,7 @@ def turn_into_maps(sdfg: dace.SDFG) -> None:
         if 1 not in (left.data.subset.num_elements(), right.data.subset.num_elements()):
             continue
         ranges = {f"__at{n}": (0, extent - 1, 1) for n, extent in enumerate(_long(result.data))}
-        entry, exit = state.add_map("scale", ranges or {"__once": "0:1"})
+        entry, exit = state.add_map("scale", ranges or {"__once": (0, 0, 1)})
         tasklet = state.add_tasklet("scale", {"__a": None, "__b": None}, {"__c": None}, "__c = __a * __b")
         for edge, name in ((left, "__a"), (right, "__b")):
             path = (edge.src, entry, tasklet)

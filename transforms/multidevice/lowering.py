@@ -87,11 +87,20 @@ class LowerMultidevice(Pass):
     )
     cut_weights = properties.Property(dtype=bool, default=False, desc="Let each rank take only its piece of a weight")
 
+    ensures = ("lowered",)
+    #: What it made of the last graph.
+    lowered = Lowered()
+
     def __init__(self, ranks: int = 1, window_inputs: bool = False, cut_weights: bool = False) -> None:
         self.ranks, self.window_inputs, self.cut_weights = ranks, window_inputs, cut_weights
 
+    @property
+    def forbids(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("offloaded", "sequenced", "in an arena") if self.ranks > 1 else ()
+
     def transform(self, sdfg: dace.SDFG) -> int:
-        return len(self.lower(sdfg).maps)
+        self.lowered = self.lower(sdfg)
+        return len(self.lowered.maps)
 
     def lower(self, sdfg: dace.SDFG) -> Lowered:
         """Raises InputError if the program is not valid, as :func:`validate_multidevice` does."""

@@ -1,79 +1,153 @@
-"""Moves a whole program to the GPU."""
+"""Puts a whole program on the GPU, or takes it off."""
 
 import copy
+from typing import Any
 
 import dace
-from dace import properties
+from dace import Memlet, ScheduleType, StorageType, data, properties
+from dace.dtypes import GPU_SCHEDULES
 from dace.sdfg import nodes
 
-from libnodes import dataflow
-from libnodes.codegen.threads import GPU_BLOCK
+from libnodes import Operator, dataflow
 from libnodes.errors import InputError
-from transforms.base import Pass, read_by_control_flow
+from transforms.base import Pass, is_of_dace, read_by_control_flow
+from transforms.multidevice.inference import make_kernel
+from transforms.multidevice.schedule import enclosing_scopes, is_multidevice
 
-_HOST_SCHEDULES = (dace.ScheduleType.Default, dace.ScheduleType.CPU_Multicore, dace.ScheduleType.Sequential)
-_HOST_STORAGE = (dace.StorageType.Default, dace.StorageType.CPU_Heap)
+_GPU_STORAGE = (StorageType.GPU_Global, StorageType.GPU_Shared, StorageType.CPU_Pinned)
 
 
 @properties.make_properties
 class Offload(Pass):
     """Puts all arrays in GPU memory, and runs each library node, outermost map and lone tasklet there.
 
-    Arguments move too, so the program copies nothing and waits for nothing: its caller does both. The exception is
-    what branches and loops decide on, which is copied to the host each time that it is written.
+    Arguments move too, so the program copies nothing and waits for nothing: its caller does both. Scalar arguments
+    stay on the host, with the scalars that follow from them alone. What branches and loops decide on is copied to the
+    host each time that it is written.
     """
 
+    forbids, ensures = ("set on its expansions",), ("offloaded",)
+
     def transform(self, sdfg: dace.SDFG) -> int:
-        count, moved = 0, set()
-        for state in sdfg.states():
-            state.nosync = True
-            for node in list(state.scope_children()[None]):
-                if isinstance(node, nodes.AccessNode):
-                    if (desc := node.desc(sdfg)).storage in _HOST_STORAGE and not _is_by_value(sdfg, node.data):
-                        desc.storage = dace.StorageType.GPU_Global
-                        moved.add(node.data)
-                elif isinstance(node, nodes.LibraryNode):
-                    node.schedule = dace.ScheduleType.GPU_Device
-                    count += 1
-                elif isinstance(node, nodes.MapEntry) and node.schedule in _HOST_SCHEDULES:
-                    node.schedule = dace.ScheduleType.GPU_Device
-                    node.map.gpu_block_size = node.map.gpu_block_size or [GPU_BLOCK, 1, 1]
-                    count += 1
-                elif isinstance(node, nodes.NestedSDFG):
-                    count += self.transform(node.sdfg)
-                elif isinstance(node, nodes.Tasklet):
-                    _give_a_thread(state, node)
-                    count += 1
-        for name in sorted(read_by_control_flow(sdfg)):
-            if (desc := sdfg.arrays[name]).storage in _HOST_STORAGE and not _is_by_value(sdfg, name):
-                desc.storage = dace.StorageType.GPU_Global
-                moved.add(name)
-            if name in moved:
-                _mirror(sdfg, name)
-        return count
+        return _offload(
+            sdfg, {n for n, desc in sdfg.arrays.items() if type(desc) is data.Scalar and not desc.transient}
+        )
 
 
-def _is_by_value(sdfg: dace.SDFG, name: str) -> bool:
-    """Whether it is a scalar argument of the outermost SDFG, or what a nested one makes of that."""
-    desc = sdfg.arrays[name]
-    if not isinstance(desc, dace.data.Scalar) or desc.transient:
-        return False
-    if sdfg.parent_sdfg is None:
-        return True
-    edges = sdfg.parent.in_edges_by_connector(sdfg.parent_nsdfg_node, name)
-    return any(_is_by_value(sdfg.parent_sdfg, edge.data.data) for edge in edges)
+@properties.make_properties
+class StayOnHost(Pass):
+    """Takes the GPU's schedules and storage out of a program."""
+
+    def transform(self, sdfg: dace.SDFG) -> int:
+        scheduled = _on_gpu(sdfg)
+        for node, state in scheduled:
+            is_outermost = all(map(is_multidevice, enclosing_scopes(state, node)))
+            node.schedule = ScheduleType.Default if is_outermost else ScheduleType.Sequential
+        for _, _, desc in sdfg.arrays_recursive():
+            if desc.storage in _GPU_STORAGE:
+                desc.storage = StorageType.Default
+        return len(scheduled)
+
+
+def uses_gpu(sdfg: dace.SDFG) -> bool:
+    return bool(_on_gpu(sdfg))
+
+
+def _on_gpu(sdfg: dace.SDFG) -> list[tuple[nodes.Node, dace.SDFGState]]:
+    found = sdfg.all_nodes_recursive()
+    return [
+        (n, s) for n, s in found if isinstance(n, nodes.EntryNode | nodes.LibraryNode) and n.schedule in GPU_SCHEDULES
+    ]
+
+
+def _offload(sdfg: dace.SDFG, by_value: set[str]) -> int:
+    outermost = [(node, state) for state in sdfg.states() for node in state.scope_children()[None]]
+    on_host, deciding = _host_scalars(sdfg, by_value), read_by_control_flow(sdfg)
+    used = {node.data for node, _ in outermost if isinstance(node, nodes.AccessNode)}
+    for name, desc in sdfg.arrays.items():
+        is_moved = (name in used or name in deciding or not desc.transient) and name not in on_host
+        if is_moved and desc.storage not in _GPU_STORAGE:
+            desc.storage = StorageType.GPU_Global
+    count = sum(_place(state, node, on_host) for node, state in outermost)
+    for name in sorted(deciding):
+        if sdfg.arrays[name].storage == StorageType.GPU_Global:
+            _mirror(sdfg, name)
+    for name, desc in list(sdfg.arrays.items()):
+        if type(desc) is data.Scalar and desc.storage == StorageType.GPU_Global:  # DaCe would read some on the host
+            sdfg.arrays[name] = data.Array(
+                desc.dtype, [1], desc.transient, storage=desc.storage, lifetime=desc.lifetime
+            )
+    for state in sdfg.states():
+        state.nosync = _only_queues(state)
+    return count
+
+
+def _host_scalars(sdfg: dace.SDFG, by_value: set[str]) -> set[str]:
+    """``by_value``, and the scalars that only lone tasklets write, and those from nothing but such scalars."""
+    found = {name for name, desc in sdfg.arrays.items() if type(desc) is data.Scalar and desc.transient} | by_value
+    found -= {name for name in found if sdfg.arrays[name].storage in _GPU_STORAGE}
+    ties = []
+    for state in sdfg.states():
+        scopes = state.scope_dict()
+        for edge in (e for e in state.edges() if isinstance(e.dst, nodes.AccessNode) and not e.data.is_empty()):
+            if scopes[edge.dst] is not None or not isinstance(edge.src, nodes.Tasklet | nodes.AccessNode):
+                found.discard(edge.dst.data)
+            elif isinstance(edge.src, nodes.Tasklet):
+                ties.append((edge.dst.data, _operands(state, edge.src)))
+            else:
+                ties.append((edge.dst.data, {edge.src.data}))
+    while lost := {name for name, others in ties if name in found and not others <= found}:
+        found -= lost
+    return found
+
+
+def _operands(state: dace.SDFGState, node: nodes.Node) -> set[str]:
+    return {edge.data.data for edge in state.all_edges(node) if not edge.data.is_empty()}
+
+
+def _place(state: dace.SDFGState, node: nodes.Node, on_host: set[str]) -> int:
+    """Gives the number of nodes that now run on the GPU."""
+    from_host = [edge for edge in state.in_edges(node) if edge.data.data in on_host]
+    if isinstance(node, nodes.NestedSDFG):
+        by_value = {e.dst_conn for e in from_host if type(node.sdfg.arrays[e.dst_conn]) is data.Scalar}
+        for edge in (edge for edge in from_host if edge.dst_conn not in by_value):
+            _pass_through(state, edge, StorageType.GPU_Global)
+        return _offload(node.sdfg, by_value)
+    if isinstance(node, nodes.LibraryNode):
+        node.schedule = ScheduleType.GPU_Device
+        for edge in () if isinstance(node, Operator) else from_host:
+            _pass_through(state, edge, StorageType.GPU_Global)
+    elif isinstance(node, nodes.MapEntry) and not is_multidevice(node):
+        for edge in dace.sdfg.dynamic_map_inputs(state, node):
+            if edge not in from_host:  # the host launches the kernel, and needs its range
+                _pass_through(state, edge, StorageType.CPU_Heap)
+        make_kernel(state, node)
+    elif isinstance(node, nodes.Tasklet) and not _operands(state, node) <= on_host:
+        _give_a_thread(state, node)
+    else:
+        return 0
+    return 1
+
+
+def _pass_through(state: dace.SDFGState, edge: Any, storage: StorageType) -> None:
+    """Copies the one value that ``edge`` reads into ``storage``."""
+    name, _ = state.sdfg.add_scalar(
+        "passed", state.sdfg.arrays[edge.data.data].dtype, storage, True, find_new_name=True
+    )
+    state.add_edge(edge.src, edge.src_conn, value := state.add_access(name), None, edge.data)
+    state.add_edge(value, None, edge.dst, edge.dst_conn, Memlet(f"{name}[0]"))
+    state.remove_edge(edge)
 
 
 def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
     ends = (end for edge in state.all_edges(tasklet) if not edge.data.is_empty() for end in (edge.src, edge.dst))
-    if tasklet.language != dace.Language.Python or not all(
-        end is tasklet or isinstance(end, nodes.AccessNode) for end in ends
-    ):
+    calls_library = tasklet.language != dace.Language.Python and tasklet.environments
+    if calls_library or not all(end is tasklet or isinstance(end, nodes.AccessNode) for end in ends):
         raise InputError(
             f"{tasklet.label} runs on the host, so it cannot use arrays on the GPU. Put it inside a map, "
             "or apply Offload before you expand library nodes."
         )
-    entry, exit = state.add_map(tasklet.label, {"_once": "0:1"}, dace.ScheduleType.GPU_Device)
+    entry, exit = state.add_map(tasklet.label, {"_once": "0:1"}, ScheduleType.GPU_Device)
     entry.map.gpu_block_size = [1, 1, 1]
     inputs, outputs = state.in_edges(tasklet), state.out_edges(tasklet)
     for edges, scope in ((inputs, entry), (outputs, exit)):
@@ -81,13 +155,13 @@ def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
             state.remove_edge(edge)
             dataflow.add_path(state, [edge.src, scope, edge.dst], edge.src_conn, edge.dst_conn, edge.data)
         if not edges:
-            state.add_nedge(*((entry, tasklet) if scope is entry else (tasklet, exit)), dace.Memlet())
+            state.add_nedge(*((entry, tasklet) if scope is entry else (tasklet, exit)), Memlet())
 
 
 def _mirror(sdfg: dace.SDFG, name: str) -> None:
     """Has control flow read a copy of the array that is kept on the host."""
     desc = copy.deepcopy(sdfg.arrays[name])
-    desc.storage, desc.transient, desc.location = dace.StorageType.CPU_Heap, True, {}
+    desc.storage, desc.transient, desc.location = StorageType.CPU_Heap, True, {}
     mirror = sdfg.add_datadesc(f"{name}_on_host", desc, find_new_name=True)
     for edge in sdfg.all_interstate_edges():
         edge.data.replace_dict({name: mirror}, replace_keys=False)
@@ -95,7 +169,18 @@ def _mirror(sdfg: dace.SDFG, name: str) -> None:
         region.replace_meta_accesses({name: mirror})
     writers = [s for s in sdfg.states() if any(node.data == name and s.in_degree(node) for node in s.data_nodes())]
     copies = [state.parent_graph.add_state_after(state, f"{state.label}_to_host") for state in writers]
-    if not sdfg.arrays[name].transient:
+    if not sdfg.arrays[name].transient or desc.lifetime == dace.AllocationLifetime.Persistent:
         copies.append(sdfg.add_state_before(sdfg.start_block, f"{name}_to_host", is_start_block=True))
     for state in copies:
         state.add_nedge(state.add_read(name), state.add_write(mirror), sdfg.make_array_memlet(name))
+
+
+def _only_queues(state: dace.SDFGState) -> bool:
+    """Whether the host needs none of its results. DaCe's library nodes may use another stream."""
+    for node in state.scope_children()[None]:
+        if is_of_dace(node):
+            return False
+        is_copy = any(isinstance(edge.src, nodes.AccessNode) and edge.data.data for edge in state.in_edges(node))
+        if isinstance(node, nodes.AccessNode) and node.desc(state.sdfg).storage != StorageType.GPU_Global and is_copy:
+            return False
+    return True

@@ -16,6 +16,7 @@ from libnodes import Operator
 from libnodes.formulas import sizes
 from transforms.base import Pass, read_by_control_flow
 from transforms.graph import in_dependency_order
+from transforms.multidevice.windows import can_evaluate
 
 #: What CUDA's own allocations guarantee, and a multiple of a cache line.
 ALIGNMENT = 256
@@ -32,7 +33,11 @@ class PlanMemory(Pass):
     :func:`place`. Arrays inside scopes, and those whose size is known only during the run, stay with DaCe.
     """
 
+    ensures = ("in an arena",)
+
     def transform(self, sdfg: dace.SDFG) -> int:
+        if any(isinstance(desc, dace.data.Reference) for desc in sdfg.arrays.values()):  # they hide uses of an array
+            return 0
         outer: set[str] = set()
         excluded: set[str] = set()
         for state in sdfg.states():
@@ -41,16 +46,21 @@ class PlanMemory(Pass):
                 (outer if scopes[node] is None and not node.setzero else excluded).add(node.data)
         assigned = {name for edge in sdfg.all_interstate_edges() for name in edge.data.assignments}
         assigned.update(getattr(region, "loop_variable", "") for region in sdfg.all_control_flow_regions())
+        assigned.update(sdfg.arrays, sdfg.constants)  # a launcher knows only the symbols
         count = 0
         for name in outer - excluded:
             desc = sdfg.arrays[name]
             is_temporary = type(desc) is dace.data.Array and desc.transient and desc.lifetime in _SHORT_LIFETIMES
-            if is_temporary and desc.storage in _STORAGE and not sizes.names(desc.total_size) & assigned:
+            if is_temporary and desc.storage in _STORAGE and _is_known(desc.total_size, assigned):
                 desc.lifetime = dace.AllocationLifetime.External
                 if desc.storage == dace.StorageType.Default:
                     desc.storage = dace.StorageType.CPU_Heap
                 count += 1
         return count
+
+
+def _is_known(size: sizes.Size, assigned: set[str]) -> bool:
+    return not sizes.names(size) & assigned and can_evaluate(size)
 
 
 def live_ranges(sdfg: dace.SDFG) -> dict[str, tuple[int, int]]:

@@ -17,6 +17,8 @@ class SelectExpansions(Pass):
     Warns if a vendor's library would have been used but is not installed. Run it after :class:`Offload`.
     """
 
+    ensures = ("set on its expansions",)
+
     def transform(self, sdfg: dace.SDFG) -> int:
         count, missing = 0, set()
         for node, state in sdfg.all_nodes_recursive():

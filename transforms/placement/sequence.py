@@ -7,7 +7,7 @@ from dace import properties
 from dace.sdfg import nodes
 from dace.sdfg.utils import get_view_edge
 
-from transforms.base import Pass
+from transforms.base import Pass, is_of_dace
 from transforms.graph import in_dependency_order
 
 
@@ -16,9 +16,11 @@ class Sequence(Pass):
     """Chains the steps of each state with empty memlets, and spreads them over a line of states.
 
     A fixed order lets :class:`PlanMemory` reuse memory. Small states keep DaCe's code generation, which is quadratic
-    in a state's size, fast. A state that copies between arrays or writes through a view is left as it is.
+    in a state's size, fast. A state that copies between arrays, writes through a view or has one of DaCe's library
+    nodes is left as it is.
     """
 
+    ensures = ("sequenced",)
     steps_per_state = properties.Property(dtype=int, default=16)
 
     def __init__(self, steps_per_state: int = 16) -> None:
@@ -31,9 +33,9 @@ class Sequence(Pass):
         scopes = state.scope_dict()
         outer = [node for node in in_dependency_order(state) if scopes[node] is None]
         steps = [node for node in outer if not isinstance(node, nodes.AccessNode | nodes.ExitNode)]
-        if len(steps) < 2 or not all(
-            _is_only_data(state, node) for node in outer if isinstance(node, nodes.AccessNode)
-        ):
+        if len(steps) < 2 or any(map(is_of_dace, steps)):  # its library nodes count their edges, the empty ones too
+            return 0
+        if not all(_is_only_data(state, node) for node in outer if isinstance(node, nodes.AccessNode)):
             return 0
         # A scope is ready when its entry is, and is finished before anything that reads its results.
         members = {
@@ -61,8 +63,10 @@ class Sequence(Pass):
 
 def _is_only_data(state: dace.SDFGState, access: nodes.AccessNode) -> bool:
     """Whether nothing happens at ``access``, beyond perhaps making a view to read from."""
-    is_view = isinstance(access.desc(state.sdfg), dace.data.View)
-    if is_view:
+    desc = access.desc(state.sdfg)
+    if access.setzero or desc.lifetime == dace.AllocationLifetime.State:
+        return False
+    if isinstance(desc, dace.data.View):
         edge = get_view_edge(state, access)
         return edge is not None and edge.dst is access and state.in_degree(access) == 1
     return not any(

@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import dace
-from dace import Memlet, properties, subsets
+from dace import Memlet, subsets
 from dace.sdfg import nodes
 from dace.sdfg.state import LoopRegion
 from dace.symbolic import symstr
@@ -25,8 +26,10 @@ from transforms.sharding.network import Network
 from transforms.sharding.parts import MICRO_BATCH, Box, Mesh, Part
 from transforms.sharding.plan import Placement, Plan
 
+#: Gives the plan for a graph, or None if it is to stay as it is.
+Planner = Callable[[dace.SDFG], Plan | None]
 
-@properties.make_properties
+
 class Shard(Pass):
     """Rewrites the graph that ``plan`` was made for. Run :class:`LowerMultidevice` after it.
 
@@ -34,11 +37,18 @@ class Shard(Pass):
     whole array, of which :class:`LowerMultidevice` moves only what a rank lacks: a halo, a gather or an all-to-all.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    forbids, ensures = ("lowered",), ("sharded",)
+
+    def __init__(self, plan: Plan | Planner) -> None:
+        self.planner: Planner = plan if callable(plan) else lambda sdfg: plan
+        #: The plan that it last followed.
+        self.plan: Plan | None = None
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        plan, network = self._plan, Network(sdfg)
+        plan = self.plan = self.planner(sdfg)
+        if plan is None:
+            return 0
+        network = Network(sdfg)
         _check(plan, network)
         mesh = Mesh(*plan.mesh, plan.micro_batches)
         placements = {step.node: at for step, (_, at) in zip(network.steps, plan.operators, strict=True)}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from shoal._runtime.devices import Device
+from shoal._devices import Device
 
 #: These would make ranks try to join the MPI job of their launcher.
 _OF_AN_MPI_JOB = (
@@ -58,12 +58,6 @@ def share_cores(devices: Sequence[Device]) -> list[list[int]]:
     width = len(cores) // count
     shares = (cores[at * width : (at + 1) * width] for at in range(count))
     return [cores if device.is_gpu else next(shares) for device in devices]
-
-
-def threads(sharers: int, cores: int) -> int:
-    """The threads of each of ``sharers`` ranks on ``cores`` cores. ``OMP_NUM_THREADS`` can lower it."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    return max(1, min(cores // max(sharers, 1), int(asked) if asked.isdecimal() else cores))
 
 
 def _place_of(core: int) -> tuple[int, ...]:

@@ -1,14 +1,15 @@
 """Runs a rank in the caller's own process, on the caller's arrays where their place and strides allow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from shoal._runtime.arrays import gpu_of
+from shoal._runtime.call import Call, assign
 from shoal._runtime.checking import Mode
 from shoal._runtime.host import Host
-from shoal._runtime.ranks.call import Call, assign
+from shoal._runtime.ranks.executor import Executor, Resident
 from shoal._runtime.ranks.rank import Rank
 
 _HOST = Host()
@@ -16,42 +17,56 @@ _HOST = Host()
 _GPU_ALIGNMENT = 16
 
 
-class InProcess:
+class InProcess(Executor):
     def __init__(self, rank: Rank) -> None:
-        self.rank = rank
+        self.rank, self.ranks, self.bytes_sent = rank, [rank.index], [0] * len(rank.build.parts)
+        self._on_gpu = set(rank.part.on_gpu if rank.device.is_gpu else ())
+        self._blocks: dict[str, Any] = {}
 
-    @property
-    def bytes_sent(self) -> list[int]:
-        return [0]
-
-    def agreed(self, value: Any) -> Any:
-        return value
+    def allocate(self, block: str, size: int) -> list[Any]:
+        with self.rank.memory.current():
+            self._blocks[block] = self.rank.memory.allocate(size)
+        return [self._blocks[block]]
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
-        rank, staged, places = self.rank, {}, {}
+        rank, staged, places = self.rank, [], {}
         with rank.memory.current():
             for name, layout in call.layouts.items():
-                array, gpu = arrays[name], gpu_of(arrays[name])
+                if isinstance(given := arrays.get(name), Resident):
+                    given = layout.on(self._blocks[given.block], given.offset)
+                gpu = None if given is None else gpu_of(given)
                 # A rank loads and stores its window of an array from either memory.
-                on_gpu = name in rank.build.on_gpu or (name in rank.job.lowered.windowed and gpu is not None)
-                on_gpu &= rank.device.is_gpu
+                is_either = gpu is not None and rank.device.is_gpu and name in rank.build.lowered.windowed
+                on_gpu = is_either or name in self._on_gpu
                 memory = rank.memory if on_gpu else _HOST
-                is_there = gpu == (rank.device.gpu if on_gpu else None) and layout.fits(array)
-                is_there &= rank.checking is not Mode.GUARDS
-                if not is_there or memory.address(array) % (_GPU_ALIGNMENT if on_gpu else layout.dtype.alignment):
-                    array = staged[name] = layout.on(rank.arguments[on_gpu].empty(name, (layout.size,), "uint8"))
+                is_there = given is not None and gpu == (rank.device.gpu if on_gpu else None) and layout.fits(given)
+                is_there &= rank.checking is Mode.OFF or (rank.checking is Mode.POISON and layout.is_read)
+                address = memory.address(given) if is_there else None
+                if address is None or address % (_GPU_ALIGNMENT if on_gpu else layout.dtype.alignment):
+                    copy = layout.on(rank.arguments[on_gpu].allocate(name, layout.size))
+                    staged.append((layout, given, copy))
+                    address = memory.address(copy)
                     if layout.is_read:
-                        assign(array, arrays[name])
-                places[name] = (memory.address(array), on_gpu)
-            if rank.device.is_gpu:
+                        assign(copy, given)
+                places[name] = (address, on_gpu)
+            if rank.device.is_gpu and rank.part.library:
                 import cupy
 
-                cupy.cuda.get_current_stream().synchronize()  # the rank may have a stream of its own
-            rank.bind(call.symbols | call.own, places, shared=False)
+                cupy.cuda.get_current_stream().synchronize()  # the rank has a stream of its own
+            rank.bind(call.symbols_of(rank.index), places, shared=False)
             rank.run(values)
-            for name, array in staged.items():
-                if call.layouts[name].is_written:
-                    assign(arrays[name], array)
+            for layout, given, copy in staged:
+                if layout.is_written:
+                    assign(given, copy)
+
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping) -> Callable | None:
+        rank = self.rank
+        if not rank.device.is_gpu or rank.part.library or rank.checking is not Mode.OFF:
+            return None
+        with rank.memory.current():
+            is_on_gpu = None not in map(gpu_of, taken.values())
+            return rank.memory.shortcut(given, taken, results, rank.runner.raise_fault) if is_on_gpu else None
 
     def close(self) -> None:
         self.rank.close()
+        self._blocks.clear()

@@ -13,11 +13,11 @@ import numpy as np
 
 from libnodes.collectives import mpi
 from libnodes.errors import InputError, MachineError
-from shoal._runtime.devices import Device
+from shoal._compiler.build import Build
+from shoal._devices import Device, threads
+from shoal._runtime.call import Call
 from shoal._runtime.ranks import environment, pmi, watch
-from shoal._runtime.ranks.call import Call
 from shoal._runtime.ranks.in_process import InProcess
-from shoal._runtime.ranks.job import Job
 from shoal._runtime.ranks.rank import Rank
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -32,8 +32,8 @@ def launched_size() -> int:
 class JoinedRanks(InProcess):
     """No process can restart the others, so a rank that fails or times out ends the whole job."""
 
-    def __init__(self, job: Job, devices: Sequence[Device], timeout: float) -> None:
-        if job.lowered.shared:
+    def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
+        if build.lowered.shared:
             raise InputError("use_p2p needs ranks that Shoal starts itself. Leave it off, or run without mpiexec.")
         self._world = world = _world()
         world.Barrier()
@@ -44,17 +44,17 @@ class JoinedRanks(InProcess):
                 "that were started. List one device for each process, and use the launcher of the MPI that mpicc "
                 "names. Give srun that MPI's interface, as in --mpi=pmi2 for MPICH."
             )
-        self._timeout, self._sent, self._failed = timeout, [0] * world.size, False
+        self._failed = False
         device, uses_nccl = devices[world.rank], all(device.is_gpu for device in devices)
         places = world.allgather((socket.gethostname(), _bus_of(device), sorted(os.sched_getaffinity(0))))
         host, _, cores = places[world.rank]
-        variables = {"OMP_NUM_THREADS": str(environment.threads(places.count((host, None, cores)), len(cores)))}
+        variables = {"OMP_NUM_THREADS": str(threads(places.count((host, None, cores)), len(cores)))}
         if uses_nccl and (shared := environment.for_nccl(world.rank, [place[:2] for place in places])):
             variables |= shared | ({"NCCL_SOCKET_IFNAME": "lo"} if all(place[0] == host for place in places) else {})
         added = {name: value for name, value in variables.items() if name not in os.environ}
         os.environ.update(added)
         try:
-            super().__init__(Rank(job, world.rank, device))
+            super().__init__(Rank(build, world.rank, device))
             self.rank.connect(world.bcast(self.rank.unique_id() if uses_nccl and world.rank == 0 else None))
         except BaseException:
             self._fail()
@@ -66,15 +66,10 @@ class JoinedRanks(InProcess):
         arguments = (watch.Watch([self.rank.status], timeout, world.rank), self._closed, world)
         threading.Thread(target=_abort_if_stuck, args=arguments, daemon=True).start()
 
-    @property
-    def bytes_sent(self) -> list[int]:
-        return self._sent
-
     def agreed(self, value: Any) -> Any:
         return self._share(value, "the start of a call")[0]
 
     def broadcast(self, vector: np.ndarray) -> None:
-        """Overwrites ``vector`` with that of rank 0."""
         with self._waiting("a broadcast"):
             for start in range(0, vector.size, _LONGEST_MESSAGE):
                 self._world.Bcast(vector[start : start + _LONGEST_MESSAGE])
@@ -99,7 +94,7 @@ class JoinedRanks(InProcess):
             if isinstance(error, MachineError):
                 raise MachineError(f"Rank {self.rank.index} ({self.rank.device}) failed. {error}") from error
             raise
-        self._sent = [sent for sent, _ in outcomes]
+        self.bytes_sent = [sent for sent, _ in outcomes]
         if faults := [fault for _, fault in outcomes if fault]:
             raise InputError(faults[0])
 

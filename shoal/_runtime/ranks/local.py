@@ -10,28 +10,35 @@ import numpy as np
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 from libnodes.formulas import dtypes
+from shoal._compiler.build import Build
+from shoal._devices import Device, threads
 from shoal._runtime import checking
 from shoal._runtime.arrays import gpu_of
-from shoal._runtime.devices import Device
+from shoal._runtime.call import Call, assign
 from shoal._runtime.ranks import environment, pmi
-from shoal._runtime.ranks.call import Call, assign
-from shoal._runtime.ranks.job import Job
+from shoal._runtime.ranks.executor import Executor, Resident
 from shoal._runtime.ranks.processes import Processes
 from shoal._runtime.ranks.segments import GpuSegment, HostSegment
 from shoal._runtime.ranks.watch import Status, Watch
 from transforms.placement.plan_memory import ALIGNMENT, aligned
 
+#: The blocks in which all ranks see the caller's arrays, on the host and on the GPU.
+_SHARED = ("shared on the host", "shared on the GPU")
 
-class LocalRanks:
+
+class LocalRanks(Executor):
     """After a failure all ranks are gone, and the next call starts new ones."""
 
-    def __init__(self, job: Job, devices: Sequence[Device], timeout: float) -> None:
-        self._job, self._devices, self._timeout = job, devices, timeout
+    def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
+        self._build, self._devices, self._timeout = build, devices, timeout
+        self.ranks, self.bytes_sent = list(range(len(devices))), [0] * len(devices)
+        #: For each block of memory, each rank's segment and where in that it starts.
+        self._blocks: dict[str, list[tuple[Any, int]]] = {}
         self._guard = 0 if checking.mode() is checking.Mode.OFF else checking.GUARD
         self._all_gpus = all(device.is_gpu for device in devices)
         #: The GPU through which arrays reach the ranks, if all of them can read its memory.
         self._hub = devices[0].gpu if self._all_gpus and not _without_peer_access(devices) else None
-        if job.lowered.shared and self._hub is None and any(device.is_gpu for device in devices):
+        if build.lowered.shared and self._hub is None and any(device.is_gpu for device in devices):
             cut_off = _without_peer_access(devices)[0]
             raise MachineError(
                 f"use_p2p needs every rank to reach the memory of {devices[0]}, and {cut_off} cannot. "
@@ -50,44 +57,46 @@ class LocalRanks:
         self.processes = Processes(
             names, None if self._all_gpus else mpi.require(), environment.of_local_ranks(count), self._timeout
         )
-        threads = environment.threads(sum(not device.is_gpu for device in devices), len(os.sched_getaffinity(0)))
+        count_of_threads = threads(sum(not device.is_gpu for device in devices), len(os.sched_getaffinity(0)))
 
         def load(rank: int) -> dict[str, Any]:
-            variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+            variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(count_of_threads))
             variables |= environment.for_nccl(rank, devices) if self._all_gpus else {}
             own = {"gpu": devices[rank].gpu, "cores": shares[rank], "variables": variables}
-            return {"do": "load", "job": self._job.to_json(), "name_group": self._all_gpus and rank == 0, **own}
+            return {"do": "load", "folder": str(self._build.folder), "name_group": self._all_gpus and rank == 0, **own}
 
         unique_id = self.processes.ask(list(map(load, range(count))), [board.file], is_start=True)[0]["unique_id"]
         self.processes.ask([{"do": "connect", "unique_id": unique_id}] * count, is_start=True)
 
     def _forget_memory(self) -> None:
-        self._host: HostSegment | None = None
-        self._gpu: GpuSegment | None = None
-        self._arranged: tuple[Call, list[str]] | None = None
+        for name in _SHARED:
+            self._blocks.pop(name, None)
+        #: The blocks that the ranks have open. CUDA forbids freeing one before they let go.
+        self._mapped: dict[str, list] = {}
+        self._arranged: tuple[Call, dict[str, Any]] | None = None
         self._loads: list[tuple[str, Any]] = []
         self._stores: list[tuple[str, Any]] = []
         self._scalars: list[tuple[str, np.ndarray]] = []
         #: In the checking mode, each shared memory and the guards of the arrays in it.
         self._guarded: list[tuple[Any, checking.Guards]] = []
 
-    @property
-    def bytes_sent(self) -> list[int]:
-        return [status.bytes_sent for status in self._statuses]
-
-    def agreed(self, value: Any) -> Any:
-        return value
+    def allocate(self, block: str, size: int) -> list[Any]:
+        size = aligned(size)
+        if self._all_gpus:
+            self._blocks[block] = [(GpuSegment(size, device.gpu or 0), 0) for device in self._devices]
+        else:
+            segment = HostSegment(size * len(self.ranks))
+            self._blocks[block] = [(segment, rank * size) for rank in self.ranks]
+        self._arranged = None
+        return [segment.bytes[start : start + size] for segment, start in self._blocks[block]]
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
         if self.processes.closed:
             self._start()
         try:
-            shared = self._job.lowered.shared
-            on_gpu = (
-                [] if self._hub is None else [n for n in call.layouts if n in shared or gpu_of(arrays[n]) is not None]
-            )
-            if self._arranged != (call, on_gpu):
-                self._arrange(call, on_gpu)
+            homes = {name: self._home(name, arrays.get(name)) for name in call.layouts}
+            if self._arranged != (call, homes):
+                self._arrange(call, homes)
             for memory, _ in self._guarded:
                 assign(memory, np.full(memory.shape, checking.POISON, np.uint8))
             for name, view in self._loads:
@@ -99,46 +108,56 @@ class LocalRanks:
                 guards.verify()
             for name, view in self._stores:
                 assign(arrays[name], view)
-        except BaseException:
+        finally:
+            self.bytes_sent = [status.bytes_sent for status in self._statuses]
             if self.processes.closed:
                 self._forget_memory()
-            raise
 
-    def _arrange(self, call: Call, on_gpu: list[str]) -> None:
-        """Gives each array a place in shared memory, and tells the ranks."""
-        self._arranged, places, ends = None, {}, [self._guard] * 2
-        for name, layout in call.layouts.items():
-            side = name in on_gpu
-            places[name] = (ends[side], side)
-            ends[side] += aligned(layout.size) + self._guard
+    def _home(self, name: str, array: Any) -> Resident | bool:
+        """Where it lies already, or else whether it is shared on the GPU."""
+        if isinstance(array, Resident):
+            return array
+        return self._hub is not None and (name in self._build.lowered.shared or gpu_of(array) is not None)
+
+    def _arrange(self, call: Call, homes: dict[str, Any]) -> None:
+        """Gives each array that has none a place in shared memory, and tells the ranks."""
+        self._arranged, ends = None, [self._guard] * 2
+        spans: list[dict[str, tuple[int, int]]] = [{}, {}]
+        for name, side in homes.items():
+            if not isinstance(side, Resident):
+                spans[side][name] = (ends[side], call.layouts[name].size)
+                ends[side] += aligned(call.layouts[name].size) + self._guard
         scalars = {name: (ends[False] + n * ALIGNMENT, dtype) for n, (name, dtype) in enumerate(call.scalars.items())}
         ends[False] += len(scalars) * ALIGNMENT
-        host, gpu = self._host, self._gpu
-        if host is None or host.bytes.size < ends[False]:
-            host = HostSegment(ends[False])
-        if on_gpu and self._hub is not None and (gpu is None or gpu.bytes.size < ends[True]):
-            gpu = GpuSegment(ends[True], self._hub)
-        message: dict[str, Any] = {"do": "arrange", "symbols": call.symbols, "places": places, "scalars": scalars}
-        message["handle"] = gpu.handle if gpu and gpu is not self._gpu else None
-        self.processes.ask([message] * len(self._devices), [] if host is self._host else [host.file])
-        self._host, self._gpu = host, gpu
+        memories = [self._shared(side, ends[side]) if spans[side] or not side else None for side in (False, True)]
+        for name, block in self._blocks.items():
+            if self._mapped.get(name) is not block:
+                requests = [{"do": "map", "block": name, "start": at, "handle": one.handle} for one, at in block]
+                self.processes.ask(requests, [] if block[0][0].handle else [block[0][0].file])
+                self._mapped[name] = block
+        places = {name: (home.block, home.offset) for name, home in homes.items() if isinstance(home, Resident)}
+        places |= {name: (_SHARED[side], at) for side in (False, True) for name, (at, _) in spans[side].items()}
+        message = {"do": "place", "places": places, "scalars": scalars, "block_of_scalars": _SHARED[False]}
+        self.processes.ask([message | {"symbols": call.symbols_of(rank)} for rank in self.ranks])
 
-        memories = (host.bytes, gpu and gpu.bytes)
-        views = [(name, call.layouts[name].on(memories[side], offset)) for name, (offset, side) in places.items()]
+        sides = [(memory, found) for memory, found in zip(memories, spans, strict=True) if found]
+        views = [(n, call.layouts[n].on(memory, at)) for memory, found in sides for n, (at, _) in found.items()]
         self._loads = [(name, view) for name, view in views if call.layouts[name].is_read and view.size]
         self._stores = [(name, view) for name, view in views if call.layouts[name].is_written and view.size]
-        self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), host.bytes, at)) for n, (at, t) in scalars.items()]
-        self._guarded = []
-        for side, memory in zip((False, True), memories if self._guard else (), strict=False):
-            if spans := {n: (at, call.layouts[n].size) for n, (at, where) in places.items() if where == side}:
-                self._guarded.append((memory, checking.Guards(memory, spans)))
-        self._arranged = (call, on_gpu)
+        self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), memories[0], at)) for n, (at, t) in scalars.items()]
+        self._guarded = [(memory, checking.Guards(memory, found)) for memory, found in sides if self._guard]
+        self._arranged = (call, homes)
+
+    def _shared(self, on_gpu: bool, size: int) -> Any:
+        if (name := _SHARED[on_gpu]) not in self._blocks or self._blocks[name][0][0].bytes.size < size:
+            segment = GpuSegment(size, self._hub or 0) if on_gpu else HostSegment(size)
+            self._blocks[name] = [(segment, 0)] * len(self.ranks)
+        return self._blocks[name][0][0].bytes
 
     def close(self) -> None:
-        sent = self.bytes_sent
         self.processes.close()
         self._forget_memory()
-        self._statuses = [Status(bytes_sent=count) for count in sent]
+        self._blocks.clear()
 
 
 def _without_peer_access(devices: Sequence[Device]) -> list[Device]:

@@ -12,9 +12,9 @@ import numpy as np
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError, MachineError
 from libnodes.formulas import sizes
-from shoal._runtime.devices import Device
+from shoal._compiler.build import Build
+from shoal._devices import Device
 from shoal._runtime.native import open_library
-from shoal._runtime.ranks.job import Job
 from shoal._runtime.ranks.watch import Status
 from shoal._runtime.runner import Runner
 from transforms.multidevice.schedule import RANK
@@ -31,19 +31,18 @@ _FUNCTIONS: dict[str, tuple[Any, list]] = {
 
 
 class Rank:
-    """Rank ``index`` of ``job``. It reports what it waits for in ``status``. Call :meth:`connect` first."""
+    """Rank ``index`` of ``build``. It reports what it waits for in ``status``. Call :meth:`connect` first."""
 
-    def __init__(self, job: Job, index: int, device: Device, status: Status | None = None) -> None:
-        self.job, self.index, self.device, self.build = job, index, device, job.builds[index]
+    def __init__(self, build: Build, index: int, device: Device, status: Status | None = None) -> None:
+        self.build, self.index, self.device, self.part = build, index, device, build.parts[index]
         self.status = Status() if status is None else status
-        self._native: Any = self.build.library and _load(self.build.library)
+        self._native: Any = self.part.library and _load(build.folder / self.part.library)
         self._context = c_void_p()
-        self._weights: Any = None
         self._symbols: dict[str, int] = {}
         self._addresses: dict[str, int] = {}
         self._has_run = False  # since the latest `bind`
         self._stream: Any = contextlib.nullcontext()
-        self._runner = runner = Runner(Path(self.build.folder), device)
+        self.runner = runner = Runner(build.folder / self.part.folder, device)
         self.memory, self.checking, self.arguments = runner.device, runner.checking, runner.arguments
         with self.memory.current():
             if self._native and device.is_gpu:
@@ -51,15 +50,14 @@ class Rank:
 
                 self._stream = cupy.cuda.Stream()
                 runner.library.capturable = False  # the host decides in each call what must move
-            if self.build.weights_file:
-                self._weights = self.memory.load(Path(self.build.weights_file))
-                base = self.memory.address(self._weights)
-                runner.fixed.update({name: base + offset for name, offset in self.build.weights.items()})
+            self._weights: Any = self.memory.load(build.folder / self.part.weights_file)
+        base = self.memory.address(self._weights)
+        runner.fixed.update({name: base + offset for name, offset in self.part.weights.items()})
 
     def release_packed_weights(self) -> None:
         """Lets vendors drop each weight from memory once they have their own copy. The rank must never be closed."""
         if isinstance(weights := self._weights, np.memmap):
-            for path in Path(self.build.folder).glob("libshoal_*.so"):
+            for path in (self.build.folder / self.part.folder).glob("libshoal_*.so"):
                 if tell := getattr(ctypes.CDLL(str(path)), "shoal_weights_are_mapped", None):
                     tell(c_void_p(weights.ctypes.data), c_void_p(weights.size))
 
@@ -73,8 +71,8 @@ class Rank:
     def connect(self, unique_id: bytes | None = None) -> None:
         """Returns once all ranks have called it."""
         if self._native:
-            arguments: tuple = (self.index, len(self.job.builds), unique_id, getattr(self._stream, "ptr", None))
-            arguments += (ctypes.addressof(self.status), self.job.lowered.sends_messages)
+            arguments: tuple = (self.index, len(self.build.parts), unique_id, getattr(self._stream, "ptr", None))
+            arguments += (ctypes.addressof(self.status), self.build.lowered.sends_messages)
             with self.memory.current():
                 _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
 
@@ -83,12 +81,12 @@ class Rank:
 
         ``shared`` says that all ranks see the same memory there.
         """
-        self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.job.builds)}
+        self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.build.parts)}
         self._has_run = False
-        for name, size in self.job.lowered.derived.items():
+        for name, size in self.build.lowered.derived.items():
             self._symbols[name] = int(sizes.evaluate(size, self._symbols))
         self._addresses = {name: address for name, (address, _) in places.items()}
-        for name, number in self.job.lowered.windowed.items():
+        for name, number in self.build.lowered.windowed.items():
             self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
 
     def run(self, values: Mapping[str, Any]) -> None:
@@ -103,7 +101,7 @@ class Rank:
         if native:
             native.shoal_ranks_begin(self._context)
         try:
-            self._runner.repeat() if is_repeat else self._runner.run(self._symbols, self._addresses, values)
+            self.runner.repeat() if is_repeat else self.runner.run(self._symbols, self._addresses, values)
         except InputError:
             _check(native and native.shoal_ranks_end())
             raise
@@ -111,7 +109,7 @@ class Rank:
         self._has_run = True
 
     def close(self) -> None:
-        self._runner.close()
+        self.runner.close()
         self._weights = None
         if self._context:
             with self.memory.current():
@@ -119,9 +117,9 @@ class Rank:
             self._context = c_void_p()
 
 
-def _load(path: str) -> ctypes.CDLL:
+def _load(path: Path) -> ctypes.CDLL:
     try:
-        library = open_library(Path(path))
+        library = open_library(path)
     except OSError as error:
         raise MachineError(f"Cannot load the library for communication: {error}. Check the MPI or NCCL.") from error
     for name, (result, arguments) in _FUNCTIONS.items():

@@ -13,6 +13,8 @@ from libnodes.errors import MachineError
 class HostSegment:
     """``size`` bytes of shared memory. A rank maps it through a copy of the descriptor ``file``."""
 
+    handle = None
+
     def __init__(self, size: int) -> None:
         try:
             self.file = os.memfd_create("shoal")

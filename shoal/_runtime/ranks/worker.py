@@ -9,16 +9,17 @@ import socket
 import threading
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from libnodes.errors import Error, InputError
 from libnodes.formulas import dtypes
-from shoal._runtime.devices import Device
+from shoal._compiler.build import Build
+from shoal._devices import Device
 from shoal._runtime.ranks import channel, pmi
 from shoal._runtime.ranks.bell import Bell
-from shoal._runtime.ranks.job import Job
 from shoal._runtime.ranks.rank import Rank
 from shoal._runtime.ranks.segments import GpuMapping, map_file
 from shoal._runtime.ranks.watch import BEAT, Status
@@ -36,13 +37,12 @@ class _Worker:
         self.index, self.bell = index, Bell(map_file(files[0]), ranks, spin)
         return {}
 
-    def load(self, files: list[int], job: dict, gpu: int | None, name_group: bool, **process: Any) -> dict:
+    def load(self, files: list[int], folder: str, gpu: int | None, name_group: bool, **process: Any) -> dict:
         os.environ.update(process["variables"])  # OpenMP reads them when the program is loaded
         os.sched_setaffinity(0, process["cores"])
         status = Status.from_buffer(map_file(files[0]).data, self.index * ctypes.sizeof(Status))
-        self._rank = Rank(Job.from_json(job), self.index, Device(gpu), status)
+        self._rank = Rank(Build(Path(folder)), self.index, Device(gpu), status)
         self._rank.release_packed_weights()
-        self._gpu: GpuMapping | None = None
         self._blocks: dict[str, Any] = {}
         self._scalars: dict[str, np.ndarray] = {}
         return {"unique_id": self._rank.unique_id().hex() if name_group else None}
@@ -52,37 +52,22 @@ class _Worker:
         pmi.unlink_own_memory()
         return {}
 
-    def arrange(self, files: list[int], symbols: dict, places: dict, scalars: dict, handle: str | None) -> dict:
-        if files:
-            self._host = map_file(files[0])
-        if handle:
-            with self._rank.memory.current():
-                if self._gpu:
-                    self._gpu.close()
-                self._gpu = GpuMapping(handle)
-        bases = (self._host.ctypes.data, self._gpu.address if self._gpu else 0)
-        self._rank.bind(symbols, {name: (bases[side] + at, side) for name, (at, side) in places.items()}, shared=True)
-        self._scalars = {name: np.ndarray(1, dtypes.to_numpy(t), self._host, at) for name, (at, t) in scalars.items()}
-        return {}
-
-    def map(self, files: list[int], block: str, start: int = 0, handle: str | None = None) -> dict:
-        """Takes memory that is this rank's alone, in place of an earlier block of that name."""
-        if handle is None:
-            self._blocks[block] = map_file(files[0])[start:]
-            return {}
+    def map(self, files: list[int], block: str, start: int, handle: str | None) -> dict:
+        """Takes memory on the host or the GPU, in place of an earlier block of that name."""
         with self._rank.memory.current():
-            if block in self._blocks:
-                self._blocks.pop(block).close()
-            self._blocks[block] = GpuMapping(handle)
+            if isinstance(old := self._blocks.pop(block, None), GpuMapping):
+                old.close()
+            self._blocks[block] = GpuMapping(handle) if handle else map_file(files[0])[start:]
         return {}
 
-    def place(self, files: list[int], symbols: dict, places: dict) -> dict:
-        """As :meth:`arrange`, for arrays in blocks."""
-        on_gpu = self._rank.device.is_gpu
-        bases = {name: block.address if on_gpu else block.ctypes.data for name, block in self._blocks.items()}
-        self._rank.bind(
-            symbols, {name: (bases[block] + at, on_gpu) for name, (block, at) in places.items()}, shared=False
-        )
+    def place(self, files: list[int], symbols: dict, places: dict, scalars: dict, block_of_scalars: str) -> dict:
+        def address(block: str, at: int) -> tuple[int, bool]:
+            on_gpu = isinstance(memory := self._blocks[block], GpuMapping)
+            return (memory.address if on_gpu else memory.ctypes.data) + at, on_gpu
+
+        self._rank.bind(symbols, {name: address(*place) for name, place in places.items()}, shared=True)
+        host = self._blocks[block_of_scalars]
+        self._scalars = {name: np.ndarray(1, dtypes.to_numpy(t), host, at) for name, (at, t) in scalars.items()}
         return {}
 
     def run(self) -> None:

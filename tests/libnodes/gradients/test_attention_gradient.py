@@ -6,10 +6,10 @@ from onnx import helper
 
 import shoal
 from libnodes.nodes.attention_gradient import ARCHITECTURES, AttentionGradient
-from shoal._runtime import devices
-from shoal._training.step import StepBuilder
+from shoal import _devices
 from tests.libnodes.cases import TOLERANCES, Cases
 from tests.models import assert_close
+from transforms.training import step
 
 
 def gradients(q, k, v, dy, mask):
@@ -45,9 +45,9 @@ def draw(cases, queries, keys, depth):
 
 def test_drawn_gradients_match_numpy(device, monkeypatch):
     if device == "cpu":  # where the node's formula stands in for the kernel
-        monkeypatch.setattr(StepBuilder, "_half", lambda _: "bfloat16")
+        monkeypatch.setattr(step, "_fused_type", lambda *_: "bfloat16")
         sizes = [(1, 1, 8), (3, 5, 8), (5, 2, 16), (4, 4, 8), (2, 1, 8), (3, 3, 8), (1, 4, 8), (4, 6, 8)]
-    elif devices.parse_devices(device)[0].architecture() in ARCHITECTURES:
+    elif _devices.parse_devices(device)[0].architecture() in ARCHITECTURES:
         sizes = [(1, 1, 8), (1, 17, 64), (5, 1, 16), (7, 3, 8), (128, 128, 64), (197, 197, 64), (64, 130, 128)]
         sizes += [(197, 197, 32), (300, 65, 80), (33, 33, 64)]
     else:

@@ -8,10 +8,10 @@ import libnodes
 import shoal
 from libnodes import Operator
 from libnodes.build import toolchain
-from libnodes.build.settings import dace_settings
 from libnodes.formulas import evaluate
-from shoal._compiler.codegen import build
-from transforms.multidevice.inference import place_on_gpu
+from shoal._compiler.builder import Builder
+from shoal._compiler.sources import ProgramSource
+from shoal._devices import Device
 
 ROWS, SEGMENTS, COLUMNS, BATCH, N = map(dace.symbol, ("ROWS", "SEGMENTS", "COLUMNS", "BATCH", "N"))
 
@@ -212,10 +212,7 @@ def test_wrong_calls_are_named():
 
 
 def build_for_gpu(program):
-    sdfg = program.to_sdfg()
-    with dace_settings("90"):
-        place_on_gpu(sdfg)
-    return build(sdfg, "90")
+    return Builder([Device(0, "90")]).build(ProgramSource(program)).folder
 
 
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")

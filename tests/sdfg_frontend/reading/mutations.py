@@ -10,9 +10,8 @@ import onnx
 
 import shoal
 from sdfg_frontend import import_onnx
-from shoal._compiler.pipeline import default_passes
 from shoal._tools.inputs import completed
-from tests.models import parse, randoms
+from tests.models import parse, passes_for, randoms
 
 CONVOLUTIONS = """(float[n, 2, 6, 6] x) => (float[n, 3] y) {
     c = Conv <pads = [1, 1, 1, 1], strides = [1, 1], group = 1> (x, filters)
@@ -87,7 +86,7 @@ def attempt(seed, runs):
                 program.run(completed({}, program.inputs, None, seed))
         else:
             model = import_onnx(mutated(seed))
-            for step in default_passes(model.weights, False, None):
+            for step in passes_for(model):
                 step.apply_pass(model.sdfg, {})
     except shoal.Error as error:
         if "Compiling the program failed" in str(error):

@@ -14,9 +14,10 @@ from libnodes import Gemm
 from libnodes.build import toolchain
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
-from shoal._compiler import progress
-from shoal._compiler.model_builder import ModelBuilder
-from shoal._runtime import devices
+from shoal import _devices
+from shoal._compiler.builder import Builder
+from shoal._compiler.sources import ModelSource
+from shoal._devices import Device
 from shoal._runtime.native import Library
 from shoal._tools import profiling
 from tests.models import assert_close, parse, randoms
@@ -33,8 +34,9 @@ def result(source, **options):
         return program.run(X)["y"]
 
 
-def folder_of(source, **options):
-    return ModelBuilder(source.SerializeToString(), **options).folder({}, frozenset(), progress.silent)
+def folder_of(source, gpu_architecture=None, shapes=None, **options):
+    device = Device(0, gpu_architecture) if gpu_architecture else Device()
+    return Builder([device], **options).build(ModelSource.of(source, shapes)).folder
 
 
 def test_every_kind_of_source(tmp_path):
@@ -69,7 +71,7 @@ def test_the_cache_tells_options_and_settings_apart():
 
 
 def test_a_damaged_cache_entry_is_built_again():
-    (folder_of(scaled(6)) / "weights.bin").write_bytes(b"short")
+    next(folder_of(scaled(6)).glob("weights*.bin")).write_bytes(b"short")
     assert_close(result(scaled(6)), 6 * X["x"])
 
 
@@ -134,7 +136,7 @@ def test_a_bad_option_is_named(options, message):
         shoal.compile(scaled(2), **options)
 
 
-@pytest.mark.skipif(devices.parse_devices(None)[0].is_gpu, reason="there is a GPU")
+@pytest.mark.skipif(_devices.parse_devices(None)[0].is_gpu, reason="there is a GPU")
 def test_a_gpu_that_was_asked_for_never_falls_back():
     with pytest.raises(shoal.Error, match="No GPU can be used"):
         shoal.compile(scaled(2), devices="cuda")

@@ -74,13 +74,13 @@ def test_save_and_load_on_each_device(device, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "format 2.*Upgrade Shoal"),
+        (lambda m: m.update(version=3), "format 3.*Upgrade Shoal"),
         (lambda m: m["needs"].update(machine="riscv64"), "built for riscv64"),
         (lambda m: m["needs"]["features"].append("avx4096"), "this processor lacks: avx4096"),
         (lambda m: m["needs"]["libraries"].update(oneDNN=[3, 99]), r"needs oneDNN 3\.99.*this machine has 3\."),
         (lambda m: m.update(devices=[["cpu", "90"]]), "built for a GPU of the architecture sm_90, but cpu is a CPU"),
         (lambda m: m["files"].update({"../outside": [0, ""]}), "damaged.*outside"),
-        (lambda m: m["files"]["weights.bin"].__setitem__(1, "0"), "weights.bin has changed"),
+        (lambda m: m["files"]["build.json"].__setitem__(1, "0"), "build.json has changed"),
     ],
 )
 def test_a_file_that_cannot_run_here_is_refused_with_the_reason(saved, tmp_path, change, message):

@@ -19,7 +19,7 @@ import shoal
 from libnodes.collectives import mpi
 from shoal._compiler.progress import silent
 from shoal._compiler.recipe import Recipe
-from shoal._runtime.devices import Device
+from shoal._devices import Device
 from tests.models import assert_close
 from tests.ranks import on
 from tests.shoal.runtime.test_program import MODEL, expected, inputs

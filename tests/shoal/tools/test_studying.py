@@ -135,7 +135,7 @@ def test_the_kept_recipe_of_version_1_is_replayed():
         ('{"version": 1, "expansions": {"Conv": "MKL"}}', "no expansion 'MKL'"),
         ('{"version": 1, "expansions": {"a1_conv": "cuDNN"}}', "needs its operands on the GPU"),
         ('{"version": 1, "block_sizes": {"Conv": 100}}', "must be one of"),
-        ('{"version": 1, "fuse_maps": true}', "for an SDFG"),
+        ('{"version": 1, "maps": {"outer": {}}}', r"names the map 'outer'. The maps here are \[\]"),
     ],
 )
 def test_a_badly_edited_recipe_is_named(tmp_path, text, message):

@@ -28,7 +28,7 @@ def assert_alike(one, many, batches, tolerance=1e-5):
     assert [many.step(*batch) for batch in batches] == pytest.approx([one.step(*b) for b in batches], rel=tolerance)
     for name, value in one.weights().items():
         assert_close(many.weights()[name], value, tolerance, name)
-    for rank in many._replicas.ranks:
+    for rank in many._ranks.ranks:
         np.testing.assert_equal(held_by(many, rank), held_by(many, 0))
 
 
@@ -47,7 +47,7 @@ def test_uneven_and_empty_shares_faults_and_checkpoints(devices, tmp_path, monke
         inputs, labels = images(0)
         with pytest.raises(shoal.Error, match="a label is neither"):
             many.step(inputs, np.append(labels[1:], 3))  # only the last rank sees it
-        os.kill(many._replicas.processes.pids[1], signal.SIGKILL)
+        os.kill(many._ranks.processes.pids[1], signal.SIGKILL)
         with pytest.raises(shoal.Error, match="Rank 1"):
             many.step(inputs, labels)
         assert_alike(one, many, [images(5)])

@@ -7,9 +7,9 @@ import pytest
 import shoal
 from libnodes.build import toolchain
 from sdfg_frontend.training import trainable
-from shoal._compiler.progress import silent
-from shoal._runtime.devices import Device
-from shoal._training.step import StepBuilder
+from shoal._compiler.builder import Builder
+from shoal._devices import Device
+from shoal._training.source import StepSource
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.shoal.training.networks import cnn, images, linear, rows
 
@@ -222,7 +222,7 @@ def test_bad_arguments(make, message):
 @pytest.mark.skipif(not (toolchain.find_nvcc() and toolchain.CUDNN.find()), reason="needs nvcc and cuDNN")
 def test_a_step_for_two_gpus_compiles_without_one():
     source, devices = trainable.Trainable(cnn(), None, ()), [Device(0, "90"), Device(1, "90")]
-    step = StepBuilder(source, "cross_entropy", shoal.Adam(), devices, "bf16", {}).build("cnn", silent)
+    step = Builder(devices, "bf16").build(StepSource(source, "cnn", "cross_entropy", shoal.Adam(), {}))
     (code,) = (path.read_text() for path in step.folder.glob("*/src/cpu/*.cpp"))
     assert code.count("shoal::cudnn::conv_gradient(") == 3
     assert code.count("shoal::ranks::start_sum(") == 1

@@ -177,6 +177,10 @@ def step_past_the_end(a: dace.float64[2, 7], b: dace.float64[3, 7]):
     b[1::2, 2:4] = a[1:, :2]
 
 
+def negate_unsigned(v: Row, counts: dace.uint32[M]):
+    v[:] = -counts
+
+
 def products_with_one_element(a: Matrix, v: Row, one: dace.float64[1], column: dace.float64[M, 1]):
     a[0, 0] = one @ one
     v[:] = column @ one
@@ -195,7 +199,7 @@ REPAIRED = {
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],
     "positions": [first_of_equals, first_in_each_row],
-    "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero],
+    "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero, negate_unsigned],
     "rounded_lengths": [sum_every_third],
     "conditions": [branch_on_a_method],
     "means": [count_and_average],

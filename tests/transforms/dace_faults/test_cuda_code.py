@@ -10,8 +10,8 @@ from dace.codegen import codegen
 
 import shoal
 from libnodes.build.settings import dace_settings
+from transforms import Offload
 from transforms.dace_faults import code_generation
-from transforms.multidevice import inference
 
 N, M = dace.symbol("N"), dace.symbol("M")
 
@@ -60,7 +60,7 @@ def add_rows(a: dace.float64[N, M], at: dace.int64[N], c: dace.float64[N, M]):
 
 
 def test_no_allocation_has_a_negative_size():
-    inference.place_on_gpu(sdfg := add_rows.to_sdfg())
+    Offload().apply_pass(sdfg := add_rows.to_sdfg(), {})
     with dace_settings("90"):
         made = [module.generate_code(copy.deepcopy(sdfg))[0].code for module in (codegen, code_generation)]
     assert [re.findall(r"cudaMalloc\([^,]*, (Max)?.*N - 1", code) for code in made] == [[""], ["Max"]]

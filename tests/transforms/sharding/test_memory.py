@@ -39,10 +39,10 @@ def test_over_two_gigabytes_of_weights_run_in_half_of_that_on_each_rank(tmp_path
     x = randoms(1, x=(3, WIDTH))["x"]
     path, expected = write_model(tmp_path, x)
     with shoal.compile(path, devices=["cpu"] * 4, memory_limit=SIZE // 2) as program:
-        build = program._latest()
-        request.addfinalizer(lambda: shutil.rmtree(build.folder))
+        loaded = program._latest()
+        request.addfinalizer(lambda: shutil.rmtree(loaded.build.folder))
         assert_close(program.run({"x0": x})[f"x{LAYERS}"], expected)
-        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in build.ranks.processes.pids]
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in loaded.ranks.processes.pids]
     peaks = [1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
     assert SIZE > 2**31
     assert max(peaks) <= SIZE // 2

@@ -1,4 +1,4 @@
-"""``shoal.compile``."""
+"""``shoal.compile``, ``shoal.plan`` and ``shoal.load``."""
 
 import dataclasses
 import functools
@@ -16,17 +16,16 @@ from dace.transformation.pass_pipeline import Pass
 from libnodes.errors import InputError
 from sdfg_frontend import Model
 from sdfg_frontend.model import Port, Signature
-from sdfg_frontend.reading import loading
-from shoal._compiler.model_builder import ModelBuilder
+from shoal._compiler.builder import Builder
 from shoal._compiler.parallel import Parallel, hardware_of
 from shoal._compiler.progress import reporting, silent
 from shoal._compiler.recipe import Recipe
-from shoal._compiler.spread_builder import SpreadBuilder
-from shoal._runtime.compiled_model import CompiledModel
-from shoal._runtime.devices import Device, parse_devices
-from shoal._runtime.program import Builder, Form, Program
+from shoal._compiler.saved import Saved
+from shoal._compiler.sources import ModelSource
+from shoal._devices import Device, parse_devices
+from shoal._runtime.loaded_model import LoadedModel
+from shoal._runtime.program import Form, Loader, Program
 from shoal._runtime.sdfg_program import SdfgProgram
-from shoal._runtime.spread_model import SpreadModel
 from transforms.sharding import Hardware, Plan
 
 
@@ -68,35 +67,29 @@ def compile(
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
     options = Parallel(parallel, memory_limit, annotations)
+    chosen = Recipe.read(recipe)
     if isinstance(source, dace.SDFG | DaceProgram):
-        given = vars(options) | {"parallel": None if parallel == "auto" else parallel}
-        for name, value in (given | {"precision": precision, "shapes": shapes, "passes": passes}).items():
+        given = vars(options) | {"parallel": chosen.parallel or None if parallel == "auto" else parallel}
+        for name, value in (given | {"precision": precision, "shapes": shapes}).items():
             if value is not None:
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
-            return SdfgProgram(source, parse_devices(devices), timeout, report, Recipe.read(recipe or Recipe()))
-    ranks = parse_devices(devices)
-    builder = builder_for(
-        source, ranks, precision=precision, shapes=shapes, passes=passes, options=options, recipe=recipe
-    )
+            return SdfgProgram(source, parse_devices(devices), timeout, report, chosen, passes)
+    builder = Builder(parse_devices(devices), precision, options, passes, chosen)
+    model = ModelSource.of(source, shapes)
 
-    def build(
-        builder: ModelBuilder | SpreadBuilder, values: Mapping[str, np.ndarray], overridden: frozenset[str]
-    ) -> CompiledModel:
+    def start(model: ModelSource, values: Mapping[str, np.ndarray], override: frozenset[str]) -> LoadedModel:
         with reporting(progress) as report:
-            if isinstance(builder, ModelBuilder) and (memory_limit is not None or isinstance(parallel, Plan)):
-                options.planned(builder, hardware_of(ranks), report, values, overridden)  # raises if it does not fit
-            return started(builder.folder(values, overridden, report), ranks, timeout)
+            build = builder.build(dataclasses.replace(model, values=values, override=override), report)
+            return LoadedModel(build, builder.devices, timeout)
 
-    def untie(form: Form, inputs: Mapping[str, Port]) -> tuple[Signature, Builder]:
-        single = builder if isinstance(builder, ModelBuilder) else builder.single
-        single = single.untied(form.untied, inputs)
-        loose = single if isinstance(builder, ModelBuilder) else dataclasses.replace(builder, single=single)
-        return single.signature(form.overridden), functools.partial(build, loose)
+    def untie(form: Form, inputs: Mapping[str, Port]) -> tuple[Signature, Loader]:
+        loose = dataclasses.replace(model.untied(form.untied, inputs), override=form.overridden)
+        return loose.signature(), functools.partial(start, loose)
 
     # An imported model has its symbols already, and a plan fits one graph.
     is_settled = isinstance(source, Model) or isinstance(parallel, Plan)
-    return Program(functools.partial(build, builder), ranks, None if is_settled else untie)
+    return Program(functools.partial(start, model), builder.devices, None if is_settled else untie)
 
 
 def plan(
@@ -117,49 +110,37 @@ def plan(
     :raises shoal.Error: If the model cannot be used, the strategy does not apply to it, or nothing fits.
     """
     if isinstance(devices, Hardware):
-        machine, architecture = devices, "90" if devices.on_gpu else None
+        machine, ranks = devices, [Device(0, "90") if devices.on_gpu else Device()] * len(devices.processors)
     else:
-        ranks = parse_devices(devices)
-        machine, architecture = hardware_of(ranks), min(ranks, key=lambda device: device.is_gpu).architecture()
-    builder = _builder(source, architecture, precision, shapes, passes)
-    if (found := Parallel(parallel, memory_limit, annotations).planned(builder, machine, silent)[1]) is None:
+        machine = hardware_of(ranks := parse_devices(devices))
+    builder = Builder(ranks, precision, Parallel(parallel, memory_limit, annotations), passes, hardware=machine)
+    if (found := builder.plan(ModelSource.of(source, shapes))) is None:
         raise InputError("The model has multi-device maps already, so there is nothing to plan. Compile it as it is.")
     return found
 
 
-def builder_for(
-    source: Any,
-    ranks: Sequence[Device],
-    *,
-    precision: str | None = None,
-    shapes: Mapping[str, Sequence[int | None]] | None = None,
-    passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
-    options: Parallel | None = None,
-    recipe: Recipe | str | os.PathLike | None = None,
-) -> ModelBuilder | SpreadBuilder:
-    """What builds a model for ``ranks``. It never uses the devices, so they need not exist."""
-    device = min(ranks, key=lambda device: device.is_gpu)  # what suits a CPU runs on a GPU too
-    builder = _builder(source, device.architecture(), precision, shapes, passes)
-    options = options or Parallel()
-    if recipe is not None:
-        chosen = Recipe.read(recipe)
-        builder.passes = functools.partial(chosen.passes, then=passes)
-        if chosen.parallel and options.parallel == "auto":
-            options = dataclasses.replace(options, parallel=chosen.parallel)
-    return SpreadBuilder(builder, ranks, options) if len(ranks) > 1 else builder
+def load(path: str | os.PathLike, *, devices: Any = None, timeout: float = 300.0) -> Any:
+    """Gives back a :class:`Program` or an :class:`SdfgProgram` that ``save`` wrote. It needs no compiler and no source.
 
+    The file holds native code, which this runs. Load only files that you trust.
 
-def _builder(source: Any, architecture: str | None, precision: str | None, shapes: Any, passes: Any) -> ModelBuilder:
-    if not isinstance(source, Model) and not loading.is_source(source):
-        raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, its path, or an SDFG.")
-    if shapes is not None and (isinstance(source, Model) or not isinstance(shapes, Mapping)):
-        raise InputError("`shapes` must be a dict by input name. For an imported model, give it to import_onnx.")
-    if passes is not None and not callable(passes):
-        raise InputError("`passes` must be a function that takes the list of default passes and gives the ones to run.")
-    source = source if isinstance(source, Model) else loading.frozen(source)
-    return ModelBuilder(source, architecture, precision, shapes and dict(shapes), passes)
+    :param devices: As for :func:`compile`, of the same kinds as when it was saved. The default is those devices.
+    :param timeout: The seconds that a rank may wait for another before the call fails.
+    :raises shoal.Error: If the file is damaged, or needs another processor, GPU or version of a library.
+    """
+    saved = Saved.open(Path(path))
+    ranks = parse_devices([name for name, _ in saved.devices] if devices is None else devices)
+    build = saved.unpack(ranks)
+    if build.interface["kind"] == "program":
+        return SdfgProgram(saved, ranks, timeout, silent, Recipe())
+    if build.interface["kind"] != "model":
+        raise InputError(f"'{path}' is a training step. Give it to shoal.Trainer as `compiled`.")
 
+    def start(values: Mapping[str, np.ndarray], overridden: frozenset[str]) -> LoadedModel:
+        if overridden:
+            raise InputError(
+                f"{min(overridden)!r} is a constant in a saved program. Leave it out, or compile the model."
+            )
+        return LoadedModel(build, ranks, timeout)
 
-def started(folder: Path, ranks: Sequence[Device], timeout: float) -> CompiledModel:
-    """The build in ``folder``, ready to run."""
-    return SpreadModel(folder, ranks, timeout) if len(ranks) > 1 else CompiledModel(folder, ranks[0])
+    return Program(start, ranks)

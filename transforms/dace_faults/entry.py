@@ -4,12 +4,16 @@ Every program gets the same five functions, which take all arguments in one arra
 DaCe's own marshalling, has no limit on the number of arguments, and turns C++ exceptions into messages.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import dace
+from dace.codegen.codeobject import CodeObject
 from dace.codegen.targets.cpp import mangle_dace_state_struct_name
 
 from libnodes.build.support_library import SOURCES
+from libnodes.formulas import sizes
 
 
 def is_by_value(desc: dace.data.Data) -> bool:
@@ -17,7 +21,40 @@ def is_by_value(desc: dace.data.Data) -> bool:
     return isinstance(desc, dace.data.Scalar) and desc.storage != dace.StorageType.GPU_Global
 
 
-def entry_code(
+@dataclass(frozen=True)
+class Entry:
+    #: In the order of their slots.
+    arguments: dict[str, dace.data.Data]
+    #: For each transient that holds values from call to call, the symbols on which its layout depends.
+    persistent: list[list[str]]
+    #: Whether a call waits for the GPU, or allocates on it.
+    waits: bool
+
+
+def add_entry(sdfg: dace.SDFG, objects: Sequence[CodeObject], buffers: Sequence[str]) -> Entry:
+    """Adds the functions to the ``objects`` that were generated for ``sdfg``. ``buffers`` lie in the arena."""
+    symbols = sdfg.used_symbols(all_symbols=False)
+    arguments = sdfg.arglist(free_symbols=symbols)
+    initializer = sdfg.init_signature(for_call=True, free_symbols=symbols).replace(",", " ").split()
+    body, found, _ = objects[0].clean_code.partition(f"*__dace_init_{sdfg.name}(")
+    assert found
+    persistent = {
+        field: sorted(sizes.names(*desc.shape, *desc.strides))
+        for owner, name, desc in sdfg.arrays_recursive()
+        if desc.transient and desc.lifetime == dace.AllocationLifetime.Persistent
+        if re.search(rf"__state->{(field := f'__{owner.cfg_id}_{name}')}\b", body)
+    }
+    uses_cuda = any(code.language == "cu" for code in objects)
+    objects[0].code += _functions(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
+    return Entry(arguments, list(persistent.values()), bool(re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body)))
+
+
+def hash_header(sdfg: dace.SDFG, key: str) -> str:
+    """In place of DaCe's ``hash.h``, which takes long to work out."""
+    return f'#define __HASH_{sdfg.name} "{key}"\n'
+
+
+def _functions(
     sdfg: dace.SDFG,
     arguments: Mapping[str, dace.data.Data],
     symbols: Collection[str],
@@ -25,8 +62,7 @@ def entry_code(
     persistent: Sequence[str],
     uses_cuda: bool,
 ) -> str:
-    """``symbols`` are the arguments that DaCe's initializer takes, ``buffers`` the arrays in the arena, and
-    ``persistent`` the fields of DaCe's state that hold values from call to call."""
+    """``symbols`` are the arguments that DaCe's initializer takes, and ``persistent`` fields of its state."""
     name, state = sdfg.name, f"static_cast<{mangle_dace_state_struct_name(sdfg)} *>(state)"
     values = {
         argument: f"shoal::{'Value' if is_by_value(desc) else 'Address'}{{slots[{slot}]}}"

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from libnodes.collectives import RANKS
+from libnodes.formulas import sizes
+from shoal._compiler.build import Build
 from shoal._runtime.arrays import gpu_of
+from shoal._runtime.host import memory_of
 
 
 @dataclass(frozen=True)
@@ -51,28 +55,30 @@ class Call:
     layouts: dict[str, Layout]
     #: The type of each scalar argument.
     scalars: dict[str, str] = field(default_factory=dict)
-    #: Symbols that the rank in this process takes in place of those that all share.
-    own: dict[str, int] = field(default_factory=dict)
+    #: For each rank, the symbols that it takes in place of those that all share.
+    own: Sequence[dict[str, int]] = ()
 
+    @classmethod
+    def of(cls, build: Build, symbols: Mapping[str, int], layouts: Mapping[str, Layout], **others: Any) -> "Call":
+        """Adds what the lowering has added to the program. Raises InputError if its maps do not suit the ranks."""
+        build.check_maps(symbols := {**symbols, RANKS.name: len(build.parts)})
+        counts = {name: max(int(sizes.evaluate(size, symbols)), 0) for name, size in build.lowered.scratch.items()}
+        scratch = {name: Layout(np.dtype(np.uint8), (count,), (1,), is_read=False) for name, count in counts.items()}
+        return cls(symbols, {**layouts, **scratch}, **others)
 
-class Executor(Protocol):
-    def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
-        """Runs to the end, writing to ``arrays`` in place. They are NumPy or CuPy arrays with any strides."""
-
-    @property
-    def bytes_sent(self) -> list[int]:
-        """What each rank sent to the others in the last call."""
-
-    def agreed(self, value: Any) -> Any:
-        """The ``value`` of the first of the processes that make each call."""
-
-    def close(self) -> None: ...
+    def symbols_of(self, rank: int) -> dict[str, int]:
+        return self.symbols | self.own[rank] if self.own else self.symbols
 
 
 def assign(target: Any, source: Any) -> None:
     """Copies between NumPy and CuPy arrays of one shape and type. The copy has ended on return."""
     if isinstance(target, np.ndarray):
-        target[...] = source if isinstance(source, np.ndarray) else source.get()
+        if isinstance(source, np.ndarray):
+            target[...] = source
+        elif target.size and target.flags.c_contiguous and source.flags.c_contiguous:
+            source.get(out=target)
+        else:
+            target[...] = source.get()
         return
     import cupy
 
@@ -88,10 +94,6 @@ def assign(target: Any, source: Any) -> None:
 
 def new_arrays(call: Call, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """NumPy arrays, or CuPy arrays if one of ``given`` is on a GPU."""
-    gpu = next((gpu for gpu in map(gpu_of, given.values()) if gpu is not None), None)
-    if gpu is None:
-        return {name: np.empty(call.layouts[name].shape, call.layouts[name].dtype) for name in names}
-    import cupy
-
-    with cupy.cuda.Device(gpu):
-        return {name: cupy.empty(call.layouts[name].shape, call.layouts[name].dtype) for name in names}
+    memory = memory_of(next((gpu for gpu in map(gpu_of, given.values()) if gpu is not None), None))
+    with memory.current():
+        return {name: memory.empty(call.layouts[name].shape, call.layouts[name].dtype) for name in names}

@@ -41,6 +41,12 @@ class Device:
         return str(cupy.cuda.Device(self.gpu).compute_capability)
 
 
+def threads(sharers: int, cores: int) -> int:
+    """The threads of each of ``sharers`` ranks on ``cores`` cores. ``OMP_NUM_THREADS`` can lower it."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return max(1, min(cores // max(sharers, 1), int(asked) if asked.isdecimal() else cores))
+
+
 def gpu_count() -> int:
     """Raises MachineError, with the reason, rather than give 0."""
     try:

@@ -1,0 +1,150 @@
+"""A build: the folder with each rank's code and weights, the graph, and how to call it."""
+
+import functools
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dace
+
+from libnodes.build import cache
+from libnodes.codegen.emit import FAULT_ARRAY
+from libnodes.collectives import RANKS
+from libnodes.errors import InputError
+from libnodes.formulas import sizes
+from shoal._compiler import identity, weights
+from shoal._compiler.codegen import DESCRIPTION, link_or_copy
+from shoal._compiler.sources import Unit
+from transforms.multidevice.lowering import Lowered
+from transforms.multidevice.schedule import RANK
+from transforms.sharding import Plan
+
+_MANIFEST, _GRAPH = "build.json", "graph.sdfgz"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank loads. Paths start in the build's folder."""
+
+    folder: str
+    #: Its library for communication, if it needs one.
+    library: str | None
+    #: The arrays that it takes on the GPU.
+    on_gpu: list[str]
+    #: The file with its weights, and the offset of each in it.
+    weights_file: str
+    weights: dict[str, int]
+
+
+class Build:
+    def __init__(self, folder: Path) -> None:
+        stored = json.loads((folder / _MANIFEST).read_text()) if (folder / _MANIFEST).exists() else _format_1(folder)
+        self.folder, self.interface, self._plan = folder, stored["interface"], stored["plan"]
+        self.parts, self.lowered = [Part(**part) for part in stored["parts"]], Lowered.from_json(stored["lowered"])
+
+    @functools.cached_property
+    def sdfg(self) -> dace.SDFG:
+        """The graph that rank 0 runs."""
+        return dace.SDFG.from_file(str(self.folder / _GRAPH))
+
+    @functools.cached_property
+    def plan(self) -> Plan | None:
+        return self._plan and Plan.from_json(self._plan)
+
+    def check_maps(self, symbols: Mapping[str, int]) -> None:
+        """Raises InputError if a multi-device map does not suit the ranks. Those with other symbols are skipped."""
+        ranks = len(self.parts)
+        for found in self.lowered.maps:
+            if not sizes.names(found.first, found.last) <= symbols.keys() or (ranks == 1 and not found.communicates):
+                continue
+            first, last = (int(sizes.evaluate(end, symbols)) for end in (found.first, found.last))
+            if not (iterations := range(first, last + 1, found.step)):
+                continue
+            problem = f"The multi-device map {found.label} runs on ranks {first} to {iterations[-1]}"
+            if first < 0 or iterations[-1] >= ranks:
+                raise InputError(
+                    f"{problem}, but `devices` has {ranks} {'entry' if ranks == 1 else 'entries'}. "
+                    "List one device for each rank; an entry may repeat."
+                )
+            if found.has_collective and len(iterations) != ranks:
+                raise InputError(f"{problem}, but its collectives need all {ranks}. Let it run over 0:libnodes.RANKS.")
+
+
+def _format_1(folder: Path) -> dict[str, Any]:
+    """The manifest of a saved program of format 1, which had one layout for several ranks and another for one."""
+    if (folder / "ranks.json").exists():
+        stored = json.loads((folder / "ranks.json").read_text())
+        parts, lowered = stored["job"]["builds"], stored["job"]["lowered"]
+    else:
+        stored, lowered = json.loads((folder / "model.json").read_text()), Lowered().to_json()
+        parts = [vars(Part(".", None, _arguments(folder), "weights.bin", stored["weights"]))]
+    interface = {"kind": "model", "signature": stored["signature"]}
+    return {"interface": interface, "plan": stored.get("plan"), "parts": parts, "lowered": lowered}
+
+
+def _arguments(code: Path) -> list[str]:
+    return [name for name, _ in json.loads((code / DESCRIPTION).read_text())["arguments"]]
+
+
+@dataclass(frozen=True)
+class Code:
+    """The final graph for one kind of device, and its files in the cache."""
+
+    sdfg: dace.SDFG
+    folder: Path
+    library: Path | None
+    is_for_gpu: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the passes and the compiler have made of a source."""
+
+    unit: Unit
+    plan: Plan | None
+    lowered: Lowered
+    #: One for each rank.
+    codes: Sequence[Code]
+
+    def digest(self) -> str:
+        folders, values = [code.folder.name for code in self.codes], identity.arrays(self.unit.weights)
+        return identity.of_json(self.codes[0].sdfg.to_json(), folders, values, self._manifest())
+
+    def _manifest(self) -> dict[str, Any]:
+        plan = self.plan and self.plan.to_json()
+        return {"interface": self.unit.interface, "plan": plan, "lowered": self.lowered.to_json()}
+
+    def store(self, folder: Path) -> None:
+        """Fills ``folder``, for :class:`Build`."""
+        parts, files, ranks = [], dict[str, dict[str, int]](), len(self.codes)
+        for rank, code in enumerate(self.codes):
+            on_gpu = self._checked_arguments(code)
+            if not (own := folder / code.folder.name).exists():
+                ignored = shutil.ignore_patterns("contents.json")
+                shutil.copytree(code.folder, own, ignore=ignored, copy_function=link_or_copy)
+            if code.library and not (folder / code.library.name).exists():
+                link_or_copy(code.library, folder / code.library.name)
+            boxes = {name: piece.of(rank, ranks) for name, piece in self.lowered.pieces.items()}
+            if (file := f"weights-{cache.key(boxes)}.bin") not in files:  # ranks with the same weights share a file
+                symbols = {RANK.name: rank, RANKS.name: ranks}
+                files[file] = weights.write(folder / file, code.sdfg, self.unit.weights, boxes, symbols)
+            parts.append(vars(Part(own.name, code.library.name if code.library else None, on_gpu, file, files[file])))
+        self.codes[0].sdfg.save(str(folder / _GRAPH), hash=False, compress=True)
+        (folder / _MANIFEST).write_text(json.dumps(self._manifest() | {"parts": parts}))
+
+    def _checked_arguments(self, code: Code) -> list[str]:
+        """Gives those on the GPU. Raises InputError if a call could not give all that the code takes."""
+        unit, taken, lowered = self.unit, _arguments(code.folder), self.lowered
+        given = {FAULT_ARRAY, RANK.name, RANKS.name, *unit.weights, *lowered.derived, *lowered.scratch}
+        if unit.arguments is not None and (missing := sorted(set(taken).difference(given, unit.arguments))):
+            raise InputError(
+                f"The SDFG takes {missing}, which no input, output or weight gives. Add them to the weights."
+            )
+        arrays = code.sdfg.arrays
+        on_gpu = [n for n, desc in arrays.items() if not desc.transient and desc.storage == dace.StorageType.GPU_Global]
+        if code.is_for_gpu and (left := sorted(unit.weights.keys() & set(taken) - set(on_gpu))):
+            raise InputError(f"The passes left the weight {left[0]!r} on the host. Let `passes` keep Offload.")
+        return on_gpu

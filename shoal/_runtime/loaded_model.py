@@ -1,0 +1,73 @@
+"""One build of a model on its devices: the way from inputs by their ONNX names to a call."""
+
+import functools
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from libnodes.formulas import dtypes
+from sdfg_frontend.model import Signature
+from shoal._compiler.build import Build
+from shoal._devices import Device
+from shoal._runtime.call import Call, Layout, new_arrays
+from shoal._runtime.ranks import launch
+from shoal._runtime.shapes import shape_of, solve
+
+#: How many elements a result whose size depends on data may have before the first call has to run twice.
+_FIRST_CAPACITY = 1 << 16
+
+
+class LoadedModel:
+    def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
+        self.build, self.signature = build, Signature.from_json(build.interface["signature"])
+        self._capacities = dict.fromkeys(self.signature.capacities, _FIRST_CAPACITY)
+        self._results = [port.array for port in self.signature.outputs.values()]
+        self._call = functools.lru_cache(256)(functools.partial(_call, self.signature, build))
+        self.ranks = launch(build, devices, timeout)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """``inputs`` holds a NumPy or CuPy array of the right type for each input."""
+        signature, capacities = self.signature, self._capacities
+        arrays = {port.array: inputs[name] for name, port in signature.inputs.items()}
+        shapes = tuple([inputs[name].shape for name in signature.inputs])
+        if signature.seed:
+            arrays[signature.seed] = np.array([self.ranks.agreed(secrets.randbits(64))], np.uint64)
+        while True:
+            call = self._call(shapes, *capacities.values())
+            reports = {name: np.zeros(1, np.int64) for name in signature.reports.values()}
+            arrays |= new_arrays(call, self._results, inputs) | reports
+            self.ranks.run(call, arrays, {})
+            found = {symbol: int(reports[name][0]) for symbol, name in signature.reports.items()}
+            if not (needed := [name for name in capacities if found.get(name)]):
+                break
+            capacities.update({name: 2 * found[name] for name in needed})
+        for port in (port for port in signature.outputs.values() if port.capacity):
+            shape = shape_of(port, call.symbols | found)
+            arrays[port.array] = arrays[port.array][: math.prod(shape)].reshape(shape).copy()
+        return {name: arrays[port.array] for name, port in signature.outputs.items()}
+
+    def shortcut(self, given: Mapping[str, Any], taken: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
+        """A quicker way to repeat the run that has just made ``results`` of ``taken``, or None."""
+        signature = self.signature
+        if signature.seed or signature.reports or signature.capacities:
+            return None
+        return self.ranks.shortcut(given, taken, results)
+
+
+def _call(signature: Signature, build: Build, shapes: Sequence[tuple[int, ...]], *capacities: int) -> Call:
+    given = dict(zip(signature.inputs, shapes, strict=True))
+    symbols, results = solve(signature, given)
+    symbols |= dict(zip(signature.capacities, capacities, strict=True))
+    results |= {name: (symbols[port.capacity],) for name, port in signature.outputs.items() if port.capacity}
+    layouts = {
+        port.array: Layout.row_major(dtypes.to_numpy(port.dtype), found[name], is_output)
+        for ports, found, is_output in ((signature.inputs, given, False), (signature.outputs, results, True))
+        for name, port in ports.items()
+    }
+    layouts |= dict.fromkeys(signature.reports.values(), Layout(np.dtype(np.int64), (1,), (8,), is_written=True))
+    if signature.seed:
+        layouts[signature.seed] = Layout.row_major(np.dtype(np.uint64), (1,), is_output=False)
+    return Call.of(build, symbols, layouts)

@@ -1,0 +1,46 @@
+"""What runs a build, whatever its source and wherever its ranks are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal._runtime.call import Call
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Stands for an array of which each rank has its own, ``offset`` bytes into the memory called ``block``."""
+
+    block: str
+    offset: int
+
+
+class Executor:
+    #: The ranks whose blocks this process holds. A block outlasts a rank that fails.
+    ranks: list[int]
+    #: What each rank sent to the others in the last call.
+    bytes_sent: list[int]
+
+    def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
+        """Runs to the end, writing to ``arrays`` in place: NumPy's or CuPy's with any strides, or residents."""
+        raise NotImplementedError
+
+    def allocate(self, block: str, size: int) -> list[Any]:
+        """``size`` bytes on the device of each of ``ranks``, in place of an earlier block of that name."""
+        raise NotImplementedError
+
+    def agreed(self, value: Any) -> Any:
+        """The ``value`` of the first of the processes that make each call."""
+        return value
+
+    def broadcast(self, vector: np.ndarray) -> None:
+        """Overwrites ``vector`` with that of the first of those processes."""
+
+    def shortcut(self, given: Mapping, taken: Mapping, results: Mapping) -> Callable | None:
+        """A quicker way to repeat the last call, which read ``given`` as ``taken``, if there is one."""
+        return None
+
+    def close(self) -> None:
+        raise NotImplementedError
