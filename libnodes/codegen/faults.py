@@ -20,7 +20,7 @@ def add_access(state: dace.SDFGState, on_gpu: bool, formula: Expr) -> End:
 
 def messages(sdfg: dace.SDFG) -> dict[str, str]:
     """The message for each code that ``sdfg`` can report, whether its operators are expanded or not."""
-    found = {}
+    found: dict[str, str] = {}
     for node, state in sdfg.all_nodes_recursive():
         if isinstance(node, Operator):
             found |= _messages_of(node.formula(state))

@@ -22,11 +22,10 @@ from dace.sdfg import nodes
 from dace.sdfg.state import LoopRegion
 from dace.sdfg.validation import InvalidSDFGError
 
-from libnodes import Operator, expression
 from libnodes.build import cache, toolchain
 from libnodes.build.settings import dace_settings
 from libnodes.build.support_library import SupportLibrary, Tools
-from libnodes.codegen.emit import fault_code
+from libnodes.codegen import faults
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.formulas import dtypes, sizes
@@ -61,7 +60,7 @@ def compile_sdfg(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: R
 
 
 def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
-    ranges, faults, has_time_loop = live_ranges(sdfg), _fault_messages(sdfg), _has_time_loop(sdfg)
+    ranges, messages, has_time_loop = live_ranges(sdfg), faults.messages(sdfg), _has_time_loop(sdfg)
     try:
         objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
@@ -85,15 +84,9 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         "buffers": list(map(buffer, buffers)),
         "buffer_names": buffers,
         "persistent": entry.persistent,
-        "faults": faults,
+        "faults": messages,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not has_time_loop and not entry.waits,
     }
-
-
-def _fault_messages(sdfg: dace.SDFG) -> dict[str, str]:
-    formulas = (node.formula(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator))
-    checks = (part for formula in formulas for part in expression.walk(formula) if part.op == "check")
-    return {str(fault_code(check.value)): check.value for check in checks}
 
 
 def _has_time_loop(sdfg: dace.SDFG) -> bool:

@@ -3,13 +3,14 @@
 import dace
 from dace import properties
 
+from libnodes import Operator
 from libnodes.nodes.staged import Staged
 from transforms.base import Pass
 
 
 @properties.make_properties
 class ExpandStages(Pass):
-    """Expands each :class:`libnodes.nodes.staged.Staged` node for which ``pure`` is the choice.
+    """Expands each :class:`Staged` node for which ``pure`` is the choice, and each node that takes ``maps``.
 
     Code generation would do so too, but too late for :class:`PlanMemory` to see the temporaries. Run it after
     :class:`Offload` and before :class:`SelectExpansions`.
@@ -19,8 +20,9 @@ class ExpandStages(Pass):
         found = [
             (node, state)
             for node, state in sdfg.all_nodes_recursive()
-            if isinstance(node, Staged) and node.choose_expansion(state) == "pure"
+            if isinstance(node, Operator)
+            if node.choose_expansion(state) in (("pure", "maps") if isinstance(node, Staged) else ("maps",))
         ]
         for node, state in found:
-            node.expand(state, "pure")
+            node.expand(state)
         return len(found)

@@ -106,7 +106,6 @@ def test_an_index_from_data_has_a_dynamic_memlet_over_its_dimension_alone():
     assert memlets["0:5, _i1"] and not memlets["_i0"] and not memlets["_i0, _i1"]
 
 
-@pytest.mark.xfail(reason="the build does not read faults.messages yet")
 def test_a_failed_check_keeps_its_message(device):
     model = import_onnx(node("Gather", normal(5, 7), np.array([4, 0])).model)
     rewrites.expand(model.sdfg)
