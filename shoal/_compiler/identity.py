@@ -77,6 +77,11 @@ def of_json(*parts: Any) -> str:
     return cache.key(stripped(list(parts)))
 
 
+def graph(sdfg: dace.SDFG) -> str:
+    """Instrumented code names the folder for its reports."""
+    return of_json(sdfg.to_json(), sdfg.is_instrumented() and os.path.abspath(sdfg.build_folder))
+
+
 def arrays(values: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name, value in sorted(values.items()):

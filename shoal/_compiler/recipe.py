@@ -12,14 +12,16 @@ from dace.transformation.pass_pipeline import Pass
 import transforms
 from libnodes.build import files
 from libnodes.errors import InputError
+from transforms.base import GraphPass
 from transforms.placement.choices import ChooseExpansions, ScheduleMaps
 
 VERSION = 1
-#: The default passes that only make a program faster, so that it runs without them too.
-OPTIONAL_PASSES = (
-    *("RecognizeActivations", "RecognizeNorms", "RecognizeAttention", "FoldScales", "FuseEpilogues", "MergeProducts"),
-    *("PackPatches", "ChannelsLast", "LayOutMatrices", "FuseElementwise", "MakeViews"),
-)
+
+
+def optional_passes() -> list[str]:
+    """The passes that only make a program faster, so that it runs without them too."""
+    needed = (transforms.FoldConstants, transforms.LowerPrecision)
+    return [kind.__name__ for kind in GraphPass.__subclasses__() if kind not in needed]
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Recipe:
                 raise InputError(f"A recipe has no field {name!r}. In '{source}', use: {', '.join(defaults)}.")
             if type(value) is not type(defaults[name]):
                 raise InputError(f"In '{source}', {name!r} must have the form {json.dumps(defaults[name])}.")
-        if unknown := [name for name in stored.get("skip", ()) if name not in OPTIONAL_PASSES]:
-            raise InputError(f"'{source}' cannot skip {unknown[0]!r}. It can skip: {', '.join(OPTIONAL_PASSES)}.")
+        if unknown := [name for name in stored.get("skip", ()) if name not in optional_passes()]:
+            raise InputError(f"'{source}' cannot skip {unknown[0]!r}. It can skip: {', '.join(optional_passes())}.")
         return cls(**stored)
 
     def write(self, path: Path) -> None:

@@ -13,6 +13,7 @@ from dace.frontend.python.parser import DaceProgram
 from dace.sdfg.validation import InvalidSDFGError
 
 from libnodes import Operator
+from libnodes.build import cache
 from libnodes.errors import InputError
 from sdfg_frontend import Model, import_onnx
 from sdfg_frontend.importing import registry
@@ -81,7 +82,7 @@ class ModelSource:
 
     def _fingerprint(self) -> str:
         if isinstance(model := self.model, Model):
-            return identity.of_json(model.sdfg.to_json(), identity.arrays(model.weights), model.signature.to_json())
+            return cache.key(identity.graph(model.sdfg), identity.arrays(model.weights), model.signature.to_json())
         if (found := loading.fingerprint(model)) not in (self._fingerprints or {found}):
             raise InputError(f"These inputs need a new build, but {model!s} has changed. Compile it again.")
         self._fingerprints.add(found)
@@ -136,7 +137,7 @@ class ProgramSource:
             raise InputError(f"DaCe cannot use {program.name}: {error}") from error
 
     def digest(self) -> str | None:
-        return identity.with_expansions(dace.nodes.LibraryNode, self.sdfg.to_json())
+        return identity.with_expansions(dace.nodes.LibraryNode, identity.graph(self.sdfg))
 
     def load(self, ranks: int) -> Unit:
         sdfg = copy.deepcopy(self.sdfg)

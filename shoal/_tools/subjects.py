@@ -21,7 +21,9 @@ from libnodes.build import cache
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.reading import loading
-from shoal._compiler.recipe import OPTIONAL_PASSES, Recipe
+from shoal._compiler.pipeline import default_passes
+from shoal._compiler.recipe import Recipe, optional_passes
+from shoal._compiler.sources import Unit
 from shoal._devices import parse_devices
 from shoal._runtime.arrays import on_host
 from shoal._tools import inputs
@@ -108,7 +110,8 @@ class OnnxSubject:
                 yield f"parallel: {name}", functools.partial(dataclasses.replace, parallel=name)
         for kind, name in dict.fromkeys((type(n).__name__, name) for n, state in found for name in others(n, state)):
             yield f"{kind}: {name}", _setting("expansions", kind, name)
-        for name in OPTIONAL_PASSES:
+        default = default_passes(Unit(built.sdfg), self.ranks, self.ranks[0].is_gpu, self.precision)
+        for name in filter(optional_passes().__contains__, (type(step).__name__ for step in default)):
             yield f"skip {name}", lambda recipe, name=name: dataclasses.replace(recipe, skip=[*recipe.skip, name])  # type: ignore[misc]
         generated = Counter(type(n).__name__ for n, state in found if n.implementation == "pure" and n.on_gpu(state))
         for kind, size in itertools.product(generated, (128, 512)):

@@ -65,7 +65,7 @@ def tune(subject: Subject, path: Path, budget: float, report: Report) -> Outcome
 
 
 def _judge(built: Built, best: Built, expected: Mapping[str, np.ndarray], precision: str | None) -> dict[str, Any]:
-    if identity.of_json(built.sdfg.to_json()) == identity.of_json(best.sdfg.to_json()):
+    if identity.graph(built.sdfg) == identity.graph(best.sdfg):
         return {"outcome": "changes nothing"}
     for name, found in built.results().items():
         if tolerance.error(found, expected[name]) > tolerance.default(found.dtype.name, precision):
