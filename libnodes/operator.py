@@ -10,7 +10,7 @@ from dace.sdfg import nodes
 from dace.sdfg.utils import get_last_view_node
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes import dace_internals, expression
+from libnodes import dace_internals, expression, postponed
 from libnodes.errors import InputError
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
@@ -175,9 +175,16 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
         return super().free_symbols | self.own_symbols()
 
     def expand(self, state_or_sdfg: Any, state_or_impl: Any = None, **kwargs: Any) -> str:
-        """As in DaCe, but a node for which nobody chose takes its fastest usable expansion."""
-        if isinstance(state_or_sdfg, dace.SDFGState) and state_or_impl is None:
-            state_or_impl = self.choose_expansion(state_or_sdfg)
+        """As in DaCe, but a node for which nobody chose takes its fastest usable expansion.
+
+        Inside a multi-device map it waits for the devices, unless it takes ``maps``, which suits any.
+        """
+        if isinstance(state := state_or_sdfg, dace.SDFGState):
+            chosen, state_or_impl = state_or_impl or self.implementation, state_or_impl or self.choose_expansion(state)
+            if state_or_impl != "maps" and postponed.is_in_multidevice_map(state, self):
+                self.implementation = chosen
+                postponed.postpone(state, self)
+                return "postponed"
         return super().expand(state_or_sdfg, state_or_impl, **kwargs)
 
     def choose_expansion(self, state: dace.SDFGState) -> str:

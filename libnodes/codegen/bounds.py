@@ -22,7 +22,9 @@ class int_floor(symbolic.int_floor):  # DaCe prints a function by the name of it
         return None
 
     def _xreplace(self, rule: Any) -> tuple[Any, bool]:
-        return super()._xreplace({old: new for old, new in rule.items() if not isinstance(old, sympy.Integer)})
+        if isinstance(rule, Mapping):  # simplify() gives a function instead
+            rule = {old: new for old, new in rule.items() if not isinstance(old, sympy.Integer)}
+        return super()._xreplace(rule)
 
 
 def last_index(extent: Size) -> Size:

@@ -27,7 +27,7 @@ def to_cpp(name: str) -> str:
 
 
 def widened(name: str) -> str:
-    """The type in which values of type ``name`` are computed. Halves are a way to store, never to compute."""
+    """The type in which values of type ``name`` are computed. fp16 and bf16 are ways to store, never to compute."""
     return "float32" if name in HALVES else name
 
 

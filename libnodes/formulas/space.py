@@ -95,5 +95,5 @@ class IterationSpace:
 
     @property
     def volume(self) -> Size:
-        """The number of points, which is the number of multiply-adds in a convolution or a matrix product."""
+        """The number of points, which is the number of multiply-adds in a convolution or a matmul."""
         return sizes.product(axis.extent for axis in self.axes)

@@ -24,7 +24,7 @@ class Backward:
     #: The connectors whose gradient is needed.
     wanted: Collection[str] = ()
     #: The 16-bit float type in which the device's fused backward kernels may compute, if it has any.
-    half: str | None = None
+    fused_dtype: str | None = None
 
     def add(self, node: nodes.LibraryNode, inputs: Mapping[str, Operand], shape: Sequence[Size], dtype: str) -> Operand:
         """A temporary that holds the result of ``node``."""

@@ -48,7 +48,7 @@ class ExpandAttentionFused(_InOnePass):
         if not is_fusable(operands["_q"].shape[3], operands["_v"].shape[3]):
             return "the size of a head is not a known multiple of 8 up to 128"
         if "_mask" in operands and operands["_mask"].dtype not in ("float32", operands[RESULT].dtype):
-            return "its mask is of another kind of half"
+            return "its mask is of the other 16-bit type"
         return None
 
 
@@ -139,16 +139,16 @@ class Attention(Staged):
         """The weights are computed again, so that only one layer's are in memory at a time."""
         q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
         is_alike = is_fusable(q.shape[3]) and q.shape[3] == v.shape[3]
-        if s.half and is_alike and q.dtype in ("float32", s.half) and "_mask" not in s.wanted:
+        if s.fused_dtype and is_alike and q.dtype in ("float32", s.fused_dtype) and "_mask" not in s.wanted:
             return self._fused_gradient(operands, dy, s)
         queries, keys, weights, values = self._factors(operands, s)
         (b, h, row, column), (r,) = output_axes(4), reduction_axes(1)
 
-        def product(x: Operand, w: Operand) -> Operand:
+        def matmul(x: Operand, w: Operand) -> Operand:
             return s.add(Gemm(self.origin), {"_x": x, "_w": w}, [*x.shape[:3], w.shape[3]], values.dtype)
 
         own = dy if dy.dtype == values.dtype else s.compute(dy.shape, lambda *at: dy[at])
-        d_weights = product(own, transposed(values, s))
+        d_weights = matmul(own, transposed(values, s))
         total = s.compute(
             weights.shape[:3],
             lambda *at: expression.reduce("add", {r: weights.shape[3]}, d_weights[(*at, r)] * weights[(*at, r)]),
@@ -158,12 +158,12 @@ class Attention(Staged):
             self._score(operands, expression.literal(0, own.dtype), (b, h, row, column)), operands, d_scores
         )
         if "_q" in s.wanted:
-            found["_q"] = s.whole(product(d_scores, transposed(keys, s))) * self.scale
+            found["_q"] = s.whole(matmul(d_scores, transposed(keys, s))) * self.scale
         if "_k" in s.wanted:
-            d_keys = product(transposed(d_scores, s), queries)
+            d_keys = matmul(transposed(d_scores, s), queries)
             found |= s.through(k[b, _group(h, q, k), row, column] * self.scale, operands, d_keys)
         if "_v" in s.wanted:
-            found |= s.through(v[b, _group(h, q, v), row, column], operands, product(transposed(weights, s), own))
+            found |= s.through(v[b, _group(h, q, v), row, column], operands, matmul(transposed(weights, s), own))
         return found
 
     def _fused_gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
@@ -174,14 +174,14 @@ class Attention(Staged):
         for connector, element in by_head.items():
             x, shape = operands[connector], [batch, heads, keys, depth]
             inputs[connector] = (
-                x if sizes.same(x.shape[1], heads) else s.compute(shape, lambda *_, e=element: e, s.half)
+                x if sizes.same(x.shape[1], heads) else s.compute(shape, lambda *_, e=element: e, s.fused_dtype)
             )
         if self.causal or "_mask" in operands:
             inputs["_mask"], is_seen = self._shifted_mask(operands, s)
             slope = select(is_seen, slope, 0)
-        inputs["_dy"] = s.compute(dy.shape, lambda *_: slope, s.half)
+        inputs["_dy"] = s.compute(dy.shape, lambda *_: slope, s.fused_dtype)
         shape = [batch, heads, queries + 2 * keys, depth]
-        joined = s.add(AttentionGradient(self.scale, self.origin), inputs, shape, str(s.half))
+        joined = s.add(AttentionGradient(self.scale, self.origin), inputs, shape, str(s.fused_dtype))
 
         found = {"_q": joined[b, h, row, column]} if "_q" in s.wanted else {}
         for connector, first in (("_k", queries), ("_v", queries + keys)):
@@ -203,7 +203,9 @@ class Attention(Staged):
 
         largest = s.compute(rows, lambda *at: expression.reduce("max", {r: keys}, added(*at, r)))
         is_seen = s.whole(largest) > -math.inf
-        return s.compute([*rows, keys], lambda *at: select(is_seen, added(*at) - s.whole(largest), 0), s.half), is_seen
+        return s.compute(
+            [*rows, keys], lambda *at: select(is_seen, added(*at) - s.whole(largest), 0), s.fused_dtype
+        ), is_seen
 
 
 def _group(head: Size, q: Operand, k: Operand) -> Size:

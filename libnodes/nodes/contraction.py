@@ -1,4 +1,4 @@
-"""What convolutions and matrix products share: weights, a bias, a residual and an activation."""
+"""What convolutions and matmuls share: weights, a bias, a residual and an activation."""
 
 import copy
 
@@ -15,8 +15,8 @@ from libnodes.operator import Operator
 
 
 @properties.make_properties
-class Product(Operator):
-    """A sum of products, for which hardware has units that take short floats."""
+class OnTensorCores(Operator):
+    """A sum of products, which tensor cores can compute."""
 
     tf32 = properties.Property(dtype=bool, default=False, desc="Whether float32 operands may be rounded to TF32")
 
@@ -26,7 +26,7 @@ class Product(Operator):
 
 
 @properties.make_properties
-class Contraction(Product):
+class Contraction(OnTensorCores):
     """``activation(sum of products of _x and _w + _bias + _residual)``, accumulated in at least 32 bits.
 
     The last two operands are optional. ``_bias`` is a vector along the result's channels, and ``_residual`` has

@@ -15,12 +15,12 @@ from libnodes.formulas.sizes import Shape, Size
 from libnodes.formulas.space import RESULT, Axis, Operands, places
 from libnodes.gradients.derivatives import Reversal
 from libnodes.gradients.transposition import over_result, solved
-from libnodes.nodes.contraction import Product
+from libnodes.nodes.contraction import OnTensorCores
 from libnodes.nodes.window import Windowed
 
 
 @properties.make_properties
-class ConvGradient(Product, Windowed):
+class ConvGradient(OnTensorCores, Windowed):
     """The gradient of one operand of a convolution, from its other operand and the gradient ``_dy`` of its result."""
 
     #: The convolution's connector for which this node's result stands.

@@ -1,4 +1,4 @@
-"""Batched matrix products."""
+"""Batched matmuls."""
 
 import dace.library
 
@@ -87,13 +87,13 @@ class Gemm(Contraction):
 
     def factor_gradient(self, connector: str, operands: Operands, dy: Operand, s: Backward) -> Expr:
         x, w, own = operands["_x"], operands["_w"], operands[connector]
-        if connector == "_w" and len(w.shape) == 2 < len(x.shape):  # the product sums over the batch too
+        if connector == "_w" and len(w.shape) == 2 < len(x.shape):  # the matmul sums over the batch too
             rows = sizes.product(x.shape[:-1])
             x, dy = (s.add(Reshape(self.origin), {"_x": t}, [rows, t.shape[-1]], t.dtype) for t in (x, dy))
         left, right = (dy, transposed(w, s)) if connector == "_x" else (transposed(x, s), dy)
-        product = s.add(Gemm(self.origin), {"_x": left, "_w": right}, [*dy.shape[:-2], *own.shape[-2:]], dy.dtype)
-        *batch, row, column = output_axes(len(product.shape))
-        return s.through(_repeated(own, batch, row, column), operands, product)[connector]
+        matmul = s.add(Gemm(self.origin), {"_x": left, "_w": right}, [*dy.shape[:-2], *own.shape[-2:]], dy.dtype)
+        *batch, row, column = output_axes(len(matmul.shape))
+        return s.through(_repeated(own, batch, row, column), operands, matmul)[connector]
 
 
 def transposed(x: Operand, s: Backward) -> Operand:

@@ -72,7 +72,7 @@ class Builder(Writer):
         return result
 
     def compute(self, shape: Sequence[Size], element: Callable[..., Expr], dtype: str | None = None) -> Tensor:
-        """The tensor whose element at each index is ``element(*index)``. Halves must be asked for with ``dtype``."""
+        """The tensor whose element at each index is ``element(*index)``. Only ``dtype`` can ask for 16 bits."""
         body = element(*map(index, places(shape)))
         dtype = dtype or body.dtype
         key = (body, tuple(shape), dtype)

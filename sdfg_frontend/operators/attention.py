@@ -10,7 +10,7 @@ from sdfg_frontend.importing import known
 from sdfg_frontend.importing.builder import Builder, repeated
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.shapes import concat
 
 
@@ -121,7 +121,7 @@ def _bias(
 def _in_stages(
     g: Builder, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float
 ) -> tuple[Tensor, list[Tensor]]:
-    """The result, and the scores as they are after the product, the cap, the bias and the softmax."""
+    """The result, and the scores as they are after the matmul, the cap, the bias and the softmax."""
     (batch, heads, _, depth), length, wide = q.shape, k.shape[2], dtypes.widened(q.dtype)
     share = sizes.floor_div(heads, k.shape[1])
     keys = g.compute([batch, heads, depth, length], lambda b, h, d, t: k[b, h // share, t, d])

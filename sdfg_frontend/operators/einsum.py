@@ -1,4 +1,4 @@
-"""Einsum, as matrix products of one pair of operands at a time."""
+"""Einsum, as matmuls of one pair of operands at a time."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ from libnodes.formulas.sizes import Size
 from sdfg_frontend.importing.builder import Builder, repeated
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 
 #: A tensor and the label of each of its dimensions. Those under an ellipsis are numbered from the back.
 Term = tuple[Tensor, list[str]]

@@ -1,4 +1,4 @@
-"""Quantization, and products of quantized tensors. Sums are exact, in int32."""
+"""Quantization, and matmuls of quantized tensors. Sums are exact, in int32."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.reductions import Reduction
 from sdfg_frontend.operators.shapes import replaced
 from sdfg_frontend.operators.windows import conv

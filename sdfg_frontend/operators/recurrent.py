@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for all of the input, then a loop over time."""
+"""RNN, GRU and LSTM: one matmul for all of the input, then a loop over time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.activations import softplus_of
 from sdfg_frontend.operators.arithmetic import converted
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.shapes import concat
 
 #: Each activation, and the defaults of the alpha and the beta that it takes.

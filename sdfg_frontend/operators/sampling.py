@@ -12,8 +12,8 @@ from libnodes.formulas.sizes import Size
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor, pick
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.ordering import sorted_places, true_places
-from sdfg_frontend.operators.products import matmul
 from sdfg_frontend.operators.resize import cubic_weight
 from sdfg_frontend.operators.windows import Geometry
 

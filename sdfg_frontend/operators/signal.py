@@ -11,7 +11,7 @@ from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.reading.loading import dtype_name
 
 #: Longer transforms are cut into two shorter ones if they can be, and otherwise summed without a matrix.

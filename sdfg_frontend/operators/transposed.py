@@ -11,7 +11,7 @@ from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.arithmetic import converted
-from sdfg_frontend.operators.products import matmul
+from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.windows import Geometry, Ints
 
 
@@ -72,7 +72,7 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    """One product gives each input pixel's window, and then the windows are added up."""
+    """One matmul gives each input pixel's window, and then the windows are added up."""
     g.require(x.rank == w.rank > 2, f"weights of shape {list(w.shape)} do not suit an input of shape {list(x.shape)}")
     g.require(auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad cannot be {auto_pad!r}")
     (batch, channels, *space), (_, each, *kernel), rank = x.shape, w.shape, x.rank - 2

@@ -37,7 +37,7 @@ class ConstantValues:
         return self._evaluated(body, (length,), {access.data: access for access in arrays}, {})
 
     def limits(self, dtype: str) -> tuple[float, float]:
-        """The smallest normal and the largest finite number in a product's operand of the type ``dtype``."""
+        """The smallest normal and the largest finite number in a matmul's operand of the type ``dtype``."""
         info = ml_dtypes.finfo(dtypes.to_numpy(stored_type(dtype, self.precision)))
         return float(info.smallest_normal), float(info.max)
 

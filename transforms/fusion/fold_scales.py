@@ -1,4 +1,4 @@
-"""Folds batch normalization, biases and other per-channel arithmetic into the convolution or product before them."""
+"""Folds batch normalization, biases and other per-channel arithmetic into the convolution or matmul before them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Fuses a residual and an activation into the convolution or product before them."""
+"""Fuses a residual and an activation into the convolution or matmul before them."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Makes one matrix product of several that share their input, such as an attention's queries, keys and values."""
+"""Makes one matmul of several that share their input, such as an attention's queries, keys and values."""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +14,7 @@ from transforms.graph import Access, Graph
 
 @properties.make_properties
 class MergeProducts(GraphPass):
-    """Puts the constant weights of such products side by side, and slices each result out of the common one.
+    """Puts the constant weights of such matmuls side by side, and slices each result out of the common one.
 
     :class:`FoldConstants` then joins the weights, and :class:`MakeViews` turns the slices into views.
     """

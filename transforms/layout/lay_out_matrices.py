@@ -1,4 +1,4 @@
-"""Chooses the layouts of what matrix products and attention read and write."""
+"""Chooses the layouts of what matmuls and attention read and write."""
 
 from dace import properties
 

@@ -1,11 +1,11 @@
-"""Runs convolutions and matrix products in TF32, float16 or bfloat16."""
+"""Runs convolutions and matmuls in TF32, float16 or bfloat16."""
 
 from dace import properties
 
 from libnodes import Compute, Operator, Pool
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
-from libnodes.nodes.contraction import Contraction, Product
+from libnodes.nodes.contraction import Contraction, OnTensorCores
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
 
@@ -15,15 +15,15 @@ _SMALLEST_TABLE = 1 << 20
 
 
 def stored_type(dtype: str, precision: str | None) -> str:
-    """The type that the pass gives an operand of a product of the type ``dtype``."""
+    """The type that the pass gives an operand of a contraction of the type ``dtype``."""
     return _STORED_AS.get(precision or "", dtype) if dtype == "float32" else dtype
 
 
 @properties.make_properties
 class LowerPrecision(GraphPass):
-    """Stores the float32 operands of contractions as halves, or lets tensor cores round them to TF32.
+    """Stores the float32 operands of contractions as fp16 or bf16, or lets tensor cores round them to TF32.
 
-    Large embedding tables become halves too. Sums and all other arithmetic stay in float32. So do the other arrays,
+    Large embedding tables are stored so too. Sums and all other arithmetic stay in float32. So do the other arrays,
     such as the squares inside a spelled-out normalization, which could overflow. Arguments keep their types.
     """
 
@@ -31,7 +31,7 @@ class LowerPrecision(GraphPass):
     tanh_gelu = properties.Property(
         dtype=bool,
         default=False,
-        desc="Whether a product of halves may end in GELU's tanh form, which cuBLASLt has. It is off by up to 5e-4",
+        desc="Whether a 16-bit matmul may end in GELU's tanh form, which cuBLASLt has. It is off by up to 5e-4",
     )
 
     def __init__(self, precision: str = "fp16", tanh_gelu: bool = False) -> None:
@@ -42,8 +42,10 @@ class LowerPrecision(GraphPass):
         self.precision, self.tanh_gelu = precision, tanh_gelu
 
     def rewrite(self, graph: Graph) -> int:
-        found = [n for n in graph.operators() if isinstance(n, Product) and graph.dtype(graph.result(n)) == "float32"]
-        half = _STORED_AS[self.precision]
+        found = [
+            n for n in graph.operators() if isinstance(n, OnTensorCores) and graph.dtype(graph.result(n)) == "float32"
+        ]
+        stored = _STORED_AS[self.precision]
         if self.precision == "tf32":
             for node in found:
                 node.tf32 = True
@@ -51,7 +53,7 @@ class LowerPrecision(GraphPass):
 
         def narrow(access: Access) -> None:
             if graph.dtype(access) == "float32" and graph.is_private(access):
-                graph.desc(access).dtype = dtypes.to_dace(half)
+                graph.desc(access).dtype = dtypes.to_dace(stored)
 
         for node in found:
             if self.tanh_gelu and isinstance(node, Contraction) and node.activation == "gelu":
@@ -59,24 +61,24 @@ class LowerPrecision(GraphPass):
             for connector, edge in node.edges(graph.state).items():
                 access = edge.src if edge.dst is node else edge.dst
                 narrow(access)
-                if graph.dtype(access) != half:
-                    graph.convert(node, connector, half, graph.order(access))
+                if graph.dtype(access) != stored:
+                    graph.convert(node, connector, stored, graph.order(access))
 
         for node in graph.operators() if found else ():
             for connector, table in graph.inputs(node).items():
                 if _is_large_table(graph, node, connector, table):
-                    graph.convert(node, connector, half, graph.order(table))
+                    graph.convert(node, connector, stored, graph.order(table))
 
         # Pools, transposes and reshapes next to those arrays follow them, so that they need not convert.
         movers = [node for node in graph.operators() if node.keeps_range]
         for node in movers:
-            if all(graph.dtype(access) == half for access in graph.inputs(node).values()):
+            if all(graph.dtype(access) == stored for access in graph.inputs(node).values()):
                 narrow(graph.result(node))
         # An average may fit where its terms do not.
         selectors = {node for node in movers if not isinstance(node, Pool) or node.mode == "max"}
         for node in reversed(movers):
             for access in graph.inputs(node).values():
-                if all(r in selectors and graph.dtype(graph.result(r)) == half for r in graph.readers(access)):
+                if all(r in selectors and graph.dtype(graph.result(r)) == stored for r in graph.readers(access)):
                     narrow(access)
         return len(found)
 

@@ -11,7 +11,7 @@ from libnodes.formulas.space import output_axes
 from transforms.base import GraphPass
 from transforms.graph import Graph
 
-#: Tensor cores read 16 bytes of halves at a time.
+#: Tensor cores read eight 16-bit floats at a time.
 _CHANNELS = 8
 
 

@@ -28,7 +28,7 @@ _MOST_NODES = 6
 
 @properties.make_properties
 class RecognizeActivations(GraphPass):
-    """Turns the arithmetic of GELU, its tanh form and swish into one primitive, which products can then take in.
+    """Turns the arithmetic of GELU, its tanh form and swish into one primitive, which matmuls can then take in.
 
     It compares polynomials, so the order and grouping of the terms do not matter.
     """
@@ -66,7 +66,7 @@ def _recognize(reader: Reader, node: Compute) -> bool:
 
 
 def _replace(reader: Reader, last: Operator, name: str, x: Access) -> None:
-    """An activation of a reshaped product goes before the reshape, where the product can take it in."""
+    """An activation of a reshaped matmul goes before the reshape, where the matmul can take it in."""
     graph = reader.graph
     reshape = graph.writer(x)
     if isinstance(reshape, Reshape) and graph.dtype(flat := graph.inputs(reshape)["_x"]) == graph.dtype(x):

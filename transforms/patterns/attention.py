@@ -22,7 +22,7 @@ _MOST_STEPS = 8
 
 @properties.make_properties
 class RecognizeAttention(GraphPass):
-    """Turns product, scales, masks, softmax and product into one :class:`Attention` node.
+    """Turns matmul, scales, masks, softmax and matmul into one :class:`Attention` node.
 
     Scales may be on the queries, the keys or the scores. A mask may be added, or chosen in place of a score if it is
     the lowest float32 or thereabouts; the scores that such a mask hides are taken to be finite. Nothing else may use
@@ -48,9 +48,9 @@ def _lay_out_for_joining(graph: Graph, node: Attention) -> None:
 
 @dataclass
 class _Scores:
-    """``scale * product + the sum of masks``."""
+    """``scale * matmul + the sum of masks``."""
 
-    product: Gemm
+    matmul: Gemm
     scale: float = 1.0
     masks: list[Expr] = field(default_factory=list)
 
@@ -84,9 +84,9 @@ def _recognize(reader: Reader, node: Gemm) -> bool:
     if not isinstance(softmax, Softmax) or softmax.logarithm or softmax.axis != len(shape) - 1:
         return False
     scores = _scores(reader, reader.element(graph.inputs(softmax)["_x"]), weights, _MOST_STEPS)
-    if scores is None or not _leads_only_to(graph, scores.product, node):
+    if scores is None or not _leads_only_to(graph, scores.matmul, node):
         return False
-    queries, keys = graph.inputs(scores.product)["_x"], graph.inputs(scores.product)["_w"]
+    queries, keys = graph.inputs(scores.matmul)["_x"], graph.inputs(scores.matmul)["_w"]
     if not all(sizes.same_shape(graph.shape(a)[:-2], shape[:-2]) for a in (queries, keys, values)):
         return False
     if graph.dtype(queries) != dtype:
@@ -152,25 +152,25 @@ def _is_simple(value: Expr) -> bool:
 
 
 def _scores(reader: Reader, value: Expr, like: Access, steps: int) -> _Scores | None:
-    product = reader.whole(reader.source(value), like)
-    if product is not None and _is_plain(node := reader.graph.writer(product)):
+    matmul = reader.whole(reader.source(value), like)
+    if matmul is not None and _is_plain(node := reader.graph.writer(matmul)):
         return _Scores(node)
     if steps == 0:
         return None
     if (scaled := reader.split_constant(value, "mul")) and (found := _scores(reader, scaled[0], like, steps - 1)):
-        return _Scores(found.product, found.scale * scaled[1], [mask * scaled[1] for mask in found.masks])
+        return _Scores(found.matmul, found.scale * scaled[1], [mask * scaled[1] for mask in found.masks])
     value = reader.opened(value)
     if value.op == "add":
         for score, mask in (value.args, value.args[::-1]):
             if found := _scores(reader, score, like, steps - 1):
-                return _Scores(found.product, found.scale, [*found.masks, mask])
+                return _Scores(found.matmul, found.scale, [*found.masks, mask])
     if value.op == "select":
         for position in (1, 2):
             low = reader.opened(value.args[3 - position])
             is_mask = low.is_constant and low.value <= _ABSORBING
             if is_mask and (found := _scores(reader, value.args[position], like, steps - 1)):
                 kept = sum(found.masks[1:], found.masks[0]) if found.masks else expression.literal(0, low.dtype)
-                return _Scores(found.product, found.scale, [select(value.args[0], *(kept, low)[:: 3 - 2 * position])])
+                return _Scores(found.matmul, found.scale, [select(value.args[0], *(kept, low)[:: 3 - 2 * position])])
     return None
 
 

@@ -25,16 +25,16 @@ from transforms.training.program import blocks_of, reads_of, remove_unused, resu
 
 
 def differentiate(
-    sdfg: dace.SDFG, loss: str, weights: Sequence[str], dtype: str, seed: Expr, half: str | None = None
+    sdfg: dace.SDFG, loss: str, weights: Sequence[str], dtype: str, seed: Expr, fused_dtype: str | None = None
 ) -> dict[str, str]:
     """Gives the new argument that holds the gradient of each of ``weights``, as a vector of type ``dtype``.
 
     ``seed`` is the gradient of ``loss``, which has one element. Weights that the loss does not depend on are left out.
-    ``half`` is :attr:`Backward.half`.
+    ``fused_dtype`` is :attr:`Backward.fused_dtype`.
     Raises NoGradientError if there is no way back from the loss to one that it does depend on.
     """
     reverse = _Reverse(sdfg, weights)
-    reverse.half = half
+    reverse.fused_dtype = fused_dtype
     reverse.shares[loss].append(cast(seed, dtypes.widened(operand(sdfg, loss).dtype)))
     reverse.block(sdfg)
     found = {}

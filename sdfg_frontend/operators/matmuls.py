@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from libnodes import Gemm
 from libnodes.expression import Expr, cast, equal
