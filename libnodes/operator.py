@@ -67,6 +67,7 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
     origin = properties.Property(dtype=str, default="", desc="The node's name in the model that it came from")
     block_size = properties.Property(dtype=int, default=GPU_BLOCK, desc="Threads in a block of a generated GPU kernel")
 
+    implementation: str | None
     #: Whether results stay within the range of the inputs, so that they fit the inputs' type.
     keeps_range = False
     #: Whether the formula is a sound way to compute the result from constants.

@@ -1,4 +1,4 @@
-"""Communication between ranks: collectives, messages, and the nodes that keep a spread array coherent."""
+"""Communication between ranks: collectives, messages, and the nodes that keep a sharded array coherent."""
 
 import dace
 

@@ -6,15 +6,16 @@ import dace
 from dace.sdfg import nodes
 from dace.transformation.transformation import ExpandTransformation
 
-from libnodes.collectives import postponed
+from libnodes import postponed
 from libnodes.collectives.transport import ENVIRONMENTS
+from libnodes.dace_internals import KeepsItsExpansion
 from libnodes.formulas import sizes
 
 #: The number of ranks that the program runs on. The launcher gives it its value.
 RANKS = sizes.symbol("num_ranks")
 
 
-class Communication(nodes.LibraryNode):
+class Communication(KeepsItsExpansion, nodes.LibraryNode):
     """A node with one implementation per transport. All such nodes of a program must use the same one."""
 
     bridges_storage = True

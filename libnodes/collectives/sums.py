@@ -1,4 +1,4 @@
-"""Sums over all ranks that travel while the program goes on. DaCe's collectives all wait for their result."""
+"""Sums over all ranks that travel while the program goes on."""
 
 from typing import Any
 

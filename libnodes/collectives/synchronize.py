@@ -1,4 +1,4 @@
-"""The nodes that keep an array coherent while each rank holds only a window of it."""
+"""The nodes that keep an array coherent while each rank holds only a shard of it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ class Synchronize(Communication):
     - ``replicate``: all ranks have written the same values to the same boxes.
     - ``store``: what has changed goes to the caller's array.
 
-    The window is on ``_out``, and after a write also on ``_in``. Boxes are in the indices of the whole array.
+    The shard is on ``_out``, and after a write also on ``_in``. Boxes are in the indices of the whole array.
     """
 
     implementations = expansions("Synchronize")
@@ -47,7 +47,7 @@ class Synchronize(Communication):
     array_id = properties.Property(dtype=int, default=0, desc="The number by which the launcher knows the array")
     global_shape = properties.ShapeProperty(default=())
     global_strides = properties.ShapeProperty(default=(), desc="The strides of the caller's array")
-    origin = properties.ShapeProperty(default=(), desc="Where this rank's window starts in the whole array")
+    origin = properties.ShapeProperty(default=(), desc="Where this rank's shard starts in the whole array")
     bounds = properties.ShapeProperty(default=(), desc="For each box in turn: first indices, last indices, conditions")
     condition_counts = properties.ListProperty(element_type=int, default=[], desc="How many conditions each box has")
 
@@ -77,9 +77,9 @@ class Synchronize(Communication):
         desc = state.sdfg.arrays[next(state.out_edges_by_connector(self, "_out")).data.data]
         flags = (desc.storage == dace.StorageType.GPU_Global, desc.lifetime == dace.AllocationLifetime.Persistent)
         layout = map(_list_cpp, (self.origin, desc.strides, self.global_shape, self.global_strides))
-        window = [self.array_id, f'"{self.array}"', "_out", desc.dtype.bytes, *(str(f).lower() for f in flags), *layout]
+        shard = [self.array_id, f'"{self.array}"', "_out", desc.dtype.bytes, *(str(f).lower() for f in flags), *layout]
         lines = [
-            f"shoal::ranks::synchronize(shoal::ranks::Action::{self.action}, {{{', '.join(map(str, window))}}},",
+            f"shoal::ranks::synchronize(shoal::ranks::Action::{self.action}, {{{', '.join(map(str, shard))}}},",
             f"    [&](int64_t {PEER}, shoal::ranks::Boxes& _boxes) {{",
         ]
         for first, last, conditions in self.boxes:

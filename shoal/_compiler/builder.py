@@ -120,7 +120,8 @@ class Builder:
                 self.watch("import", unit.sdfg)
             self._apply(shared := parts[self._first.architecture()][0], unit.sdfg, report)
         plan = next((step.plan for step in reversed(shared) if isinstance(step, Shard)), None)
-        self._check_messages(unit.sdfg, lowered := shared[-1].lowered)
+        lowered = dataclasses.replace(shared[-1].lowered, derived={**unit.derived, **shared[-1].lowered.derived})
+        self._check_messages(unit.sdfg, lowered)
         codes = {}
         for architecture, device in kinds.items():
             sdfg = unit.sdfg if len(kinds) == 1 else copy.deepcopy(unit.sdfg)

@@ -46,8 +46,10 @@ class Parallel:
 
     def planner(self, unit: Unit, machine: Hardware | None, keeps: bool) -> Planner:
         """Call it before any pass. Unless it ``keeps`` its plan, the planner only raises InputError if none fits."""
-        if machine is None or unit.training:
+        if machine is None:
             return lambda sdfg: None
+        if unit.planner:
+            return unit.planner
         ranks = len(machine.processors)
         annotations = self._annotations(unit, ranks) if self.parallel == "annotated" else None
 

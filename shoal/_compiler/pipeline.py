@@ -11,7 +11,7 @@ from shoal._devices import Device
 from transforms.placement.offload import StayOnHost
 from transforms.sharding.shard import Planner
 from transforms.training.passes import NarrowActivations, SplitColumnSums
-from transforms.training.step import AddBackwardPass, AddUpdate, AlreadyLowered
+from transforms.training.step import AddBackwardPass, AddUpdate
 
 
 def default_passes(
@@ -19,11 +19,18 @@ def default_passes(
 ) -> list[Pass]:
     """The passes for those of ``devices`` that are GPUs, or for the others."""
     weights, training, ranks = unit.weights, unit.training, len(devices)
+    # After these, the graph is the program of one rank.
+    sharding = [
+        transforms.Shard(planner),
+        transforms.LowerMultidevice(ranks, any(device.is_gpu for device in devices), bool(weights)),
+    ]
     passes = [
         # Find what exporters spell out.
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(),
+        # Each rank differentiates its own share of the forward pass.
+        *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),
         # Fuse. Queries, keys and values that are one matmul cannot be sharded by head.
         transforms.FoldScales(weights, precision),
@@ -38,12 +45,8 @@ def default_passes(
         transforms.FuseElementwise(),
         training and precision == "bf16" and NarrowActivations(),
         training and SplitColumnSums(),
-        training and AddUpdate(training, ranks),
-        # Shard, and go on with the program of one rank.
-        transforms.Shard(planner),
-        AlreadyLowered()
-        if training
-        else transforms.LowerMultidevice(ranks, any(device.is_gpu for device in devices), bool(weights)),
+        training and AddUpdate(training),
+        *([] if training else sharding),
         # Place it on its device.
         transforms.MakeViews(),
         not unit.is_placed and transforms.Offload() if on_gpu else StayOnHost(),

@@ -15,6 +15,7 @@ from dace.sdfg.validation import InvalidSDFGError
 from libnodes import Operator
 from libnodes.build import cache
 from libnodes.errors import InputError
+from libnodes.formulas.sizes import Size
 from sdfg_frontend import Model, import_onnx
 from sdfg_frontend.importing import registry
 from sdfg_frontend.importing.inputs import UNTIED
@@ -25,6 +26,7 @@ from shoal._compiler import identity, weights
 from transforms.dace_faults import names, repairs
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.placement.offload import uses_gpu
+from transforms.sharding.shard import Planner
 from transforms.training.step import TrainingStep
 
 
@@ -42,6 +44,9 @@ class Unit:
     arrays: Mapping[str, str] = field(default_factory=dict)
     wishes: Callable[[int], Mapping[str, Mapping[str, int]]] = lambda ranks: {}
     training: TrainingStep | None = None
+    #: How to shard it, if the user has no choice, and the symbols that each rank then derives from its number.
+    planner: Planner | None = None
+    derived: Mapping[str, Size] = field(default_factory=dict)
     #: Whether the user has put it on the GPU, so that its schedules and storage stay as they are.
     is_placed: bool = False
 

@@ -55,8 +55,6 @@ class Call:
     layouts: dict[str, Layout]
     #: The type of each scalar argument.
     scalars: dict[str, str] = field(default_factory=dict)
-    #: For each rank, the symbols that it takes in place of those that all share.
-    own: Sequence[dict[str, int]] = ()
 
     @classmethod
     def of(cls, build: Build, symbols: Mapping[str, int], layouts: Mapping[str, Layout], **others: Any) -> "Call":
@@ -65,9 +63,6 @@ class Call:
         counts = {name: max(int(sizes.evaluate(size, symbols)), 0) for name, size in build.lowered.scratch.items()}
         scratch = {name: Layout(np.dtype(np.uint8), (count,), (1,), is_read=False) for name, count in counts.items()}
         return cls(symbols, {**layouts, **scratch}, **others)
-
-    def symbols_of(self, rank: int) -> dict[str, int]:
-        return self.symbols | self.own[rank] if self.own else self.symbols
 
 
 def assign(target: Any, source: Any) -> None:

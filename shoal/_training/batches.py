@@ -1,6 +1,5 @@
 """Checks a batch, and hands each rank its share."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +14,8 @@ from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.call import Call, Layout, assign
 from shoal._runtime.ranks.executor import Executor, Resident
 from shoal._training.state import State
+from transforms.multidevice.parts import share
 from transforms.placement.plan_memory import aligned
-from transforms.training.split_batch import FIRST, TOTAL
 from transforms.training.update import REPORT
 
 _BLOCK = "batch"
@@ -67,42 +66,30 @@ class Batches:
         state: State,
     ) -> list[float]:
         """Runs a step, in which every rank gets all of ``extras``. Gives its report."""
-        own = self._shares(symbols)
         shares = [
-            {port.array: self._cut(port, array, symbols, own[rank]) for port, array in arrays.items()} | dict(extras)
+            {port.array: self._cut(port, array, symbols, rank) for port, array in arrays.items()} | dict(extras)
             for rank in self._ranks.ranks
         ]
         layouts = {REPORT: Layout.row_major(np.dtype(np.float64), (2,), is_output=True)}
-        # The first share is the largest.
-        layouts |= {name: Layout.row_major(first.dtype, first.shape, False) for name, first in shares[0].items()}
+        for name, first in shares[0].items():
+            layouts[name] = Layout.row_major(first.dtype, max(own[name].shape for own in shares), False)
         places, end = {}, 0
         for name, layout in layouts.items():
             places[name] = Resident(_BLOCK, end)
             end += aligned(layout.size)
         if end > self._capacity:
             self._blocks, self._capacity = self._ranks.allocate(_BLOCK, end), end
-        for block, share in zip(self._blocks, shares, strict=True):
-            for name, array in share.items():
+        for block, own in zip(self._blocks, shares, strict=True):
+            for name, array in own.items():
                 if array.size:
                     assign(Layout.row_major(array.dtype, array.shape, False).on(block, places[name].offset), array)
-        self._ranks.run(Call.of(self._build, symbols, layouts | state.layouts, own=own), places | state.arrays(), {})
+        self._ranks.run(Call.of(self._build, symbols, layouts | state.layouts), places | state.arrays(), {})
         return list(on_host(layouts[REPORT].on(self._blocks[0])).tolist())
 
-    def _shares(self, symbols: Mapping[str, int]) -> list[dict[str, int]]:
-        """The symbols that say which samples each rank gets."""
-        if (batch := self._batch) is None:
-            return [{}]
-        total, count = symbols[batch], len(self._build.parts)
-        counts = [total // count + (rank < total % count) for rank in range(count)]
-        firsts = list(itertools.accumulate(counts, initial=0))
-        return [{batch: counts[rank], FIRST.name: firsts[rank], TOTAL.name: total} for rank in range(count)]
-
-    def _cut(self, port: Port, array: Any, symbols: Mapping[str, int], own: Mapping[str, int]) -> Any:
-        batch, parts = self._batch, []
-        for extent in port.shape:
-            if batch in sizes.names(extent):
-                each = int(sizes.evaluate(extent, {**symbols, str(batch): 1}))
-                parts.append(slice(own[FIRST.name] * each, (own[FIRST.name] + own[str(batch)]) * each))
-            else:
-                parts.append(slice(None))
+    def _cut(self, port: Port, array: Any, symbols: Mapping[str, int], rank: int) -> Any:
+        parts = [slice(None)] * len(port.shape)
+        for dim, extent in enumerate(port.shape):
+            if (batch := self._batch) in sizes.names(extent):
+                each = int(sizes.evaluate(extent, {**symbols, batch: 1}))
+                parts[dim] = slice(*(int(end) * each for end in share(symbols[batch], rank, len(self._build.parts))))
         return array[(*parts, ...)]

@@ -109,25 +109,25 @@ def drawn_plan(model, devices, mesh, chooser):
     plan = shoal.plan(model, devices=devices, passes=before_lowering(lambda sdfg: networks.append(Network(sdfg))))
     (network,) = networks
 
-    def split(draw, step, side, but=None):
+    def split(draw, op, side, but=None):
         choices = [
             Split(str(axis.symbol), count)
-            for axis in step.axes
+            for axis in op.axes
             for count in (axis.extent, axis.extent, *_divisors(axis.extent))
-            if network.cuts(step, axis, count) is not None and (side or not axis.reduces or mesh[1] == 1)
+            if network.cuts(op, axis, count) is not None and (side or not axis.reduces or mesh[1] == 1)
         ]
         return draw.choice([None, *(c for c in choices if not but or c.axis != but.axis)]) if mesh[side] > 1 else None
 
-    def place(step):
-        rows = split(draw := chooser(step.node.origin), step, 0)
+    def place(op):
+        rows = split(draw := chooser(op.node.origin), op, 0)
         if mesh[1] > 1 and draw.random() < 0.25:
             return Placement(rows, None, draw.randrange(mesh[1]))
-        columns = split(draw, step, 1, rows)
-        if columns and not step.axis(columns.axis).reduces and draw.random() < 0.4:
+        columns = split(draw, op, 1, rows)
+        if columns and not op.axis(columns.axis).reduces and draw.random() < 0.4:
             return Placement(rows, columns, draw.randrange(mesh[1] - 1), width=2)
         return Placement(rows, columns)
 
-    operators = tuple((name, place(step)) for (name, _), step in zip(plan.operators, network.steps, strict=True))
+    operators = tuple((name, place(op)) for (name, _), op in zip(plan.operators, network.ops, strict=True))
     return dataclasses.replace(plan, mesh=mesh, micro_batches=1, operators=operators)
 
 

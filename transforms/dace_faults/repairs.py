@@ -7,7 +7,7 @@ from typing import Any
 import dace
 from dace.frontend.python.parser import DaceProgram
 
-from libnodes.collectives import postponed
+from libnodes import postponed
 from libnodes.errors import Error, InputError
 from transforms.dace_faults import (
     aliases,

@@ -4,7 +4,7 @@ DaCe's propagation is not used. A box that is too small would give a wrong answe
 from one without.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import dace
 from dace import data, subsets, symbolic
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
-from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
+from dace.sdfg.state import LoopRegion
 from dace.transformation.passes.analysis import loop_analysis
 
 from libnodes.collectives.node import Communication
@@ -20,6 +20,7 @@ from libnodes.collectives.synchronize import PEER
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.operator import Operator
+from transforms.base import read_by_control_flow
 from transforms.multidevice import intervals
 from transforms.multidevice.intervals import Interval, unify
 from transforms.multidevice.schedule import is_multidevice
@@ -94,17 +95,6 @@ def _onward(state: dace.SDFGState, edge: Any, writes: bool) -> list[Any]:
     return list(state.out_edges_by_connector(node, f"OUT_{connector[3:]}"))
 
 
-def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
-    """The arrays that conditions, loop headers and assignments of ``sdfg`` read."""
-    names: set[str] = set()
-    for edge in sdfg.all_interstate_edges():
-        names |= edge.data.read_symbols()
-    for block in sdfg.all_control_flow_blocks():
-        for code in block.get_meta_codeblocks() if isinstance(block, AbstractControlFlowRegion) else ():
-            names |= code.get_free_symbols()
-    return names & set(sdfg.arrays)
-
-
 def assigned_symbols(sdfg: dace.SDFG) -> dict[str, list[str | None]]:
     """The values that the control flow of ``sdfg`` gives each symbol. None stands for those of a loop."""
     found: dict[str, list[str | None]] = {}
@@ -125,11 +115,11 @@ class Footprints:
         extents = (sizes.plain(n) for desc in sdfg.arrays.values() for n in desc.shape)
         self.extents = frozenset(n.name for n in extents if getattr(n, "is_Symbol", False))
 
-    def of_state(self, state: dace.SDFGState, array: str | None = None) -> list[Access]:
-        """The accesses of ``state`` to all arrays, or to ``array``. One through a view counts for what is viewed."""
+    def of_state(self, state: dace.SDFGState, arrays: Collection[str]) -> list[Access]:
+        """The accesses of ``state`` to ``arrays``. One through a view counts for what is viewed."""
         found: list[Access] = []
         for node in state.data_nodes():
-            if array in (None, node.data) and not isinstance(node.desc(self.sdfg), data.View):
+            if node.data in arrays and not isinstance(node.desc(self.sdfg), data.View):
                 found += self.of_node(state, node)
         return found
 
@@ -209,7 +199,7 @@ class Footprints:
         is_straight = all(edge.data.is_unconditional() for edge in inner.edges()) and not inner.has_cycles()
         is_straight &= all(isinstance(block, dace.SDFGState) for block in inner.nodes())
         for state in inner.states():
-            for access in footprints.of_state(state, connector):
+            for access in footprints.of_state(state, [connector]):
                 if access.writes != outer.writes:
                     continue
                 access = footprints._out_of_control_flow(state, access, assigned, mapping.keys())

@@ -1,4 +1,4 @@
-"""Adds the nodes that move data between ranks, and shrinks each array to the window that its rank touches.
+"""Adds the nodes that move data between ranks, and shrinks each array to the shard that its rank touches.
 
 Code outside multi-device maps runs on every rank, on current copies of what it reads. Where it adds floats in no fixed
 order, the ranks would round differently and drift apart, so all go on with the results of rank 0.
@@ -17,10 +17,11 @@ from dace.sdfg.state import ReturnBlock
 from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
 from libnodes.formulas import sizes
+from transforms.base import read_by_control_flow
 from transforms.multidevice import intervals, steps
-from transforms.multidevice.accesses import Access, assigned_symbols, read_by_control_flow
+from transforms.multidevice.accesses import Access, assigned_symbols
 from transforms.multidevice.schedule import RANK, map_of
-from transforms.multidevice.windows import Abbreviations, Window, box_around, shift
+from transforms.multidevice.shards import Abbreviations, ShardLayout, box_around, shift
 
 #: Boxes whose sides are at most this far apart, as those of a stencil are, travel as one.
 _NEAR = 8
@@ -67,17 +68,17 @@ class Coherence:
             self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
 
     def _plan(self, name: str, state: dace.SDFGState, before: list, after: list) -> None:
-        accesses, is_spread = [a for a in self.accesses[state] if a.array == name], map_of(state) is not None
+        accesses, is_split = [a for a in self.accesses[state] if a.array == name], map_of(state) is not None
         reads = [access for access in accesses if not access.writes]
         writes = [access for access in accesses if access.writes]
         with_gaps = [access for access in writes if not access.exact]
-        if needed := reads if is_spread else reads + with_gaps:
+        if needed := reads if is_split else reads + with_gaps:
             before.append(self._node("fetch", name, _joined(needed)))
-        if is_spread and with_gaps:
+        if is_split and with_gaps:
             before.append(self._node("prepare", name, writes))
         if not writes:
             return
-        if is_spread:
+        if is_split:
             after.append(self._node("publish", name, writes))
         elif name in self.steering or name in unrepeatable(state, writes):
             after.append(
@@ -126,7 +127,7 @@ class Coherence:
         return returns + [(block, True) for block in sdfg.sink_nodes() if not isinstance(block, ReturnBlock)]
 
     def shrink(self, names: Abbreviations) -> None:
-        """Cuts each array down to a window. The multi-device maps must already be gone."""
+        """Cuts each array down to a shard. The multi-device maps must already be gone."""
         changing = assigned_symbols(self.sdfg).keys()
         synchronizers = [(n, s) for s in self.sdfg.states() for n in s.nodes() if isinstance(n, Synchronize)]
         for name in sorted(self.ids.keys() - self.steering):
@@ -138,27 +139,27 @@ class Coherence:
             if not any(box):
                 continue
             ends = [dim and tuple(sizes.substitute(end, {PEER.name: RANK}) for end in dim) for dim in box]
-            window = Window.of(desc, ends)
+            shard = ShardLayout.of(desc, ends)
             if desc.lifetime != dace.AllocationLifetime.Persistent:
-                window = window.shortened(desc, names)
-            elif not _follows_shape(window, desc):
+                shard = shard.shortened(desc, names)
+            elif not _follows_shape(shard, desc):
                 continue
-            self.sdfg.arrays[name] = window.descriptor(desc)
+            self.sdfg.arrays[name] = shard.descriptor(desc)
             if desc.storage == dace.StorageType.Register:
                 self.sdfg.arrays[name].storage = dace.StorageType.Default
-            shift(self.sdfg, name, window.origin)
+            shift(self.sdfg, name, shard.origin)
             for node, state in synchronizers:
                 if node.array == name:
-                    node.origin = window.origin
+                    node.origin = shard.origin
                     for edge in state.all_edges(node):
                         if not edge.data.is_empty():
                             edge.data.subset = dace.subsets.Range.from_array(self.sdfg.arrays[name])
 
 
-def _follows_shape(window: Window, desc: data.Data) -> bool:
-    """Whether ``window`` changes from call to call just when the shape of its array does."""
+def _follows_shape(shard: ShardLayout, desc: data.Data) -> bool:
+    """Whether ``shard`` changes from call to call just when the shape of its array does."""
     ranks, own = {RANK.name, RANKS.name}, sizes.names(*desc.shape)
-    return sizes.names(*window.shape) - ranks == own - ranks and sizes.names(*window.origin) <= own | ranks
+    return sizes.names(*shard.shape) - ranks == own - ranks and sizes.names(*shard.origin) <= own | ranks
 
 
 def _is_own(symbols: set[str], changing: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from libnodes.operator import is_constant
 from transforms.multidevice.accesses import Access
 from transforms.multidevice.coherence import Accesses
 from transforms.multidevice.schedule import RANK
-from transforms.multidevice.windows import Window, box_around, can_evaluate, shift
+from transforms.multidevice.shards import ShardLayout, box_around, can_evaluate, shift
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def shrink_constants(sdfg: dace.SDFG, accesses: Accesses) -> dict[str, Piece]:
             dim if dim and _is_fixed(*dim) and PEER.name in sizes.names(*dim) else None
             for dim in box_around(desc, found)
         ]
-        window = Window.of(desc, [dim and (_own(dim[0]), _own(dim[1])) for dim in box])
+        shard = ShardLayout.of(desc, [dim and (_own(dim[0]), _own(dim[1])) for dim in box])
         if any(box):
-            sdfg.arrays[name] = window.descriptor(desc)
-            shift(sdfg, name, window.origin)
-        pieces[name] = Piece(window.origin, window.shape, tuple(tuple(filter(_is_fixed, a.conditions)) for a in found))
+            sdfg.arrays[name] = shard.descriptor(desc)
+            shift(sdfg, name, shard.origin)
+        pieces[name] = Piece(shard.origin, shard.shape, tuple(tuple(filter(_is_fixed, a.conditions)) for a in found))
     return pieces
 
 

@@ -1,7 +1,7 @@
 """The copies of its slices that a tiled map gives each rank.
 
-They show what a rank needs. When the program is lowered, each rank keeps one window per array for the whole call,
-and the copies become parts of that window, so that nothing is copied from one map to the next.
+They show what a rank needs. When the program is lowered, each rank keeps one shard per array for the whole call,
+and the copies become parts of that shard, so that nothing is copied from one map to the next.
 """
 
 import copy
@@ -14,25 +14,14 @@ from dace import Memlet, data, subsets, symbolic
 from dace.sdfg import nodes
 
 from libnodes.formulas import sizes
-from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.sizes import Size
 from transforms.multidevice.intervals import Interval, unify
-from transforms.multidevice.schedule import is_multidevice, mark
-from transforms.multidevice.windows import Window, redirect
+from transforms.multidevice.schedule import is_multidevice
+from transforms.multidevice.shards import ShardLayout, redirect
 
 _COPY_OF = "copy_of"
 #: In the location of an array that all ranks reach where it lies.
 PEER_ACCESS = "peer_access"
-
-
-def add_local_array(sdfg: dace.SDFG, like: str, shape: Shape, prefix: str) -> str:
-    """A transient of ``shape`` for a part of the array ``like``."""
-    desc = sdfg.arrays[like]
-    local = Window.of(desc, [(0, extent - 1) for extent in shape]).descriptor(
-        desc.as_array() if isinstance(desc, data.View) else desc
-    )
-    local.transient, local.location = True, {}
-    local.storage, local.lifetime = dace.StorageType.Default, dace.AllocationLifetime.Scope
-    return sdfg.add_datadesc(f"{prefix}_{like}", local, find_new_name=True)
 
 
 def add_local_copy(state: dace.SDFGState, edge: Any, writes: bool, box: Sequence[Interval], prefix: str) -> None:
@@ -41,8 +30,13 @@ def add_local_copy(state: dace.SDFGState, edge: Any, writes: bool, box: Sequence
     outer = state.entry_node(edge.src if writes else edge.dst)
     outer = outer if is_multidevice(outer) else state.entry_node(outer)
     shape = tuple(_longest(dim, whole, outer.map) for dim, whole in zip(box, sdfg.arrays[array].shape, strict=True))
-    name = add_local_array(sdfg, array, shape, prefix)
-    mark(sdfg.arrays[name], _COPY_OF, array)
+    desc = sdfg.arrays[array]
+    desc = ShardLayout.of(desc, [(0, n - 1) for n in shape]).descriptor(
+        desc.as_array() if isinstance(desc, data.View) else desc
+    )
+    desc.transient, desc.location = True, {_COPY_OF: array}
+    desc.storage, desc.lifetime = dace.StorageType.Default, dace.AllocationLifetime.Scope
+    name = sdfg.add_datadesc(f"{prefix}_{array}", desc, find_new_name=True)
     redirect(state, edge, writes, array, name, tuple(first for first, _ in box))
     part = subsets.Range([(first, last, 1) for first, last in box])
     local_part = subsets.Range([(0, unify(last - first), 1) for first, last in box])
@@ -83,23 +77,3 @@ def remove_local_copies(sdfg: dace.SDFG) -> None:
 
 def _is_copy(desc: data.Data) -> bool:
     return _COPY_OF in desc.location
-
-
-def wrap(state: dace.SDFGState, first: nodes.Node, last: nodes.Node, outer: nodes.Map) -> nodes.MapEntry:
-    """Puts the map ``outer`` around the nodes from ``first`` to ``last``."""
-    entry, exit_node = nodes.MapEntry(outer), nodes.MapExit(outer)
-    state.add_nodes_from([entry, exit_node])
-    for scope, edges in ((entry, state.in_edges(first)), (exit_node, state.out_edges(last))):
-        for number, edge in enumerate(edges):
-            state.remove_edge(edge)
-            connectors: tuple[str | None, ...] = (None, None)
-            if not edge.data.is_empty():
-                scope.add_scope_connectors(str(number))
-                connectors = (f"IN_{number}", f"OUT_{number}")
-            state.add_edge(edge.src, edge.src_conn, scope, connectors[0], edge.data)
-            state.add_edge(scope, connectors[1], edge.dst, edge.dst_conn, copy.deepcopy(edge.data))
-    if state.in_degree(first) == 0:
-        state.add_nedge(entry, first, Memlet())
-    if state.out_degree(last) == 0:
-        state.add_nedge(last, exit_node, Memlet())
-    return entry

@@ -21,14 +21,14 @@ from transforms.multidevice import conflicts, steps
 from transforms.multidevice.accesses import Footprints, branch
 from transforms.multidevice.conflicts import Resolution
 from transforms.multidevice.intervals import Interval
+from transforms.multidevice.shards import Abbreviations, ShardLayout, box_around, redirect
 from transforms.multidevice.validation import are_apart
-from transforms.multidevice.windows import Abbreviations, Window, box_around, redirect
 
 
 def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) -> None:
     """Treats the arrays named in ``shared``, in a state that holds one multi-device map and nothing else."""
-    sdfg, accesses = state.sdfg, Footprints(state.sdfg).of_state(state)
-    for name in sorted({access.array for access in accesses if access.wcr} & shared):
+    sdfg, accesses = state.sdfg, Footprints(state.sdfg).of_state(state, shared)
+    for name in sorted({access.array for access in accesses if access.wcr}):
         writes = [access for access in accesses if access.array == name and access.writes]
         if are_apart(writes):
             continue
@@ -42,12 +42,13 @@ def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) 
             dim or ((0, sizes.maximum(n, 0) - 1) if may_be_negative(n) else None)
             for dim, n in zip(box, desc.shape, strict=True)
         ]
-        window = Window.of(desc, box).shortened(desc, names)
-        partial = _add_buffer(sdfg, f"{name}_partial", window, resolution.dtype)
+        shard = ShardLayout.of(desc, box).shortened(desc, names)
+        buffer = data.Array(resolution.dtype, shard.shape, True, strides=shard.strides, total_size=shard.total_size)
+        partial = sdfg.add_datadesc(f"{name}_partial".lstrip("_"), buffer, find_new_name=True)
         for edge in dict.fromkeys(access.edge for access in writes):
-            _write_to_partial(state, edge, partial, window, resolution)
+            _write_to_partial(state, edge, partial, shard, resolution)
         steps.fill(steps.state_before(state), partial, _literal(resolution))
-        _combine(state, name, partial, window, resolution)
+        _combine(state, name, partial, shard, resolution)
 
 
 def _for_all_ranks(interval: Interval | None, extent: Size) -> Interval | None:
@@ -58,22 +59,19 @@ def _for_all_ranks(interval: Interval | None, extent: Size) -> Interval | None:
     return sizes.maximum(interval[0], 0), sizes.minimum(interval[1], extent - 1)
 
 
-def _add_buffer(sdfg: dace.SDFG, name: str, window: Window, dtype: dace.typeclass) -> str:
-    desc = data.Array(dtype, window.shape, True, strides=window.strides, total_size=window.total_size)
-    return sdfg.add_datadesc(name.lstrip("_"), desc, find_new_name=True)
-
-
 def _literal(resolution: Resolution) -> str:
     start = conflicts.literal(resolution.start)
     return conflicts.cast(resolution.dtype, start) if resolution.dtype.as_numpy_dtype().kind == "c" else start
 
 
-def _write_to_partial(state: dace.SDFGState, edge: Any, partial: str, window: Window, resolution: Resolution) -> None:
+def _write_to_partial(
+    state: dace.SDFGState, edge: Any, partial: str, shard: ShardLayout, resolution: Resolution
+) -> None:
     node = edge.dst
     if state.entry_node(node) is not None:
         raise InputError(f"{node.data} is written with a conflict resolution inside a multi-device map, not out of it.")
     _retype(state, edge, resolution)
-    redirect(state, edge, True, node.data, partial, window.origin)
+    redirect(state, edge, True, node.data, partial, shard.origin)
     node.data = partial
 
 
@@ -119,8 +117,8 @@ def _drop_input(state: dace.SDFGState, node: nodes.NestedSDFG, connector: str) -
             state.add_nedge(scope, node, Memlet())
 
 
-def _combine(state: dace.SDFGState, name: str, partial: str, window: Window, resolution: Resolution) -> None:
-    sdfg, shape = state.sdfg, window.shape
+def _combine(state: dace.SDFGState, name: str, partial: str, shard: ShardLayout, resolution: Resolution) -> None:
+    sdfg, shape = state.sdfg, shard.shape
     sdfg.symbols.setdefault(RANKS.name, RANKS.dtype)
     if resolution.op:
         collective = Collective("allreduce", shape, op=resolution.op)
@@ -145,7 +143,7 @@ def _combine(state: dace.SDFGState, name: str, partial: str, window: Window, res
         graph.add_edge(loop, fold, dace.InterstateEdge())
         source[0] += sizes.symbol(peer) * shape[0]
         fold = loop.add_state(is_start_block=True)
-    target = subsets.Range.from_indices([index + first for index, first in zip(at, window.origin, strict=True)])
+    target = subsets.Range.from_indices([index + first for index, first in zip(at, shard.origin, strict=True)])
     folded = conflicts.applied(resolution.combine, sdfg.arrays[name].dtype, "_old", "_x")
     fold.add_mapped_tasklet(
         "fold",

@@ -49,3 +49,12 @@ def enclosing_scopes(state: dace.SDFGState, node: nodes.Node) -> Iterator[nodes.
 def mark(desc: dace.data.Data, key: str, value: str) -> None:
     """Notes something about where an array lives, in the property that DaCe has for that."""
     desc.location = desc.location | {key: value}
+
+
+def make_resident(desc: dace.data.Data) -> None:
+    mark(desc, "rank", RANK.name)
+
+
+def is_resident(desc: dace.data.Data) -> bool:
+    """Whether each rank has an array of its own under this name, so that none of it ever moves between ranks."""
+    return bool(desc.location.get("rank") == RANK.name)

@@ -63,6 +63,7 @@ def isolate(sdfg: dace.SDFG) -> None:
     for state in list(sdfg.states()):
         if map_of(state) is not None:
             split(state)
+            remove(state)
     sdfg.reset_cfg_list()
 
 
@@ -91,6 +92,16 @@ def state_before(block: Any) -> dace.SDFGState:
 
 def state_after(block: Any) -> dace.SDFGState:
     return block.parent_graph.add_state_after(block)
+
+
+def remove(state: dace.SDFGState) -> None:
+    """Removes an empty state that leads straight to the next block."""
+    graph = state.parent_graph
+    is_start, (following,) = graph.start_block is state, graph.successors(state)
+    sdfg_utils.change_edge_dest(graph, state, following)
+    graph.remove_node(state)
+    if is_start:
+        graph.start_block = graph.node_id(following)
 
 
 def every_index(shape: Any) -> tuple[dict[str, subsets.Range], list[Any]]:

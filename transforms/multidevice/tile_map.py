@@ -9,7 +9,7 @@ from libnodes.collectives.node import Communication
 from libnodes.collectives.synchronize import PEER
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
-from transforms.multidevice import intervals, local_copies
+from transforms.multidevice import intervals, parts
 from transforms.multidevice.accesses import Footprints, Span, leaves
 from transforms.multidevice.schedule import is_multidevice
 from transforms.multidevice.tiles import Tiling
@@ -43,7 +43,7 @@ def _tile(span: Span, tiling: Tiling, rank: Size, sdfg: dace.SDFG) -> Span:
     count = sizes.floor_div(intervals.unify(last - first + step), step)
     extents = {extent for desc in sdfg.arrays.values() if not desc.transient for extent in desc.shape}
     # C++ and SymPy round the shares of a negative count differently.
-    start, stop = tiling.share(count if count in extents else sizes.maximum(count, 0), rank)
+    start, stop = parts.share(count if count in extents else sizes.maximum(count, 0), rank, tiling.ranks)
     return intervals.unify(first + start * step), intervals.unify(first + (stop - 1) * step), step
 
 
@@ -54,7 +54,7 @@ def tile(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling) -> nodes.
     spans = [_tile(span, tiling, rank, state.sdfg) if d == dim else span for d, span in enumerate(entry.map.range)]
     entry.map.range = subsets.Range(spans)
     exit_node = state.exit_node(entry)
-    outer_entry = local_copies.wrap(state, entry, exit_node, outer)
+    outer_entry = parts.enclose(state, state.scope_subgraph(entry).nodes(), outer)
 
     footprints = Footprints(state.sdfg)
     for writes, edges in ((False, state.in_edges(entry)), (True, state.out_edges(exit_node))):

@@ -38,10 +38,6 @@ class Tiling:
             return "it has no parallel dimension with more than one iteration that can be split"
         return f"dim_idx is {self.dim}, but it has {dims} dimension{'s' * (dims != 1)}"
 
-    def share(self, count: Size, rank: Size) -> tuple[Size, Size]:
-        """Where the share of ``rank`` in ``count`` iterations starts and stops. Shares differ by at most one."""
-        return sizes.floor_div(count * rank, self.ranks), sizes.floor_div(count * (rank + 1), self.ranks)
-
     def new_map(self, state: dace.SDFGState, label: str, dimension: str) -> tuple[nodes.Map, Size]:
         """A multi-device map, and the symbol of its parameter."""
         sdfg = state.sdfg

@@ -1,4 +1,4 @@
-"""The transformation that spreads a map or an operator over the ranks."""
+"""The transformation that splits a map or an operator over the ranks."""
 
 from typing import Any
 

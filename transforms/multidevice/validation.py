@@ -14,7 +14,7 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from transforms.multidevice import conflicts, intervals
 from transforms.multidevice.accesses import Access, Footprints
-from transforms.multidevice.schedule import enclosing_scopes, is_multidevice, multidevice_maps
+from transforms.multidevice.schedule import enclosing_scopes, is_multidevice, is_resident, multidevice_maps
 
 
 def validate_multidevice(sdfg: dace.SDFG) -> None:
@@ -32,7 +32,7 @@ def validate_multidevice(sdfg: dace.SDFG) -> None:
 def _of(state: dace.SDFGState, entry: nodes.MapEntry) -> Iterator[str]:
     if outer := next(enclosing_scopes(state, entry), None):
         kind = "multi-device map" if is_multidevice(outer) else "map"
-        yield f"is inside the {kind} {outer.label}. Only an outermost map can be spread over the ranks"
+        yield f"is inside the {kind} {outer.label}. Only an outermost map can be split over the ranks"
     elif len(entry.map.params) != 1:
         yield "has several dimensions, but ranks have one. Split it with MapExpansion, or use GPUMultiTransformMap"
     elif sdfg_utils.has_dynamic_map_inputs(state, entry):
@@ -95,6 +95,9 @@ def _meets_next_rank(access: Access, step: int) -> bool:
 
 def _of_collective(state: dace.SDFGState, node: Collective | Message) -> Iterator[str]:
     scopes = list(enclosing_scopes(state, node))
+    arrays = [state.sdfg.arrays[edge.data.data] for edge in state.all_edges(node) if not edge.data.is_empty()]
+    if not scopes and all(map(is_resident, arrays)):  # every rank runs it, on arrays of its own
+        return
     if not any(map(is_multidevice, scopes)):
         yield "is outside any multi-device map. Put it in `for g in dace.map[0:ranks] @ ScheduleType.GPU_Multidevice`"
     elif not is_multidevice(scopes[0]):

@@ -16,7 +16,7 @@ from libnodes import Operator
 from libnodes.formulas import sizes
 from transforms.base import Pass, read_by_control_flow
 from transforms.graph import in_dependency_order
-from transforms.multidevice.windows import can_evaluate
+from transforms.multidevice.shards import can_evaluate
 
 #: What CUDA's own allocations guarantee, and a multiple of a cache line.
 ALIGNMENT = 256

@@ -1,4 +1,4 @@
-"""Spreads a graph of operators over the ranks: a planner chooses a :class:`Plan`, and :class:`Shard` applies it."""
+"""Shards a graph of operators over the ranks: a planner chooses a :class:`Plan`, and :class:`Shard` applies it."""
 
 from transforms.sharding.hardware import Hardware
 from transforms.sharding.plan import Plan

@@ -1,4 +1,4 @@
-"""The cost model: what a placement of each step asks of each rank, and how long a call then takes."""
+"""The cost model: what a placement of each operator asks of each rank, and how long a call then takes."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from libnodes import expression
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT
 from transforms.sharding.hardware import Hardware, Link
-from transforms.sharding.network import Network, Step
+from transforms.sharding.network import Network, Operation
 from transforms.sharding.plan import Load, Placement, Split
 
 #: For one dimension of the mesh: the dimension of an array that is split, in how many blocks. None if it is whole.
@@ -38,20 +38,20 @@ class Estimate:
         self._coordinates = np.divmod(ranks, mesh[1])
         self._rates = np.array([[p.flops, p.half_flops, p.bandwidth, p.launch, p.term] for p in hardware.processors]).T
         self._flops, self._sent, self._waiting, self._busy = np.zeros((4, len(ranks)))
-        #: The time that stages save by working on one step at once.
+        #: The time that stages save by working on one operator at once.
         self._overlap = 0.0
         self._held: dict[str, _Held] = {}
         self._weights: dict[str, np.ndarray] = {}
-        #: The time of each step, on each rank.
+        #: The time of each operator, on each rank.
         self.times: list[np.ndarray] = []
         live: dict[str, np.ndarray] = {}
         peak = np.zeros(len(ranks))
-        for step, placement in zip(network.steps, placements, strict=True):
-            for array, size in self._add(step, placement).items():
+        for op, placement in zip(network.ops, placements, strict=True):
+            for array, size in self._add(op, placement).items():
                 live[array] = np.maximum(live.get(array, 0), size)
             peak = np.maximum(peak, sum(live.values()))
-            for array in step.arrays.values():
-                if network.sdfg.arrays[array].transient and network.readers.get(array, [step])[-1] is step:
+            for array in op.arrays.values():
+                if network.sdfg.arrays[array].transient and network.readers.get(array, [op])[-1] is op:
                     live.pop(array, None)
 
         weights = sum(self._weights.values(), np.zeros(len(ranks)))
@@ -84,19 +84,19 @@ class Estimate:
         self._sent += sent * repeats
         self._waiting += (sent / link.bandwidth + (sent > 0) * messages * self._micro * link.latency) * repeats
 
-    def _add(self, step: Step, placement: Placement) -> dict[str, np.ndarray]:
+    def _add(self, op: Operation, placement: Placement) -> dict[str, np.ndarray]:
         """Gives the bytes that each rank needs of each array but the weights."""
         network, column, stages = self._network, self._coordinates[1], placement.stages
         runs = np.ones(len(column)) if stages is None else 1.0 * ((stages.start <= column) & (column < stages.stop))
         splits = (placement.rows, placement.columns)
         counts = [network.value(split.count) if split else 1 for split in splits]
         fractions = [self._fraction(side, counts[side], stages) if split else 1 for side, split in enumerate(splits)]
-        cuts = [(split and network.cuts(step, step.axis(split.axis), split.count)) or {} for split in splits]
+        cuts = [network.cuts_of(op, split) for split in splits]
         work = runs * fractions[0] * fractions[1]
 
         needed, traffic = {}, np.zeros(len(column))
-        for connector, array in sorted(step.arrays.items(), key=lambda item: item[0] == RESULT):
-            operand, part, shares = step.operands[connector], runs, []
+        for connector, array in sorted(op.arrays.items(), key=lambda item: item[0] == RESULT):
+            operand, part, shares = op.operands[connector], runs, []
             for side in (0, 1):
                 cut = cuts[side].get(connector)
                 shares.append((cut.dim, counts[side] if cut.aligned else -1) if cut else None)
@@ -106,27 +106,27 @@ class Estimate:
             size, here = network.bytes_of(operand), _Held((shares[0], shares[1]), stages, part)
             if operand.constant:
                 self._weights[array] = np.maximum(self._weights.get(array, 0), size * part)
-                traffic += np.minimum(size * part * self._micro, _most_read(network, step) * work)
+                traffic += np.minimum(size * part * self._micro, _most_read(network, op) * work)
                 continue
             needed[array] = size * part / (self._micro if network.sdfg.arrays[array].transient else 1)
             traffic += size * part
             if connector == RESULT:
                 self._held[array] = here
-                self._reduce(step, splits, size * part)
+                self._reduce(op, splits, size * part)
             elif array in self._held:
-                self._fetch(array, here, size, step.repeats)
+                self._fetch(array, here, size, op.repeats)
 
-        total = network.flops(step)
+        total = network.flops(op)
         flops = total * work
-        is_half = any(operand.dtype in dtypes.HALVES for operand in step.operands.values())
-        time = np.maximum(flops / self._rates[int(is_half)], traffic * step.repeats / self._rates[2])
-        terms = total / max(2 * step.repeats * network.value(sizes.product(step.operands[RESULT].shape)), 1)
+        is_half = any(operand.dtype in dtypes.HALVES for operand in op.operands.values())
+        time = np.maximum(flops / self._rates[int(is_half)], traffic * op.repeats / self._rates[2])
+        terms = total / max(2 * op.repeats * network.value(sizes.product(op.operands[RESULT].shape)), 1)
         for split, fraction in zip(splits, fractions, strict=True):
-            terms = terms * (fraction if split and step.axis(split.axis).reduces else 1)
-        launches = (work > 0) * self._micro * step.repeats
+            terms = terms * (fraction if split and op.axis(split.axis).reduces else 1)
+        launches = (work > 0) * self._micro * op.repeats
         chain = np.minimum(terms, _LONGEST_CHAIN) * launches * self._rates[4]
         time = np.maximum(time, chain) + launches * self._rates[3]
-        is_view = step.formula.op == "load" and not any(expression.loads(index) for index in step.formula.args)
+        is_view = op.formula.op == "load" and not any(expression.loads(index) for index in op.formula.args)
         self.times.append(time * (not is_view))
         self._flops += flops
         self._busy += self.times[-1]
@@ -135,11 +135,11 @@ class Estimate:
             self._overlap += by_column.sum() - by_column.max()
         return needed
 
-    def _reduce(self, step: Step, splits: Sequence[Split | None], size: np.ndarray) -> None:
+    def _reduce(self, op: Operation, splits: Sequence[Split | None], size: np.ndarray) -> None:
         for side, split in enumerate(splits):
-            if split and step.axis(split.axis).reduces:
+            if split and op.axis(split.axis).reduces:
                 parts = self._mesh[side]
-                self._transfer(side, size * 2 * (parts - 1) / parts, 2 * math.log2(parts), step.repeats)
+                self._transfer(side, size * 2 * (parts - 1) / parts, 2 * math.log2(parts), op.repeats)
 
     def _fetch(self, array: str, wanted: _Held, size: int, repeats: int) -> None:
         held = self._held[array]
@@ -162,8 +162,8 @@ class Estimate:
                     held = self._held[array] = _Held(shares, held.stages, np.minimum(held.part * parts, 1))
 
 
-def _most_read(network: Network, step: Step) -> float:
+def _most_read(network: Network, op: Operation) -> float:
     """A lookup in a table reads no more of it than it has elements to fill."""
-    if any(axis.reduces for axis in step.axes):
+    if any(axis.reduces for axis in op.axes):
         return 1e30
-    return network.bytes_of(step.operands[RESULT])
+    return network.bytes_of(op.operands[RESULT])

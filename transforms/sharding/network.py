@@ -1,6 +1,5 @@
-"""A graph seen as a list of steps, and what happens to a step's operands when one of its axes is split."""
+"""A graph seen as a list of operators, and what happens to an operator's operands when one of its axes is split."""
 
-import copy
 import functools
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -18,8 +17,10 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Axis, IterationSpace, Operand, is_axis
 from libnodes.operator import Operator, is_constant
 from transforms.graph import in_dependency_order
-from transforms.multidevice import tile_operator
+from transforms.multidevice import parts
 from transforms.multidevice.accesses import assigned_symbols
+from transforms.multidevice.schedule import is_resident
+from transforms.sharding.plan import Split
 
 _FIRST, _STOP = sizes.symbol("_first_block"), sizes.symbol("_stop_block")
 #: What an open size, and the length of a loop, are taken to be.
@@ -37,7 +38,7 @@ class Cut:
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     node: Operator
     state: dace.SDFGState
     #: The array on each connector.
@@ -57,7 +58,7 @@ class Step:
 
     @functools.cached_property
     def signature(self) -> tuple:
-        """Equal for steps that split alike, as the layers of a transformer do."""
+        """Equal for operators that split alike, as the layers of a transformer do."""
         return type(self.node), self.formula, tuple((c, operand.shape) for c, operand in self.operands.items())
 
     def axis(self, name: str) -> Axis:
@@ -71,14 +72,14 @@ class Network:
         self.sdfg = sdfg
         self.states = [block for block in blockorder_topological_sort(sdfg) if isinstance(block, dace.SDFGState)]
         changing = assigned_symbols(sdfg).keys()
-        self.steps = [step for state in self.states for step in _steps_of(state, changing)]
+        self.ops = [op for state in self.states for op in _operations_of(state, changing)]
         written = {node.data for state in self.states for node in state.data_nodes() if state.in_degree(node)}
         arguments = (name for name, desc in sdfg.arrays.items() if not desc.transient and not is_constant(desc))
         self.inputs = [name for name in arguments if name not in written]
-        self.readers: dict[str, list[Step]] = {}
-        for step in self.steps:
-            for array in dict.fromkeys(step.inputs.values()):
-                self.readers.setdefault(array, []).append(step)
+        self.readers: dict[str, list[Operation]] = {}
+        for op in self.ops:
+            for array in dict.fromkeys(op.inputs.values()):
+                self.readers.setdefault(array, []).append(op)
         #: What open sizes are taken to be, where that is not :data:`TYPICAL_SIZE`. Set it before asking for any value.
         self.assumed: dict[str, int] = {}
         self.value = functools.cache(self._value)
@@ -86,14 +87,14 @@ class Network:
 
     @functools.cached_property
     def unplaced(self) -> tuple[str, ...]:
-        """The names of the model's nodes that are no steps, and so run whole on every rank."""
-        placed = {step.node for step in self.steps}
+        """The names of the model's nodes that are no operators, and so run whole on every rank."""
+        placed = {op.node for op in self.ops}
         found = (node for node, _ in self.sdfg.all_nodes_recursive() if isinstance(node, Operator | Routine))
         return tuple(dict.fromkeys(node.origin for node in found if node not in placed))
 
     @property
     def fingerprint(self) -> str:
-        return cache.key([(step.result, type(step.node).__name__, step.operands[RESULT].shape) for step in self.steps])
+        return cache.key([(op.result, type(op.node).__name__, op.operands[RESULT].shape) for op in self.ops])
 
     def _value(self, size: Size) -> int:
         return max(int(sizes.evaluate(size, dict.fromkeys(sizes.names(size), TYPICAL_SIZE) | self.assumed)), 0)
@@ -101,27 +102,35 @@ class Network:
     def bytes_of(self, operand: Operand) -> int:
         return sizes.product(map(self.value, operand.shape)) * dtypes.to_numpy(operand.dtype).itemsize
 
-    def flops(self, step: Step) -> int:
-        return self.value(count_flops(step.formula, step.operands[RESULT].shape)) * step.repeats
+    def flops(self, op: Operation) -> int:
+        return self.value(count_flops(op.formula, op.operands[RESULT].shape)) * op.repeats
 
-    def cuts(self, step: Step, axis: Axis, count: Size) -> dict[str, Cut] | None:
+    def cuts(self, op: Operation, axis: Axis, count: Size) -> dict[str, Cut] | None:
         """The operands that are cut if ranks share ``axis`` out in ``count`` blocks. None if they cannot."""
-        key = (step.signature, axis.symbol, count)
+        key = (op.signature, axis.symbol, count)
         if key not in self._cuts:
-            self._cuts[key] = _probe(step, axis, count)
+            self._cuts[key] = _probe(op, axis, count)
         return self._cuts[key]
 
+    def cuts_of(self, op: Operation, split: Split | None) -> dict[str, Cut]:
+        return (split and self.cuts(op, op.axis(split.axis), split.count)) or {}
 
-def _steps_of(state: dace.SDFGState, changing: Set[str]) -> Iterator[Step]:
+
+def _operations_of(state: dace.SDFGState, changing: Set[str]) -> Iterator[Operation]:
     sdfg, scopes, repeats, region = state.sdfg, state.scope_dict(), 1, state.parent_graph
     while region is not sdfg:
         repeats, region = repeats * (TYPICAL_SIZE if isinstance(region, LoopRegion) else 1), region.parent_graph
     for node in in_dependency_order(state):
-        if isinstance(node, Operator) and scopes[node] is None and _is_plain(state, node, changing):
-            arrays, operands = {c: edge.data.data for c, edge in node.edges(state).items()}, node.operands(state)
+        if not isinstance(node, Operator | Routine) or scopes[node] is not None:
+            continue
+        arrays, operands = {c: e.data.data for c, e in node.edges(state).items()}, Operator.operands(node, state)
+        stays = is_resident(sdfg.arrays[arrays[RESULT]])
+        if isinstance(node, Operator) and _is_plain(state, node, set() if stays else changing):
             formula = node.define(operands)
             axes = IterationSpace.of(formula, operands[RESULT].shape).axes
-            yield Step(node, state, arrays, operands, formula, axes, repeats)
+            yield Operation(node, state, arrays, operands, formula, axes, repeats)
+        elif stays:  # it has no axis to split, but must go where its arrays are
+            yield Operation(node, state, arrays, operands, expression.TRUE, (), repeats)
 
 
 def _is_plain(state: dace.SDFGState, node: Operator, changing: Set[str]) -> bool:
@@ -145,21 +154,17 @@ def block_size(extent: Size, count: Size) -> Size | None:
     return unit if sizes.same(unit * count, extent) else None
 
 
-def _probe(step: Step, axis: Axis, count: Size) -> dict[str, Cut] | None:
+def _probe(op: Operation, axis: Axis, count: Size) -> dict[str, Cut] | None:
     if (unit := block_size(axis.extent, count)) is None or axis.extent == 1:
         return None
-    node, operands = copy.deepcopy(step.node), step.operands
-    if axis.reduces:
-        # MPI and NCCL would drop a NaN from a minimum or a maximum.
-        if axis.reduces not in ("add", "mul") or not (found := tile_operator.reduction(step.state, step.node, axis)):
-            return None
-        _, node, operands = found
-    if (ranges := node.cut(operands, axis, unit * _FIRST, unit * _STOP)) is None:
+    if axis.reduces in ("min", "max"):  # MPI and NCCL would drop a NaN
+        return None
+    if (ranges := parts.probe(op.state, op.node, axis, unit * _FIRST, unit * _STOP)) is None:
         return None
     cuts = {}
     for connector, dims in ranges.items():
         for dim, (low, high) in list(dims.items())[:1]:
-            extent = operands[connector].shape[dim]
+            extent = op.operands[connector].shape[dim]
             size = block_size(extent, count)
             if size is not None and sizes.same(low, size * _FIRST) and sizes.same(high, size * _STOP):
                 cuts[connector] = Cut(dim, aligned=True)
@@ -180,6 +185,6 @@ def count_flops(formula: Expr, shape: sizes.Shape) -> Size:
             bound = {name for inner in expression.walk(part) if inner.op == "reduce" for name in inner.value[1]}
             around = {name for name in expression.symbols(part) if is_axis(name)} - bound
             terms = sizes.product(extents[name] for name in around.union(part.value[1]) if name in extents)
-            # A formula may spell out one product several times, as attention does with its scores.
+            # A formula may spell out one matmul several times, as attention does with its scores.
             reductions.add((terms, frozenset(load.value for load in expression.loads(part))))
     return 2 * sum(terms for terms, _ in reductions) + (0 if formula.op == "load" else sizes.product(shape))

@@ -58,7 +58,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a model is spread over a mesh of ranks. ``print`` it, or give it to :func:`shoal.compile` as ``parallel``.
+    """How a model is sharded over a mesh of ranks. ``print`` it, or give it to :func:`shoal.compile` as ``parallel``.
 
     Rank *g* is in row ``g // columns`` and column ``g % columns``. Rows share the batch, and columns the model.
     """

@@ -65,7 +65,7 @@ class _Planner:
         self, network: Network, hardware: Hardware, limit: int | None, annotations: Annotations | None
     ) -> None:
         self.network, self.hardware, self.limit, self.annotations = network, hardware, limit, annotations
-        self.whole: Splits = [None] * len(network.steps)
+        self.whole: Splits = [None] * len(network.ops)
         self.batch = self._find_batch()
         for name, dim in self.batch.items():
             if getattr(extent := network.sdfg.arrays[name].shape[dim], "is_Symbol", False):
@@ -84,7 +84,7 @@ class _Planner:
             splits = strategies.by_batch(network, 2, batch, may_reduce=False)
             if strategies.are_independent(network, splits):
                 return batch
-            found.append((sum(network.flops(s) for s, at in zip(network.steps, splits, strict=True) if not at), batch))
+            found.append((sum(network.flops(s) for s, at in zip(network.ops, splits, strict=True) if not at), batch))
         return min(found, key=lambda pair: pair[0])[1] if found else {}
 
     def candidates(self, strategy: str) -> list[Plan]:
@@ -110,7 +110,7 @@ class _Planner:
             by_column = strategies.by_rows(network, columns)
         elif strategy == "annotated" and self.annotations:
             by_column, placed = self.annotations.place(network, columns)
-        elif strategy == "pipeline" and len(network.steps) > 1:
+        elif strategy == "pipeline" and len(network.ops) > 1:
             yield from self._pipelines(name, rows, columns, by_row)
             return
         if (rows > 1 and not any(by_row)) or (columns > 1 and not any(by_column) and placed == self.whole):
@@ -139,7 +139,7 @@ class _Planner:
     def _plan(self, name: str, mesh: tuple[int, int], placements: Sequence[Placement], micro: int = 1) -> Plan:
         network = self.network
         estimate = Estimate(network, self.hardware, mesh, placements, micro)
-        operators = tuple((s.node.origin or s.result, at) for s, at in zip(network.steps, placements, strict=True))
+        operators = tuple((s.node.origin or s.result, at) for s, at in zip(network.ops, placements, strict=True))
         open_sizes = sizes.names(*(n for array in network.inputs for n in network.sdfg.arrays[array].shape))
         assumed = {name: network.value(sizes.symbol(name)) for name in sorted(open_sizes)}
         figures = (estimate.loads, estimate.seconds, self.hardware.name, assumed)

@@ -1,4 +1,4 @@
-"""Passes for what a backward pass is full of: large temporaries between products, and long sums down columns."""
+"""Passes for what a backward pass is full of: large temporaries between matmuls, and long sums down columns."""
 
 from dace import properties
 

@@ -1,6 +1,6 @@
 """The passes that turn the graph of a loss into a training step."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 
 import dace
@@ -14,7 +14,6 @@ from libnodes.formulas import dtypes
 from libnodes.nodes import attention_gradient
 from libnodes.operator import set_constant
 from transforms.base import Pass
-from transforms.multidevice.lowering import Lowered, LowerMultidevice
 from transforms.multidevice.schedule import RANK
 from transforms.training import vectors
 from transforms.training.differentiate import differentiate
@@ -42,8 +41,7 @@ class TrainingStep:
     moments: Sequence[str]
     rule: Rule
     settings: Sequence[str]
-    #: Turns the forward pass into that of one rank. None on one device.
-    split: Callable[[dace.SDFG], None] | None = None
+    ranks: int
     #: The array with the gradient of each weight that has one, in the order in which they become ready.
     gradients: dict[str, str] = field(default_factory=dict)
     #: For each vector of the state, where each initializer's part starts.
@@ -64,7 +62,7 @@ def _fused_type(precision: str | None, gpu_architecture: str | None) -> str | No
 class AddBackwardPass(Pass):
     """Adds the gradients, and puts the state into vectors. Weights that have no gradient become constants."""
 
-    forbids, ensures = ("sharded", "lowered", "sequenced"), ("differentiated",)
+    requires, forbids, ensures = ("lowered",), ("sequenced",), ("differentiated",)
 
     def __init__(
         self,
@@ -77,12 +75,10 @@ class AddBackwardPass(Pass):
 
     def transform(self, sdfg: dace.SDFG) -> int:
         step = self._step
-        if step.split:
-            step.split(sdfg)
         names = {step.arguments[name]: name for name in step.trained if name in step.arguments}
         uses = dict.fromkeys(name for found in steps_of(sdfg) for name in reads_of(*found))
         # Every rank holds the loss, but it counts once.
-        seed = expression.equal(RANK, 0) if step.split else expression.TRUE
+        seed = expression.equal(RANK, 0) if step.ranks > 1 else expression.TRUE
         found = differentiate(sdfg, step.loss, [name for name in uses if name in names], step.dtype, seed, self._half)
         if not found:
             raise InputError(
@@ -105,10 +101,10 @@ class AddBackwardPass(Pass):
 class AddUpdate(Pass):
     """Gathers the gradients and the next statistics into vectors, and adds the optimizer."""
 
-    requires, forbids, ensures = ("differentiated",), ("lowered", "sequenced"), ("a whole training step",)
+    requires, forbids = ("differentiated",), ("sequenced",)
 
-    def __init__(self, step: TrainingStep, ranks: int) -> None:
-        self._step, self._ranks = step, ranks
+    def __init__(self, step: TrainingStep) -> None:
+        self._step = step
 
     def transform(self, sdfg: dace.SDFG) -> int:
         step = self._step
@@ -117,16 +113,6 @@ class AddUpdate(Pass):
             vectors.write_to(sdfg, vector, {step.updates[name]: at for name, at in step.offsets[STATISTICS].items()})
         step.add_vector(sdfg, GRADIENTS, WEIGHTS, transient=True)
         parts = {step.gradients[name]: at for name, at in step.offsets[WEIGHTS].items()}
-        vectors.write_to(sdfg, GRADIENTS, parts, summed=self._ranks > 1)
+        vectors.write_to(sdfg, GRADIENTS, parts, summed=step.ranks > 1)
         add_update(sdfg, step.loss, step.moments, step.rule, step.settings)
         return 1
-
-
-@properties.make_properties
-class AlreadyLowered(LowerMultidevice):
-    """A training step whose batch is split is a rank's program already."""
-
-    requires = ("a whole training step",)
-
-    def lower(self, sdfg: dace.SDFG) -> Lowered:
-        return Lowered()

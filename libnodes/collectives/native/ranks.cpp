@@ -3,7 +3,7 @@
 #include <map>
 #include <memory>
 
-#include "spread_array.h"
+#include "sharded_array.h"
 
 namespace shoal::ranks {
 namespace {
@@ -12,9 +12,9 @@ struct Context {
   Context(int index, int size, const void* unique_id, Stream stream, Status* status)
       : rank(index, size, unique_id, stream, status) {}
   Rank rank;
-  std::map<int, SpreadArray> arrays;
+  std::map<int, ShardedArray> arrays;
   // A program keeps a persistent array apart for each of its shapes, so its directories must be too.
-  std::map<std::pair<std::vector<int64_t>, int>, SpreadArray> persistent;
+  std::map<std::pair<std::vector<int64_t>, int>, ShardedArray> persistent;
 };
 
 thread_local Context* running = nullptr;
@@ -56,10 +56,10 @@ const char* guarded(Body body) {
 
 }  // namespace
 
-void synchronize(Action action, const Window& window, void (*list)(void*, int64_t, Boxes&), void* closure) {
+void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t, Boxes&), void* closure) {
   Context& here = context();
-  SpreadArray& array = window.persistent ? here.persistent[{window.global_shape, window.id}] : here.arrays[window.id];
-  array.attach(here.rank, window);
+  ShardedArray& array = shard.persistent ? here.persistent[{shard.global_shape, shard.id}] : here.arrays[shard.id];
+  array.attach(here.rank, shard);
   Collector found(array.whole());
   for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
   switch (action) {

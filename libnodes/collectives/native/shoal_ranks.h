@@ -9,8 +9,8 @@ namespace ranks {
 
 using Indices = std::initializer_list<int64_t>;
 
-// One rank's window into an array that is spread over the ranks. Strides count elements.
-struct Window {
+// One rank's shard of an array, with its halo. Strides count elements.
+struct Shard {
   int id;
   const char* name;
   const void* data;
@@ -30,12 +30,12 @@ struct Boxes {
 
 enum class Action { fetch, prepare, publish, replicate, store };
 
-void synchronize(Action action, const Window& window, void (*list)(void*, int64_t, Boxes&), void* closure);
+void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t, Boxes&), void* closure);
 
 // `list(rank, boxes)` gives the boxes of any rank, so every rank derives the same plan without a message.
 template <class List>
-void synchronize(Action action, const Window& window, List list) {
-  synchronize(action, window, [](void* f, int64_t rank, Boxes& boxes) { (*static_cast<List*>(f))(rank, boxes); }, &list);
+void synchronize(Action action, const Shard& shard, List list) {
+  synchronize(action, shard, [](void* f, int64_t rank, Boxes& boxes) { (*static_cast<List*>(f))(rank, boxes); }, &list);
 }
 
 // Bracket a collective, for the timeout and the traffic count. `enter` gives the communicator: that

@@ -36,7 +36,7 @@ class InProcess(Executor):
                     given = layout.on(self._blocks[given.block], given.offset)
                 gpu = None if given is None else gpu_of(given)
                 # A rank loads and stores its window of an array from either memory.
-                is_either = gpu is not None and rank.device.is_gpu and name in rank.build.lowered.windowed
+                is_either = gpu is not None and rank.device.is_gpu and name in rank.build.lowered.loaded
                 on_gpu = is_either or name in self._on_gpu
                 memory = rank.memory if on_gpu else _HOST
                 is_there = given is not None and gpu == (rank.device.gpu if on_gpu else None) and layout.fits(given)
@@ -53,7 +53,7 @@ class InProcess(Executor):
                 import cupy
 
                 cupy.cuda.get_current_stream().synchronize()  # the rank has a stream of its own
-            rank.bind(call.symbols_of(rank.index), places, shared=False)
+            rank.bind(call.symbols, places, shared=False)
             rank.run(values)
             for layout, given, copy in staged:
                 if layout.is_written:

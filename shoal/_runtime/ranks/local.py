@@ -138,7 +138,7 @@ class LocalRanks(Executor):
         places = {name: (home.block, home.offset) for name, home in homes.items() if isinstance(home, Resident)}
         places |= {name: (_SHARED[side], at) for side in (False, True) for name, (at, _) in spans[side].items()}
         message = {"do": "place", "places": places, "scalars": scalars, "block_of_scalars": _SHARED[False]}
-        self.processes.ask([message | {"symbols": call.symbols_of(rank)} for rank in self.ranks])
+        self.processes.ask([message | {"symbols": call.symbols}] * len(self.ranks))
 
         sides = [(memory, found) for memory, found in zip(memories, spans, strict=True) if found]
         views = [(n, call.layouts[n].on(memory, at)) for memory, found in sides for n, (at, _) in found.items()]

@@ -86,7 +86,7 @@ class Rank:
         for name, size in self.build.lowered.derived.items():
             self._symbols[name] = int(sizes.evaluate(size, self._symbols))
         self._addresses = {name: address for name, (address, _) in places.items()}
-        for name, number in self.build.lowered.windowed.items():
+        for name, number in self.build.lowered.loaded.items():
             self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
 
     def run(self, values: Mapping[str, Any]) -> None:

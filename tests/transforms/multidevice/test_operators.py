@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shoal
-from libnodes import Conv, Gemm, Operator, Pool
+from libnodes import Conv, Gemm, Operator, Pool, expression
 from sdfg_frontend import import_onnx
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.ranks import on
@@ -82,3 +82,17 @@ def test_uneven_shards_and_a_bias_count_once(known_faults, devices):
         assert (found["y0"], found["y2"]) == (4, 10)
         np.testing.assert_array_equal(found["y1"], np.ones((2, 3)))
         assert np.isnan(program.run({"x": np.array([1, np.nan, 3], np.float32), **zeros})["y2"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"number_of_gpus": 2}])
+def test_two_sums_in_one_formula_are_both_completed(options):
+    model = import_onnx(model_of("float[n] x", ["ReduceSum (x)"]))
+    (node,) = (node for node, _ in model.sdfg.all_nodes_recursive() if isinstance(node, Operator))
+    (total,) = (part for part in expression.walk(node.body) if part.op == "reduce")
+    node.body = total / expression.reduce(
+        "add", dict(zip(*total.value[1:], strict=True)), total.args[0] * total.args[0]
+    )
+    GPUMultiTransformMap.apply_to(model.sdfg, {"dim_idx": -1, **options}, expr_index=1, operator=node)
+    with shoal.compile(model, devices="cpu,cpu,cpu") as program:
+        assert_close(program.run({"x": np.arange(5, dtype=np.float32)})["y0"], np.float32([10 / 30]))

@@ -7,10 +7,10 @@ from dace import ScheduleType, StorageType
 
 import libnodes
 import shoal
-from libnodes.collectives import Collective
+from libnodes.collectives import Collective, Synchronize
 from libnodes.formulas import sizes
 from transforms import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
-from transforms.multidevice.schedule import multidevice_maps
+from transforms.multidevice.schedule import make_resident, multidevice_maps
 
 N, P = dace.symbol("N"), libnodes.RANKS
 MULTIDEVICE = ScheduleType.GPU_Multidevice
@@ -70,12 +70,21 @@ def test_the_schedule_survives_a_file(tmp_path):
     assert entry.map.schedule == MULTIDEVICE
 
 
-def test_a_rank_holds_only_its_window():
+def test_a_rank_holds_only_its_shard_and_halo():
     sdfg = tiled(number_of_gpus=4)
     LowerMultidevice(4, window_inputs=True).apply_pass(sdfg, {})
     assert not multidevice_maps(sdfg)
     shapes = {name: [sizes.evaluate(n, {"__rank": 1, "N": 9}) for n in sdfg.arrays[name].shape] for name in "xy"}
     assert shapes == {"x": [27, 9], "y": [25, 9]}
+
+
+def test_a_resident_argument_stays_whole_and_never_moves():
+    sdfg = tiled(number_of_gpus=4)
+    make_resident(sdfg.arrays["x"])
+    lowered = LowerMultidevice(4, window_inputs=True).lower(sdfg)
+    assert lowered.loaded.keys() == {"scale", "y"}
+    assert (sdfg.arrays["x"].shape, sdfg.arrays["x"].transient) == ((102, N), False)
+    assert {node.array for node, _ in sdfg.all_nodes_recursive() if isinstance(node, Synchronize)} == {"scale", "y"}
 
 
 @pytest.mark.parametrize(

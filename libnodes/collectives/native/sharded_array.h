@@ -1,4 +1,4 @@
-// Keeps the ranks' windows of one array coherent, moving only the parts that a rank lacks.
+// Keeps the ranks' shards of one array coherent, moving only the parts that a rank lacks.
 #pragma once
 
 #include <numeric>
@@ -14,7 +14,7 @@ struct RankBox {
 };
 using RankBoxes = std::vector<RankBox>;
 
-class SpreadArray {
+class ShardedArray {
  public:
   // The caller's array, if this is an argument. With `shared`, all ranks see the same memory there.
   void set_argument(void* data, bool on_gpu, bool shared) {
@@ -26,17 +26,17 @@ class SpreadArray {
 
   void begin_call() { known_ = false; }
 
-  // `rank` and `window` must outlive the actions that follow.
-  void attach(Rank& rank, const Window& window) {
-    if (window.global_shape.size() > kMaxDims)
-      throw std::runtime_error(std::string(window.name) + " has more than 16 dimensions");
+  // `rank` and `shard` must outlive the actions that follow.
+  void attach(Rank& rank, const Shard& shard) {
+    if (shard.global_shape.size() > kMaxDims)
+      throw std::runtime_error(std::string(shard.name) + " has more than 16 dimensions");
     rank_ = &rank;
-    window_ = &window;
-    Box whole{int(window.global_shape.size())};
-    std::copy(window.global_shape.begin(), window.global_shape.end(), whole.end.begin());
+    shard_ = &shard;
+    Box whole{int(shard.global_shape.size())};
+    std::copy(shard.global_shape.begin(), shard.global_shape.end(), whole.end.begin());
     if (known_ && whole == whole_) return;
     whole_ = whole;
-    const int64_t* strides = window.global_strides.begin();
+    const int64_t* strides = shard.global_strides.begin();
     std::iota(order_.begin(), order_.end(), 0);
     std::stable_sort(order_.begin(), order_.begin() + whole.dims, [&](int a, int b) { return strides[a] > strides[b]; });
     known_ = true;
@@ -58,7 +58,7 @@ class SpreadArray {
         copy(local(part), in_argument(part), rank_->stream);
       });
     }
-    rank_->exchange(window_->name, std::move(sends), recvs);
+    rank_->exchange(shard_->name, std::move(sends), recvs);
   }
 
   // Before writes that may leave elements of their boxes untouched. Where the boxes of two ranks overlap, both
@@ -106,7 +106,7 @@ class SpreadArray {
       for (int peer = 0; mine && peer < rank_->size; ++peer)
         if (peer != rank_->index) sends.push_back({peer, local(region.box)});
     }
-    rank_->exchange(window_->name, std::move(sends), recvs);
+    rank_->exchange(shard_->name, std::move(sends), recvs);
   }
 
  private:
@@ -126,7 +126,7 @@ class SpreadArray {
 
   [[noreturn]] void conflict(int a, int b) const {
     throw std::runtime_error("ranks " + std::to_string(a) + " and " + std::to_string(b) + " write the same element of " +
-                             window_->name + ". Give the write a conflict resolution, as in +=, or let one rank write.");
+                             shard_->name + ". Give the write a conflict resolution, as in +=, or let one rank write.");
   }
 
   // Gets each peer's current copy of the overlaps.
@@ -136,48 +136,48 @@ class SpreadArray {
       sends.push_back({o.peer, local(o.box)});
       recvs.push_back({o.peer, o.theirs.shaped_like(local(o.box))});
     }
-    rank_->exchange(window_->name, std::move(sends), recvs);
+    rank_->exchange(shard_->name, std::move(sends), recvs);
   }
 
   void merge() {
     trade();
     Buffer buffer(false);
-    const int64_t size = window_->itemsize;
+    const int64_t size = shard_->itemsize;
     for (Overlap& o : overlaps_) {
-      const Block window = local(o.box), mine = buffer.shaped_like(window);
-      const char *before = o.before.shaped_like(window).data, *theirs = o.theirs.shaped_like(window).data;
-      copy(mine, window, rank_->stream);
+      const Block shard = local(o.box), mine = buffer.shaped_like(shard);
+      const char *before = o.before.shaped_like(shard).data, *theirs = o.theirs.shaped_like(shard).data;
+      copy(mine, shard, rank_->stream);
       for (int64_t at = 0, end = mine.bytes(); at < end; at += size) {
         if (!std::memcmp(theirs + at, before + at, size) || !std::memcmp(theirs + at, mine.data + at, size)) continue;
         if (std::memcmp(mine.data + at, before + at, size)) conflict(rank_->index, o.peer);
         std::memcpy(mine.data + at, theirs + at, size);
       }
-      copy(window, mine, rank_->stream);
+      copy(shard, mine, rank_->stream);
     }
     overlaps_.clear();
   }
 
   Block block(const void* data, bool on_gpu, const int64_t* origin, const int64_t* strides, const Box& box) const {
-    Block result{static_cast<char*>(const_cast<void*>(data)), on_gpu, window_->itemsize, box.dims, {}, {}};
+    Block result{static_cast<char*>(const_cast<void*>(data)), on_gpu, shard_->itemsize, box.dims, {}, {}};
     for (int n = 0; n < box.dims; ++n) {
       const int d = order_[n];
       result.extents[n] = box.end[d] - box.begin[d];
-      result.strides[n] = strides[d] * window_->itemsize;
+      result.strides[n] = strides[d] * shard_->itemsize;
       result.data += (box.begin[d] - origin[d]) * result.strides[n];
     }
     return result;
   }
 
   Block local(const Box& box) const {
-    return block(window_->data, window_->on_gpu, window_->origin.begin(), window_->strides.begin(), box);
+    return block(shard_->data, shard_->on_gpu, shard_->origin.begin(), shard_->strides.begin(), box);
   }
 
   Block in_argument(const Box& box) const {
-    return block(argument_, argument_on_gpu_, whole_.begin.data(), window_->global_strides.begin(), box);
+    return block(argument_, argument_on_gpu_, whole_.begin.data(), shard_->global_strides.begin(), box);
   }
 
   Rank* rank_ = nullptr;
-  const Window* window_ = nullptr;
+  const Shard* shard_ = nullptr;
   char* argument_ = nullptr;
   bool is_argument_ = false, argument_on_gpu_ = false, argument_shared_ = false;
   bool known_ = false, loaded_ = false, prepared_ = false;

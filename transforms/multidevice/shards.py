@@ -18,15 +18,15 @@ from transforms.multidevice.intervals import Interval, unify
 
 
 @dataclass(frozen=True)
-class Window:
+class ShardLayout:
     origin: Shape
     shape: Shape
     strides: Shape
     total_size: Size
 
     @classmethod
-    def of(cls, desc: data.Data, box: Sequence[Interval | None]) -> "Window":
-        """The gapless window of ``box``, laid out like ``desc``. A dimension that is None stays whole."""
+    def of(cls, desc: data.Data, box: Sequence[Interval | None]) -> "ShardLayout":
+        """The gapless shard of ``box``, laid out like ``desc``. A dimension that is None stays whole."""
         if not any(box):
             return cls((0,) * len(desc.shape), tuple(desc.shape), tuple(desc.strides), desc.total_size)
         origin = tuple(dim[0] if dim else 0 for dim in box)
@@ -36,15 +36,15 @@ class Window:
         )
         return cls(origin, shape, sizes.dense_strides(shape, _order(desc)), sizes.product(shape))
 
-    def shortened(self, desc: data.Data, names: "Abbreviations") -> "Window":
-        """The same window of ``desc``, with a symbol in place of each long expression."""
+    def shortened(self, desc: data.Data, names: "Abbreviations") -> "ShardLayout":
+        """The same shard of ``desc``, with a symbol in place of each long expression."""
         origin, shape = tuple(map(names.of, self.origin)), tuple(map(names.of, self.shape))
         if shape == self.shape:
             return replace(self, origin=origin)
-        return Window(origin, shape, sizes.dense_strides(shape, _order(desc)), sizes.product(shape))
+        return ShardLayout(origin, shape, sizes.dense_strides(shape, _order(desc)), sizes.product(shape))
 
     def descriptor(self, desc: data.Data) -> data.Data:
-        """A copy of ``desc`` with this window's layout."""
+        """A copy of ``desc`` with this shard's layout."""
         result = copy.deepcopy(desc)
         if isinstance(result, data.Array):
             result.set_shape(self.shape, self.strides, self.total_size)
@@ -101,7 +101,7 @@ def box_around(desc: data.Data, accesses: Sequence[Access]) -> list[Interval | N
 def redirect(state: dace.SDFGState, edge: Any, writes: bool, old: str, new: str, origin: Shape) -> None:
     """Makes the memlets behind ``edge`` address ``new``, whose first element is element ``origin`` of ``old``.
 
-    Only the innermost memlets are shifted. The others, which may be wider than the window, are set to all of it.
+    Only the innermost memlets are shifted. The others, which may be wider than the shard, are set to all of it.
     """
     desc = state.sdfg.arrays[new]
     edges = list(branch(state, edge, writes))
@@ -144,7 +144,7 @@ def _redirect_nested(
 
 
 def shift(sdfg: dace.SDFG, name: str, origin: Shape, directions: Sequence[bool] = (False, True)) -> None:
-    """Moves all memlets of the array ``name``, whose descriptor is already that of the window at ``origin``."""
+    """Moves all memlets of the array ``name``, whose descriptor is already that of the shard at ``origin``."""
     for state in sdfg.states():
         for node in state.data_nodes():
             for writes in directions if node.data == name else ():
