@@ -17,6 +17,7 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Axis, Operands, output_axes
 from libnodes.nodes.compute import Compute
 from libnodes.operator import Cuts, Operator
+from transforms.dace_faults.schedules import keep_schedule
 from transforms.multidevice.schedule import is_resident, make_resident
 
 
@@ -136,4 +137,7 @@ def enclose(state: dace.SDFGState, members: Sequence[nodes.Node], outer: nodes.M
             state.add_nedge(entry, node, Memlet())
         if state.out_degree(node) == 0:
             state.add_nedge(node, exit_node, Memlet())
+    for node in (entry, *state.scope_children()[entry]):
+        if isinstance(node, nodes.MapEntry):
+            keep_schedule(node)
     return entry

@@ -62,7 +62,7 @@ def _accumulate(state: dace.SDFGState, core: Operator, op: str, tiling: Tiling) 
     """Folds the partial result of ``core`` into its total, and gives the nodes that do so.
 
     The map may have fewer iterations than there are ranks, or run on one device, so it cannot hold an allreduce.
-    Lowering makes one of the conflict resolution.
+    Lowering makes one of the conflict resolution. No two iterations fold at once, so it needs no atomics.
     """
     total = core.edges(state)[RESULT].dst
     desc, partial = total.desc(state.sdfg), parts.add_partial(state, core, f"{tiling.transient_prefix}_{total.data}")
@@ -77,7 +77,11 @@ def _accumulate(state: dace.SDFGState, core: Operator, op: str, tiling: Tiling) 
         ranges,
         {"_x": Memlet(data=partial.data, subset=subsets.Range.from_indices(at))},
         f"_y = {conflicts.cast(desc.dtype, '_x')}",
-        {"_y": Memlet(data=total.data, subset=subsets.Range.from_indices(at), wcr=_RESOLUTIONS[op])},
+        {
+            "_y": Memlet(
+                data=total.data, subset=subsets.Range.from_indices(at), wcr=_RESOLUTIONS[op], wcr_nonatomic=True
+            )
+        },
         external_edges=True,
         input_nodes={partial.data: partial},
         output_nodes={total.data: total},

@@ -63,6 +63,7 @@ def _on_gpu(sdfg: dace.SDFG) -> list[tuple[nodes.Node, dace.SDFGState]]:
 def _offload(sdfg: dace.SDFG, by_value: set[str]) -> int:
     outermost = [(node, state) for state in sdfg.states() for node in state.scope_children()[None]]
     on_host, deciding = _host_scalars(sdfg, by_value), read_by_control_flow(sdfg)
+    outermost = [(node, state) for node, state in outermost if not _launches(state, node)]
     used = {node.data for node, _ in outermost if isinstance(node, nodes.AccessNode)}
     for name, desc in sdfg.arrays.items():
         is_moved = (name in used or name in deciding or not desc.transient) and name not in on_host
@@ -80,6 +81,16 @@ def _offload(sdfg: dace.SDFG, by_value: set[str]) -> int:
     for state in sdfg.states():
         state.nosync = _only_queues(state)
     return count
+
+
+def _launches(state: dace.SDFGState, node: nodes.Node) -> bool:
+    """Whether it is a call from the host to a library, on arrays that are on the GPU already."""
+    on_gpu = (state.sdfg.arrays[name].storage == StorageType.GPU_Global for name in _operands(state, node))
+    return _calls_library(node) and all(on_gpu)
+
+
+def _calls_library(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Tasklet) and node.language != dace.Language.Python and bool(node.environments)
 
 
 def _host_scalars(sdfg: dace.SDFG, by_value: set[str]) -> set[str]:
@@ -141,8 +152,7 @@ def _pass_through(state: dace.SDFGState, edge: Any, storage: StorageType) -> Non
 
 def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
     ends = (end for edge in state.all_edges(tasklet) if not edge.data.is_empty() for end in (edge.src, edge.dst))
-    calls_library = tasklet.language != dace.Language.Python and tasklet.environments
-    if calls_library or not all(end is tasklet or isinstance(end, nodes.AccessNode) for end in ends):
+    if _calls_library(tasklet) or not all(end is tasklet or isinstance(end, nodes.AccessNode) for end in ends):
         raise InputError(
             f"{tasklet.label} runs on the host, so it cannot use arrays on the GPU. Put it inside a map, "
             "or apply Offload before you expand library nodes."

@@ -44,6 +44,8 @@ def make_plan(
         raise InputError(f"There is no strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}, or a Plan.")
     planner = _Planner(Network(sdfg), hardware, memory_limit, annotations)
     plans = planner.candidates(strategy)
+    if not plans and not planner.network.ops:
+        raise InputError("The graph has no operator to shard. If you expand its nodes, split it first.")
     if not plans:
         raise InputError(f"parallel={strategy!r} needs {_NEEDS[strategy]}, which this model lacks. Try 'auto'.")
     if fitting := [plan for plan in plans if memory_limit is None or _peak(plan) <= memory_limit]:
