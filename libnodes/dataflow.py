@@ -108,6 +108,13 @@ def add_path(
         state.add_edge(source, start, target, end, copy.deepcopy(memlet))
 
 
+def interpose(state: dace.SDFGState, edge: Any, array: str, before: dace.Memlet, after: dace.Memlet) -> None:
+    """Routes ``edge`` through ``array``, with one memlet ``before`` that and one ``after`` it."""
+    state.remove_edge(edge)
+    state.add_edge(edge.src, edge.src_conn, access := state.add_access(array), None, copy.deepcopy(before))
+    state.add_edge(access, None, edge.dst, edge.dst_conn, copy.deepcopy(after))
+
+
 class Appender:
     """Adds nodes after all that ``state`` holds, and knows arrays by name. New states follow ``state``."""
 

@@ -68,6 +68,7 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
     block_size = properties.Property(dtype=int, default=GPU_BLOCK, desc="Threads in a block of a generated GPU kernel")
 
     implementation: str | None
+    default_implementation: str | None = None
     #: Whether results stay within the range of the inputs, so that they fit the inputs' type.
     keeps_range = False
     #: Whether the formula is a sound way to compute the result from constants.
@@ -197,7 +198,7 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
             return self.implementation
         defaults = (self.default_implementation, dace.library.get_library("shoal").default_implementation)
         for name in defaults:
-            if name in self.implementations and self.obstacle(state, name) is None:
+            if name and name in self.implementations and self.obstacle(state, name) is None:
                 return name
         for name in self.implementations:
             if self.objection(state, name) is None:

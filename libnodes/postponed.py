@@ -6,6 +6,7 @@ the program is compiled. DaCe leaves no library node in place, so a tasklet stan
 
 import ast
 import json
+from typing import Any
 
 import dace
 from dace import properties, symbolic
@@ -32,7 +33,7 @@ def postpone(state: dace.SDFGState, node: nodes.LibraryNode) -> None:
     code = f"{_KEY}({', '.join(sorted(node.free_symbols))})"
     stand_in = nodes.Tasklet(node.label, node.in_connectors, node.out_connectors, code, side_effects=True)
     stand_in.location = {_KEY: json.dumps(node.to_json(state))}
-    _replace(state, node, stand_in)
+    replace_node(state, node, stand_in)
 
 
 def resume(sdfg: dace.SDFG) -> None:
@@ -46,7 +47,7 @@ def resume(sdfg: dace.SDFG) -> None:
             _substitute(node, {name: _value(arg) for name, arg in pairs if ast.unparse(arg) != name})
             for keyword in call.keywords:  # the first release named properties
                 setattr(node, keyword.arg, _value(keyword.value))
-            _replace(state, stand_in, node)
+            replace_node(state, stand_in, node)
 
 
 def _substitute(node: nodes.Node, values: dict[str, Size]) -> None:
@@ -65,8 +66,11 @@ def _value(node: ast.expr) -> object:
     )
 
 
-def _replace(state: dace.SDFGState, old: nodes.Node, new: nodes.Node) -> None:
+def replace_node(state: dace.SDFGState, old: nodes.Node, new: Any) -> Any:
+    """Gives ``new``, which takes over the inputs and the edges of ``old``."""
+    new.in_connectors = dict(old.in_connectors)
     state.add_node(new)
     sdfg_utils.change_edge_dest(state, old, new)
     sdfg_utils.change_edge_src(state, old, new)
     state.remove_node(old)
+    return new

@@ -7,6 +7,7 @@ import dace
 from dace.transformation import pass_pipeline
 
 from libnodes.build.settings import dace_settings
+from transforms.flow import read_by_control_flow
 from transforms.graph import Graph
 
 
@@ -57,11 +58,3 @@ class GraphPass(Pass):
 def is_of_dace(node: object) -> bool:
     """Whether it is one of DaCe's own library nodes."""
     return isinstance(node, dace.nodes.LibraryNode) and type(node).__module__.startswith("dace.")
-
-
-def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
-    """The arrays that conditions and assignments between states read."""
-    names = {name for edge in sdfg.all_interstate_edges() for name in edge.data.free_symbols}
-    for region in sdfg.all_control_flow_regions():
-        names.update(name for code in region.get_meta_codeblocks() for name in code.get_free_symbols())
-    return names & sdfg.arrays.keys()

@@ -1,7 +1,7 @@
 """Expansions that make one call into a vendor's library, through ``support/include/vendor.h``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import dace
 from dace.sdfg import nodes
@@ -37,6 +37,11 @@ class VendorExpansion(Expansion):
     types: tuple[str, ...] = ("float32", "float16", "bfloat16")
     #: The connectors whose type may differ from the result's.
     mixed: tuple[str, ...] = ()
+
+    @classmethod
+    def using(cls, environment: type, node_name: str, **members: Any) -> type[Self]:
+        """This expansion for one class of nodes, with the library of ``environment``."""
+        return cls.of(node_name, environment.__name__, environments=[environment], **members)
 
     @classmethod
     def arguments(cls, node: Any, operands: Operands) -> list[str]:

@@ -32,11 +32,6 @@ class _InOnePass(VendorExpansion):
 
 
 @dace.library.expansion
-class ExpandAttentionRows(_InOnePass):
-    environments = [Rows]
-
-
-@dace.library.expansion
 class ExpandAttentionFused(_InOnePass):
     environments = [Fused]
     types = dtypes.HALVES
@@ -61,8 +56,11 @@ class Attention(Staged):
     of any float type and the shape (B, H, S, T), where any size may be 1 instead.
     """
 
-    implementations = {"fused": ExpandAttentionFused, "rows": ExpandAttentionRows, **in_stages("Attention")}
-    default_implementation = None
+    implementations = {
+        "fused": ExpandAttentionFused,
+        "rows": _InOnePass.using(Rows, "Attention"),
+        **in_stages("Attention"),
+    }
 
     scale = properties.Property(dtype=float, default=1.0)
     causal = properties.Property(dtype=bool, default=False, desc="Whether query i sees only the keys up to i")

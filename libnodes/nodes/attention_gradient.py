@@ -51,7 +51,6 @@ class AttentionGradient(Operator):
     """
 
     implementations = {"cuDNN": ExpandAttentionGradientCuDNN, **generated("AttentionGradient")}
-    default_implementation = None
 
     scale = properties.Property(dtype=float, default=1.0)
 

@@ -21,7 +21,6 @@ class Compute(Operator):
     """
 
     implementations = generated("Compute")
-    default_implementation = None
 
     body = properties.Property(
         dtype=Expr,

@@ -46,22 +46,6 @@ class ExpandConvTiled(_VendorConv):
         return super().limit(node, operands)
 
 
-@dace.library.expansion
-class ExpandConvOneDNN(_VendorConv):
-    environments = [OneDNN]
-
-
-@dace.library.expansion
-class ExpandConvCuDNN(_VendorConv):
-    environments = [CuDNN]
-
-
-@dace.library.expansion
-class ExpandConvTuned(_VendorConv):
-    environments = [Tuned]
-    types = dtypes.HALVES
-
-
 @dace.library.node
 class Conv(Contraction, Windowed):
     """Correlates ``_x`` (batch, channels, space...) with ``_w`` (filters, channels per group, kernel...).
@@ -70,13 +54,12 @@ class Conv(Contraction, Windowed):
     """
 
     implementations = {
-        "tuned": ExpandConvTuned,
-        "cuDNN": ExpandConvCuDNN,
+        "tuned": _VendorConv.using(Tuned, "Conv", types=dtypes.HALVES),
+        "cuDNN": _VendorConv.using(CuDNN, "Conv"),
         "tiled": ExpandConvTiled,
-        "oneDNN": ExpandConvOneDNN,
+        "oneDNN": _VendorConv.using(OneDNN, "Conv"),
         **generated("Conv"),
     }
-    default_implementation = None
     channels_last = ("_x", "_w", "_residual", RESULT)
     channel_dim, weight_channel_dim = 1, 0
 

@@ -66,8 +66,8 @@ class _VendorGradient(VendorExpansion):
 
 def _expansions(name: str, tensors: tuple[str, ...]) -> dict[str, type]:
     return {
-        "cuDNN": _VendorGradient.of(name, "CuDNN", environments=[CuDNN], tensors=tensors),
-        "oneDNN": _VendorGradient.of(name, "OneDNN", environments=[OneDNN], tensors=tensors),
+        "cuDNN": _VendorGradient.using(CuDNN, name, tensors=tensors),
+        "oneDNN": _VendorGradient.using(OneDNN, name, tensors=tensors),
         **generated(name),
     }
 
@@ -75,12 +75,10 @@ def _expansions(name: str, tensors: tuple[str, ...]) -> dict[str, type]:
 @dace.library.node
 class ConvInputGradient(ConvGradient):
     implementations = _expansions("ConvInputGradient", (RESULT, "_w", "_dy"))
-    default_implementation = None
     channels_last, of = ("_w", "_dy", RESULT), "_x"
 
 
 @dace.library.node
 class ConvWeightGradient(ConvGradient):
     implementations = _expansions("ConvWeightGradient", ("_x", RESULT, "_dy"))
-    default_implementation = None
     channels_last, of = ("_x", "_dy", RESULT), "_w"

@@ -45,23 +45,6 @@ class ExpandGemmTiled(_VendorGemm):
         return "oneDNN has kernels for this processor that keep the weights packed"
 
 
-@dace.library.expansion
-class ExpandGemmOneDNN(_VendorGemm):
-    environments = [OneDNN]
-
-
-@dace.library.expansion
-class ExpandGemmCuBLASLt(_VendorGemm):
-    environments = [CuBLASLt]
-    types = (*VendorExpansion.types, "float64")
-
-
-@dace.library.expansion
-class ExpandGemmTuned(_VendorGemm):
-    environments = [Tuned]
-    types = dtypes.HALVES
-
-
 @dace.library.node
 class Gemm(Contraction):
     """Multiplies ``_x`` (..., M, K) by ``_w`` (..., K, N).
@@ -70,13 +53,12 @@ class Gemm(Contraction):
     """
 
     implementations = {
-        "tuned": ExpandGemmTuned,
-        "cuBLASLt": ExpandGemmCuBLASLt,
+        "tuned": _VendorGemm.using(Tuned, "Gemm", types=dtypes.HALVES),
+        "cuBLASLt": _VendorGemm.using(CuBLASLt, "Gemm", types=(*VendorExpansion.types, "float64")),
         "tiled": ExpandGemmTiled,
-        "oneDNN": ExpandGemmOneDNN,
+        "oneDNN": _VendorGemm.using(OneDNN, "Gemm"),
         **generated("Gemm"),
     }
-    default_implementation = None
     channel_dim, weight_channel_dim = -1, -1
 
     def products(self, operands: Operands) -> Expr:

@@ -35,16 +35,6 @@ class _InOnePass(VendorExpansion):
         return None if sizes.is_static(width) and width <= _WIDEST_ROW else f"a row may be longer than {_WIDEST_ROW}"
 
 
-@dace.library.expansion
-class ExpandLayerNormRows(_InOnePass):
-    environments = [Rows]
-
-
-@dace.library.expansion
-class ExpandLayerNormFused(_InOnePass):
-    environments = [Fused]
-
-
 @dace.library.node
 class LayerNorm(Staged):
     """``(_x - mean) / sqrt(variance + epsilon) * _scale + _bias``, over the dimensions from ``axis`` on.
@@ -53,8 +43,11 @@ class LayerNorm(Staged):
     takes the mean to be zero, which is RMS normalization. The operands' types may differ.
     """
 
-    implementations = {"fused": ExpandLayerNormFused, "rows": ExpandLayerNormRows, **in_stages("LayerNorm")}
-    default_implementation = None
+    implementations = {
+        "fused": _InOnePass.using(Fused, "LayerNorm"),
+        "rows": _InOnePass.using(Rows, "LayerNorm"),
+        **in_stages("LayerNorm"),
+    }
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")
     epsilon = properties.Property(dtype=float, default=1e-5)

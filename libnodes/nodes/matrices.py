@@ -77,7 +77,6 @@ class Determinant(_OnMatrices):
     """The determinant of each matrix in the last two dimensions of ``_data``. That of a lone one has the shape [1]."""
 
     implementations = in_stages("Determinant")
-    default_implementation = None
 
     def define(self, operands: Operands) -> Expr:
         x = operands[DATA]
@@ -104,7 +103,6 @@ class Inverse(_OnMatrices):
     """The inverse of each matrix in the last two dimensions of ``_data``. The run fails if one is singular."""
 
     implementations = in_stages("Inverse")
-    default_implementation = None
 
     def _unless(self, is_singular: Expr, value: Expr) -> Expr:
         return expression.check(~is_singular, value, f"A matrix in {self.origin!r} is singular, so it has no inverse")

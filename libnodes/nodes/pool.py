@@ -56,16 +56,6 @@ class ExpandPoolTiled(_VendorPool):
         return None if node.mode == "max" and len(node.strides) <= 3 else "it is no maximum over up to three dimensions"
 
 
-@dace.library.expansion
-class ExpandPoolOneDNN(_VendorPool):
-    environments = [OneDNN]
-
-
-@dace.library.expansion
-class ExpandPoolCuDNN(_VendorPool):
-    environments = [CuDNN]
-
-
 @dace.library.node
 class Pool(Windowed):
     """The maximum or the average of each window of ``_x`` (batch, channels, space...).
@@ -76,11 +66,10 @@ class Pool(Windowed):
     # On a GPU the generated kernel is faster than cuDNN's.
     implementations = {
         "tiled": ExpandPoolTiled,
-        "oneDNN": ExpandPoolOneDNN,
+        "oneDNN": _VendorPool.using(OneDNN, "Pool"),
         **generated("Pool"),
-        "cuDNN": ExpandPoolCuDNN,
+        "cuDNN": _VendorPool.using(CuDNN, "Pool"),
     }
-    default_implementation = None
     keeps_range = True
     channels_last = ("_x", RESULT)
 

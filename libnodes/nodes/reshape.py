@@ -19,7 +19,6 @@ class Reshape(Operator):
     """Reshapes ``_x`` to the shape of its result."""
 
     implementations = generated("Reshape")
-    default_implementation = None
     keeps_range = True
 
     def define(self, operands: Operands) -> Expr:

@@ -22,7 +22,6 @@ class SegmentReduce(Function):
     """Folds each run of ``_lengths[i]`` rows of ``_data`` into row *i* of the result. An empty one gives zeros."""
 
     implementations = in_stages("SegmentReduce")
-    default_implementation = None
 
     op = properties.Property(dtype=str, default="sum", choices=["sum", "mean", "max"])
 

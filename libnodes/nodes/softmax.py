@@ -18,7 +18,6 @@ class Softmax(Staged):
     """The softmax of ``_x`` along ``axis``, or its logarithm."""
 
     implementations = in_stages("Softmax")
-    default_implementation = None
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")
     logarithm = properties.Property(dtype=bool, default=False)

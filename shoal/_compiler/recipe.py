@@ -20,8 +20,11 @@ VERSION = 1
 
 def optional_passes() -> list[str]:
     """The passes that only make a program faster, so that it runs without them too."""
+    kinds = [GraphPass]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
     needed = (transforms.FoldConstants, transforms.LowerPrecision)
-    return [kind.__name__ for kind in GraphPass.__subclasses__() if kind not in needed]
+    return [kind.__name__ for kind in kinds if kind not in needed and not kind.__subclasses__()]
 
 
 @dataclass(frozen=True)

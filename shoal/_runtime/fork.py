@@ -1,5 +1,6 @@
 """What a forked child may do with the programs that it inherits."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -34,6 +35,8 @@ class CallLock:
             self._obstacle = "its state lies in memory that the parent shares with its ranks"
         #: Whether this process is such a child. What the lock guards is then the parent's, to use and to close.
         self.is_disowned = False
+        #: Once that is closed, what to tell whoever goes on using it.
+        self.refusal: str | None = None
         _live.add(self)
 
     def __enter__(self) -> None:
@@ -43,6 +46,9 @@ class CallLock:
                 "multiprocessing's method 'spawn', and compile or load the program there."
             )
         self._lock.acquire()
+        if self.refusal:
+            self._lock.release()
+            raise InputError(self.refusal)
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
@@ -59,12 +65,13 @@ class Closing:
     """Something that is called under a lock. It is a context manager that calls :meth:`close`."""
 
     _lock: CallLock
+    _CLOSED = "The program is closed. Compile it again; the cache makes that quick."
 
     def close(self) -> None:
         """Ends the ranks and frees the memory. Results that were given stay valid."""
-        if not self._lock.is_disowned:
-            with self._lock:
-                self._release()
+        with contextlib.suppress(InputError), self._lock:  # it may be closed already, or a parent's
+            self._lock.refusal = self._CLOSED
+            self._release()
 
     def _release(self) -> None:
         raise NotImplementedError

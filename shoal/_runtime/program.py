@@ -18,7 +18,15 @@ from shoal._devices import Device
 from shoal._runtime.arrays import as_array, gpu_of
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.loaded_model import LoadedModel
-from shoal._runtime.shapes import DisagreementError, EmptySizeError, RequirementError, disagreeing, open_sizes, solve
+from shoal._runtime.shapes import (
+    DisagreementError,
+    EmptySizeError,
+    RequirementError,
+    checked_names,
+    disagreeing,
+    open_sizes,
+    solve,
+)
 from shoal._runtime.stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
@@ -49,7 +57,7 @@ class Program(Closing):
 
     def __init__(self, build: Loader, devices: Sequence[Device], untie: Untier | None = None) -> None:
         self._devices = list(devices)
-        self._build: Loader | None = build
+        self._build = build
         self._untie, self._untied = untie, dict[Form, tuple[Signature, Loader]]()
         self._lock = CallLock(devices)
         self._builds: OrderedDict[tuple, LoadedModel] = OrderedDict()
@@ -82,7 +90,6 @@ class Program(Closing):
             return list(self._latest().ranks.bytes_sent)
 
     def _latest(self) -> LoadedModel:
-        self._builder()
         if not self._builds:
             raise InputError("This model's graph depends on the values of its inputs. Run the program first.")
         return next(reversed(self._builds.values()))
@@ -110,16 +117,11 @@ class Program(Closing):
         :return: New NumPy arrays, or CuPy arrays if an input was on a GPU.
         :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
         """
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise InputError(
-                f"The inputs must be a dict with the keys {list(self.inputs)}, not a {type(inputs).__name__}."
-            )
         with self._lock:
-            if self._shortcut and (results := self._shortcut(inputs)) is not None:
+            if self._shortcut and hasattr(inputs, "keys") and (results := self._shortcut(inputs)) is not None:
                 return results
             self._shortcut = None
-            self._builder()
-            overridden = frozenset() if inputs.keys() == self._signature.inputs.keys() else self._check_names(inputs)
+            overridden = checked_names(self._signature, inputs)
             signature, _ = self._form(form := Form(overridden))
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
             try:
@@ -171,15 +173,6 @@ class Program(Closing):
                 raise ValuesNeededError(names)
             saved.write(Path(path), self._variant(Form(), {}).build, self._devices)
 
-    def _check_names(self, inputs: Mapping[str, Any]) -> frozenset[str]:
-        """Gives the names of the initializers that ``inputs`` overrides."""
-        required, optional = self._signature.inputs, self._signature.defaults
-        if unknown := [name for name in inputs if name not in required and name not in optional]:
-            raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(required)}.")
-        if missing := [name for name in required if name not in inputs]:
-            raise InputError(f"The input {missing[0]!r} is missing. Give all of {list(required)}.")
-        return frozenset(inputs).difference(required)
-
     def _form(self, form: Form) -> tuple[Signature, frozenset[str]]:
         if form not in self._forms:
             try:
@@ -194,20 +187,16 @@ class Program(Closing):
         values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
         key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
         if key not in self._builds:
-            build = self._untied[form][1] if form.untied else self._builder()
+            build = self._untied[form][1] if form.untied else self._build
             self._builds[key] = build(values, form.overridden)
             if len(self._builds) > _KEPT_BUILDS:
                 self._builds.popitem(last=False)[1].ranks.close()
         self._builds.move_to_end(key)
         return self._builds[key]
 
-    def _builder(self) -> Loader:
-        if self._build is None:
-            raise InputError("The program is closed. Compile it again; the cache makes that quick.")
-        return self._build
-
     def _release(self) -> None:
-        self._build = self._shortcut = self._untie = None
+        self._shortcut = self._untie = None
+        del self._build  # it may hold the model
         self._untied.clear()
         while self._builds:
             self._builds.popitem()[1].ranks.close()

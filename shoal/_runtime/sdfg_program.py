@@ -22,7 +22,6 @@ from shoal._runtime.call import Call, new_arrays
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.parameters import Parameters
 from shoal._runtime.ranks import launch
-from shoal._runtime.ranks.executor import Executor
 from transforms.dace_faults.reach import Reach
 
 
@@ -55,7 +54,7 @@ class SdfgProgram(Closing):
         self._renamed = self._build.interface["renamed"]
         self._call = functools.lru_cache(64)(functools.partial(_checked_call, self._parameters, reach, self._build))
         report("Starting the ranks")
-        self._executor: Executor | None = launch(self._build, devices, timeout)
+        self._executor = launch(self._build, devices, timeout)
 
     @property
     def sdfg(self) -> dace.SDFG:
@@ -66,7 +65,7 @@ class SdfgProgram(Closing):
     def bytes_sent(self) -> list[int]:
         """The bytes that each rank gave to messages and collectives in the last call."""
         with self._lock:
-            return list(self._open().bytes_sent)
+            return list(self._executor.bytes_sent)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program to its end, writing to its arrays in place, and gives what it returns.
@@ -87,7 +86,7 @@ class SdfgProgram(Closing):
             arrays |= new_arrays(call, parameters.returned, arrays)
         given = (_under(self._renamed, arrays), _under(self._renamed, values)) if self._renamed else (arrays, values)
         with self._lock:
-            self._open().run(call, *given)
+            self._executor.run(call, *given)
         if parameters.returned in ([], ["__return"]):
             return arrays.get("__return")
         return tuple(arrays[name] for name in parameters.returned)
@@ -107,11 +106,6 @@ class SdfgProgram(Closing):
         found = self._source.default_args | self._source.__sdfg_closure__()
         return {n: v for n, v in found.items() if n in self._parameters.arrays or n in self._parameters.scalars}
 
-    def _open(self) -> Executor:
-        if self._executor is None:
-            raise InputError("The program is closed. Compile it again; the cache makes that quick.")
-        return self._executor
-
     def save(self, path: str | os.PathLike) -> None:
         """Writes the code and the default arguments into one file, for :func:`shoal.load`.
 
@@ -127,9 +121,7 @@ class SdfgProgram(Closing):
         saved.write(Path(path), self._build, self._devices, defaults)
 
     def _release(self) -> None:
-        if self._executor is not None:
-            self._executor.close()
-        self._executor = None
+        self._executor.close()
 
 
 def _under(renamed: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from libnodes import expression
 from libnodes.errors import InputError
@@ -29,6 +30,20 @@ class RequirementError(InputError):
 
 class EmptySizeError(RequirementError):
     """As above, where one of them is zero. That may be valid, since open sizes are broadcast by taking the larger."""
+
+
+def checked_names(signature: Signature, inputs: Any) -> frozenset[str]:
+    """Gives the names of the initializers that ``inputs`` overrides. Raises InputError if it has others, or too few."""
+    required = signature.inputs
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InputError(f"The inputs must be a dict with the keys {list(required)}, not a {type(inputs).__name__}.")
+    if inputs.keys() == required.keys():
+        return frozenset()
+    if unknown := [name for name in inputs if name not in required and name not in signature.defaults]:
+        raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {list(required)}.")
+    if missing := [name for name in required if name not in inputs]:
+        raise InputError(f"The input {missing[0]!r} is missing. Give all of {list(required)}.")
+    return frozenset(inputs).difference(required)
 
 
 def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:

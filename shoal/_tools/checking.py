@@ -20,19 +20,7 @@ from shoal import _devices
 from shoal._compiler.progress import Report
 from shoal._runtime.arrays import as_array, on_host
 from shoal._tools import outputs, references, tolerance
-from transforms.base import Pass
-
-#: No build goes without these.
-_NEEDED = (
-    "Shard",
-    "LowerMultidevice",
-    "Offload",
-    "StayOnHost",
-    "ExpandStages",
-    "SelectExpansions",
-    "Sequence",
-    "PlanMemory",
-)
+from transforms.base import GraphPass, Pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +153,7 @@ class Check:
 
             def passes(default: list[DacePass]) -> list[DacePass]:
                 given = list((self.options.get("passes") or list)(default))
-                optional = [step for step in given if type(step).__name__ not in _NEEDED]
+                optional = [step for step in given if isinstance(step, GraphPass) or step not in default]
                 names[:] = [type(step).__name__ for step in optional]
                 kept = [step for step in given if count is None or step not in optional[count:]]
                 chooses = (transforms.ExpandStages, transforms.SelectExpansions)

@@ -9,7 +9,6 @@ from typing import Any
 
 import dace
 from dace.sdfg import nodes
-from dace.sdfg.utils import get_last_view_node
 
 from libnodes import Operator
 from libnodes.build.settings import dace_settings
@@ -21,6 +20,7 @@ from sdfg_frontend.model import Port, Signature
 from shoal._compiler.builder import Builder
 from shoal._compiler.progress import Report
 from shoal._compiler.sources import Source
+from transforms.dace_faults import views
 from transforms.graph import in_dependency_order
 
 
@@ -129,11 +129,7 @@ def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[NodeRow]) -> Ite
 
 
 def _array(state: dace.SDFGState, end: nodes.Node) -> str:
-    if not isinstance(end, nodes.AccessNode):
-        return ""
-    return (
-        (get_last_view_node(state, end) or end).data if isinstance(end.desc(state.sdfg), dace.data.View) else end.data
-    )
+    return views.root(state, end)[1] if isinstance(end, nodes.AccessNode) else ""
 
 
 def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> NodeRow:

@@ -24,7 +24,7 @@ _BLOCK = "batch"
 class Batches:
     def __init__(self, ranks: Executor, build: Build) -> None:
         self._ranks, self._build, self._batch = ranks, build, build.interface["batch"]
-        self.signature = Signature.from_json(build.interface["signature"])
+        self.signature = Signature.from_json(build.interface["signature"] | {"defaults": ()})
         self._labels = build.interface["labels"] and Port.from_json(build.interface["labels"])
         self._blocks: list[Any] = []
         self._capacity = 0
@@ -32,15 +32,7 @@ class Batches:
     def checked(self, inputs: Any, labels: Any) -> tuple[dict[str, int], dict[Port, Any]]:
         """The sizes of the whole batch, and its arrays."""
         ports, wanted = self.signature.inputs, self._labels
-        if not isinstance(inputs, Mapping):
-            raise InputError(f"The inputs must be a dict by name, with the keys {list(ports)}.")
-        if different := sorted(map(str, inputs.keys() ^ ports.keys())):
-            problem = (
-                f"The input {different[0]!r} is missing"
-                if different[0] in ports
-                else f"The model has no input {different[0]!r}"
-            )
-            raise InputError(f"{problem}. Give exactly {list(ports)}.")
+        shapes.checked_names(self.signature, inputs)
         if (labels is None) != (wanted is None):
             raise InputError(
                 "This loss needs labels. Give them after the inputs."

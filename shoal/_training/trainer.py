@@ -52,6 +52,8 @@ class Trainer(Closing):
     :raises shoal.Error: If the model or an argument cannot be used, as when an operator has no gradient.
     """
 
+    _CLOSED = "The trainer is closed. Save or export it first, and make a new one to go on."
+
     def __init__(
         self,
         model: Any,
@@ -93,18 +95,11 @@ class Trainer(Closing):
                 raise InputError(f"{self._source.describe(error.origin)} {error.message}") from None
         self._ranks = launch(self._build, ranks, timeout or math.inf)
         try:
-            self._open: tuple[State, Batches] | None = (
-                State(self._ranks, self._build.interface, optimizer._moments, self._source.values),
-                Batches(self._ranks, self._build),
-            )
+            self._state = State(self._ranks, self._build.interface, optimizer._moments, self._source.values)
+            self._batches = Batches(self._ranks, self._build)
         except BaseException:
             self._ranks.close()
             raise
-
-    def _parts(self) -> tuple[State, Batches]:
-        if self._open is None:
-            raise InputError("The trainer is closed. Save or export it first, and make a new one to go on.")
-        return self._open
 
     @property
     def lr(self) -> float:
@@ -118,7 +113,8 @@ class Trainer(Closing):
     @property
     def steps(self) -> int:
         """The number of steps so far, with those before a checkpoint that was loaded."""
-        return self._parts()[0].position[0]
+        with self._lock:
+            return self._state.position[0]
 
     @property
     def sdfg(self) -> dace.SDFG:
@@ -132,7 +128,7 @@ class Trainer(Closing):
             The trainer is then as it was before the call.
         """
         with self._lock:
-            state, batches = self._parts()
+            state, batches = self._state, self._batches
             symbols, arrays = batches.checked(inputs, labels)
             number = self.steps + 1
             extras = {
@@ -155,7 +151,7 @@ class Trainer(Closing):
     def weights(self) -> dict[str, np.ndarray]:
         """A copy of each weight and each running statistic, frozen or not, by the name of its initializer."""
         with self._lock:
-            state = self._parts()[0]
+            state = self._state
             found = state.read(WEIGHTS) | (state.read(STATISTICS) if STATISTICS in state.shapes else {})
         return {
             name: found[name] if name in found else self._source.values[name].copy() for name in self._source.parameters
@@ -181,7 +177,7 @@ class Trainer(Closing):
     def save(self, path: str | os.PathLike) -> None:
         """Writes a checkpoint, for :meth:`load`. Raises as :meth:`export` does."""
         with self._lock:
-            state = self._parts()[0]
+            state = self._state
             contents = {vector: state.read(vector) for vector in state.shapes}
             self._on_first_rank(lambda: Checkpoint(self.steps, self._seed, self._lr, contents).write(Path(path)))
 
@@ -195,7 +191,7 @@ class Trainer(Closing):
         :raises shoal.Error: If it is damaged, or is of another model or kind of optimizer. Nothing is then changed.
         """
         with self._lock:
-            state = self._parts()[0]
+            state = self._state
             contents: Contents = {}  # the other ranks get the first one's
 
             def read() -> tuple[int, int, float]:
@@ -222,9 +218,8 @@ class Trainer(Closing):
         return outcome
 
     def _release(self) -> None:
-        if self._open is not None:
-            self._open = None
-            self._ranks.close()
+        del self._state, self._batches  # they hold the ranks' memory
+        self._ranks.close()
 
 
 def _unpacked(path: str | os.PathLike, source: StepSource, builder: Builder) -> Build:

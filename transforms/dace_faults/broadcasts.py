@@ -16,7 +16,8 @@ from libnodes.formulas import sizes
 from transforms.dace_faults import statements
 from transforms.dace_faults.source import Source
 from transforms.dace_faults.unit_slices import Placing
-from transforms.multidevice.accesses import branch, subset_on
+from transforms.dace_faults.views import subset_on
+from transforms.multidevice.accesses import branch
 
 _SHRUNK = (
     "has lost a part of its target in DaCe's simplification. Write it as `target = target + value`, with its own "

@@ -6,7 +6,7 @@ import dace
 from dace.sdfg.replace import replace_datadesc_names
 
 from libnodes.errors import InputError
-from transforms.multidevice.accesses import assigned_symbols
+from transforms.flow import assigned_symbols
 
 
 def keep_their_values(sdfg: dace.SDFG) -> None:

@@ -5,7 +5,7 @@ A copy cannot broadcast, though the parser makes one of ``a -= row``. It also ca
 """
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dace
@@ -36,12 +36,12 @@ def turn_into_maps(sdfg: dace.SDFG, source: Source, placings: Mapping[ast.AugAss
 
 
 def _is_copy(state: dace.SDFGState, edge: Any) -> bool:
-    if not all(isinstance(end, nodes.AccessNode) for end in (edge.src, edge.dst)) or edge.data.is_empty():
+    if not views.is_copy(state, edge):
         return False
     descs = [end.desc(state.sdfg) for end in (edge.src, edge.dst)]
     is_plain = all(isinstance(d, data.Array | data.Scalar) and type(d.dtype) is dace.typeclass for d in descs)
     is_local = len({desc.storage == dace.StorageType.GPU_Global for desc in descs}) == 1
-    return is_plain and is_local and edge.dst_conn != "set" and not views.is_definition(state, edge)
+    return is_plain and is_local and edge.dst_conn != "set"
 
 
 def _subsets(state: dace.SDFGState, edge: Any) -> tuple[subsets.Range, subsets.Range]:
@@ -57,7 +57,7 @@ def _subsets(state: dace.SDFGState, edge: Any) -> tuple[subsets.Range, subsets.R
 
 def _is_faulty(state: dace.SDFGState, edge: Any, shape: Sequence[Size]) -> bool:
     at = [dace.symbol(f"__i{dim}") for dim in range(len(shape))]
-    read, written = (_element(subset, at) for subset in _subsets(state, edge))
+    read, written = (element(subset, at) for subset in _subsets(state, edge))
     converts = edge.src.desc(state.sdfg).dtype != edge.dst.desc(state.sdfg).dtype
     overlap = overlaps.clash(state, (edge.src, read), (edge.dst, written), list(map(str, at)))
     dims = [dim for subset in _subsets(state, edge) for dim in zip(subset.ndrange(), subset.size(), strict=True)]
@@ -100,7 +100,8 @@ def _may_make_unit_axis(node: ast.AST) -> bool:
     return is_new_axis(node) or (isinstance(node, ast.Attribute) and node.attr == "reshape")
 
 
-def _element(subset: subsets.Range, at: Sequence[Size]) -> list[Size]:
+def element(subset: subsets.Range, at: Iterable[Size]) -> list[Size]:
+    """``at`` has an index for each dimension of ``subset`` whose length is not 1."""
     remaining = iter(at)
     spans = zip(subset.ndrange(), subset.size(), strict=True)
     return [sizes.plain(first) + (0 if n == 1 else step * next(remaining)) for (first, _, step), n in spans]
@@ -112,7 +113,7 @@ def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> None:
     at = list(map(dace.symbol, ranges))
 
     def memlet(node: nodes.AccessNode, subset: subsets.Range, indices: Sequence[Size]) -> Memlet:
-        return Memlet(data=node.data, subset=subsets.Range.from_indices(_element(subset, indices)))
+        return Memlet(data=node.data, subset=subsets.Range.from_indices(element(subset, indices)))
 
     value, result = memlet(edge.src, read, [at[dim] for dim in places]), memlet(edge.dst, written, at)
     result.wcr, result.wcr_nonatomic = edge.data.wcr, edge.data.wcr_nonatomic

@@ -9,9 +9,9 @@ from dace import Memlet, data, subsets
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
+from transforms import flow
 from transforms.dace_faults import views
-from transforms.multidevice import steps
-from transforms.multidevice.accesses import subset_on
+from transforms.dace_faults.views import subset_on
 
 
 class _Use(NamedTuple):
@@ -27,7 +27,7 @@ def read_before_overwriting(sdfg: dace.SDFG) -> None:
     """Turns each state that has such a pair into a line of states, in which the read comes first."""
     unordered = [state for nested in sdfg.all_sdfgs_recursive() for state in nested.states() if _add_order(state)]
     for state in unordered:
-        steps.split(state)
+        flow.split(state)
     if unordered:
         sdfg.reset_cfg_list()
         sdfg_utils.set_nested_sdfg_parent_references(sdfg)
@@ -36,8 +36,7 @@ def read_before_overwriting(sdfg: dace.SDFG) -> None:
 def _separate_copies(state: dace.SDFGState) -> None:
     """Gives a copy within one array a target of its own if others write there too, so that it can be ordered."""
     for edge in state.edges():
-        is_copy = all(isinstance(end, nodes.AccessNode) for end in (edge.src, edge.dst)) and not edge.data.is_empty()
-        if is_copy and edge.src.data == edge.dst.data and not state.entry_node(edge.dst):
+        if views.is_copy(state, edge) and edge.src.data == edge.dst.data and not state.entry_node(edge.dst):
             writers = [other for other in state.in_edges(edge.dst) if not other.data.is_empty()]
             if len(writers) > 1 and not isinstance(edge.dst.desc(state.sdfg), data.View):
                 own = state.add_access(edge.dst.data)
@@ -81,5 +80,5 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
                 node = state.entry_node(edge.src) if isinstance(edge.src, nodes.ExitNode) else edge.src
                 node = access if isinstance(node, nodes.AccessNode) else node
             else:
-                node = state.exit_node(edge.dst) if isinstance(edge.dst, nodes.EntryNode) else edge.dst
+                node = flow.end_of(state, edge.dst)
             yield _Use(array, node, subset_on(edge, access.data, writes) if array is access else None)

@@ -18,6 +18,7 @@ from dace.libraries.standard.nodes.cshift import CShift
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
+from libnodes import dataflow
 from libnodes.formulas import dtypes
 from transforms.base import is_of_dace
 from transforms.dace_faults import statements, views
@@ -72,8 +73,6 @@ def _is_read(state: dace.SDFGState, written: Any) -> bool:
 def _add_temporary(state: dace.SDFGState, edge: Any, node: nodes.Node, dtype: dace.typeclass) -> None:
     storage = state.sdfg.arrays[edge.data.data].storage
     name, desc = state.sdfg.add_transient("operand", edge.data.subset.size(), dtype, storage, find_new_name=True)
-    temporary, whole = state.add_access(name), Memlet.from_array(name, desc)
+    whole = Memlet.from_array(name, desc)
     part = Memlet(data=edge.data.data, subset=edge.data.subset, other_subset=subsets.Range.from_array(desc))
-    state.add_edge(edge.src, edge.src_conn, temporary, None, whole if edge.src is node else part)
-    state.add_edge(temporary, None, edge.dst, edge.dst_conn, part if edge.src is node else whole)
-    state.remove_edge(edge)
+    dataflow.interpose(state, edge, name, *((whole, part) if edge.src is node else (part, whole)))

@@ -13,7 +13,7 @@ from dace.sdfg.replace import replace_datadesc_names
 
 from libnodes.build import cache, toolchain
 from libnodes.collectives import RANKS
-from transforms.multidevice.accesses import assigned_symbols
+from transforms.flow import assigned_symbols
 
 _KEYWORDS = """
     alignas alignof and_eq asm atomic_cancel atomic_commit atomic_noexcept auto bitand bitor bool case catch char
@@ -81,9 +81,12 @@ def _python_tasklets(state: dace.SDFGState) -> list[nodes.Tasklet]:
     return [n for n in state.nodes() if isinstance(n, nodes.Tasklet) and n.language == dace.Language.Python]
 
 
+def _names_in(tasklet: nodes.Tasklet) -> list[ast.Name]:
+    return [part for statement in tasklet.code.code for part in ast.walk(statement) if isinstance(part, ast.Name)]
+
+
 def _variables(tasklet: nodes.Tasklet) -> set[str]:
-    parts = (part for statement in tasklet.code.code for part in ast.walk(statement))
-    local = {part.id for part in parts if isinstance(part, ast.Name) and isinstance(getattr(part, "ctx", 0), ast.Store)}
+    local = {part.id for part in _names_in(tasklet) if isinstance(getattr(part, "ctx", 0), ast.Store)}
     return {*local, *tasklet.in_connectors, *tasklet.out_connectors}
 
 
@@ -103,7 +106,8 @@ def _rename(sdfg: dace.SDFG, new: dict[str, str]) -> None:
         own.update(name for node in state.nodes() if isinstance(node, nodes.MapEntry) for name in node.map.params)
         for tasklet in _python_tasklets(state):
             if local := {name: new[name] for name in _variables(tasklet) if _is_reserved(name)}:
-                tasklet.code.code = [_Renaming(local).visit(statement) for statement in tasklet.code.code]
+                for part in _names_in(tasklet):
+                    part.id = local.get(part.id, part.id)
                 _rename_connectors(state, tasklet, local)
     replace_datadesc_names(sdfg, arrays)
     symbols = {name: new[name] for name in own & new.keys() - arrays.keys()}
@@ -113,15 +117,6 @@ def _rename(sdfg: dace.SDFG, new: dict[str, str]) -> None:
     if (node := sdfg.parent_nsdfg_node) is not None:
         node.symbol_mapping = {new.get(name, name): value for name, value in node.symbol_mapping.items()}
         _rename_connectors(sdfg.parent, node, arrays)
-
-
-class _Renaming(ast.NodeTransformer):
-    def __init__(self, new: dict[str, str]) -> None:
-        self._new = new
-
-    def visit_Name(self, node: ast.Name) -> ast.Name:
-        node.id = self._new.get(node.id, node.id)
-        return node
 
 
 def _rename_connectors(state: dace.SDFGState, node: nodes.Node, new: dict[str, str]) -> None:

@@ -28,7 +28,8 @@ from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from transforms.base import is_of_dace
 from transforms.dace_faults import statements
-from transforms.multidevice.accesses import Span, assigned_symbols, loop_span
+from transforms.flow import assigned_symbols
+from transforms.multidevice.accesses import Span, loop_span
 from transforms.multidevice.schedule import is_multidevice
 
 #: Of a multi-device map with at most this many iterations, each is looked at, since the first may have no share.

@@ -4,6 +4,8 @@ import dace
 from dace import Memlet, subsets
 from dace.libraries.blas import Dot, MatMul
 
+from transforms.dace_faults.copies import element
+
 
 def turn_into_maps(sdfg: dace.SDFG) -> None:
     """The operands and the result must have one type."""
@@ -33,6 +35,4 @@ def _long(memlet: Memlet) -> list:
 
 def _element(memlet: Memlet) -> Memlet:
     at = (dace.symbol(f"__at{n}") for n in range(len(_long(memlet))))
-    dims = zip(memlet.subset.ndrange(), memlet.subset.size(), strict=True)
-    indices = [first if extent == 1 else first + next(at) * step for (first, _, step), extent in dims]
-    return Memlet(data=memlet.data, subset=subsets.Range.from_indices(indices), wcr=memlet.wcr)
+    return Memlet(data=memlet.data, subset=subsets.Range.from_indices(element(memlet.subset, at)), wcr=memlet.wcr)

@@ -29,10 +29,32 @@ def viewed(state: dace.SDFGState, node: nodes.AccessNode) -> tuple[nodes.AccessN
 
 def is_definition(state: dace.SDFGState, edge: Any) -> bool:
     """Whether ``edge`` says what a view shows, and so moves no data."""
-    ends = (end for end in (edge.src, edge.dst) if isinstance(end, nodes.AccessNode))
-    return any(
-        isinstance(end.desc(state.sdfg), data.View) and sdfg_utils.get_view_edge(state, end) is edge for end in ends
-    )
+    return defines(state, edge.src, edge) or defines(state, edge.dst, edge)
+
+
+def defines(state: dace.SDFGState, node: nodes.Node, edge: Any) -> bool:
+    is_view = isinstance(node, nodes.AccessNode) and isinstance(node.desc(state.sdfg), data.View)
+    return is_view and sdfg_utils.get_view_edge(state, node) is edge
+
+
+def is_copy(state: dace.SDFGState, edge: Any) -> bool:
+    are_arrays = isinstance(edge.src, nodes.AccessNode) and isinstance(edge.dst, nodes.AccessNode)
+    return are_arrays and not edge.data.is_empty() and not is_definition(state, edge)
+
+
+def side_of(edge: Any, array: str, writes: bool) -> str:
+    """Which subset of the memlet addresses ``array``. On a copy, it may name the other end, or both."""
+    memlet = edge.data
+    if all(isinstance(end, nodes.AccessNode) and end.data == array for end in (edge.src, edge.dst)):
+        names_source = memlet.src_subset is memlet.subset
+        return "subset" if names_source != writes else "other_subset"
+    return "subset" if memlet.data == array else "other_subset"
+
+
+def subset_on(edge: Any, array: str, writes: bool) -> subsets.Range | None:
+    """The part of ``array`` that ``edge`` reads or writes."""
+    subset = getattr(edge.data, side_of(edge, array, writes))
+    return None if subset is None else subsets.Range(subset.ndrange())
 
 
 def outside(sdfg: dace.SDFG, name: str) -> nodes.AccessNode | None:

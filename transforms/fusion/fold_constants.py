@@ -4,7 +4,6 @@ from collections.abc import MutableMapping
 
 import dace
 import numpy as np
-from dace import properties
 
 from libnodes import Compute, Operator
 from libnodes.errors import InputError
@@ -21,7 +20,6 @@ _LARGEST_GROWTH = 1 << 16
 _LARGEST_NEW_WEIGHT = 1 << 27
 
 
-@properties.make_properties
 class FoldConstants(GraphPass):
     """Turns each result of constants into a constant argument, and removes operators whose results are unused.
 

@@ -1,23 +1,18 @@
 """Folds batch normalization, biases and other per-channel arithmetic into the convolution or matmul before them."""
 
-from collections.abc import Mapping
-
 import numpy as np
-from dace import properties
 
 from libnodes import Compute, expression
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT, axes_in, output_axes
 from libnodes.nodes.contraction import Contraction
-from transforms.base import GraphPass
 from transforms.fusion.constant_values import ConstantValues
-from transforms.fusion.fuse_epilogues import element_of
+from transforms.fusion.fuse_epilogues import IntoContractions, element_of
 from transforms.graph import Graph
 
 
-@properties.make_properties
-class FoldScales(GraphPass):
+class FoldScales(IntoContractions):
     """Turns ``contraction * scale + shift`` into one node, where scale and shift vary only by channel.
 
     A scale needs constant weights. The new weights are operators on constants, for :class:`FoldConstants`.
@@ -26,65 +21,56 @@ class FoldScales(GraphPass):
     ``precision``. That is judged by the values in ``weights``. Constants that it lacks are taken to be ordinary.
     """
 
-    def __init__(self, weights: Mapping[str, np.ndarray] | None = None, precision: str | None = None) -> None:
-        self._weights, self._precision = {} if weights is None else weights, precision
-
-    def rewrite(self, graph: Graph) -> int:
-        count, values = 0, ConstantValues(graph, self._weights, self._precision)
-        for node in graph.operators():
-            while isinstance(node, Contraction) and node.activation == "none" and _fold_next(graph, node, values):
-                count += 1
-        return count
-
-
-def _fold_next(graph: Graph, node: Contraction, values: ConstantValues) -> bool:
-    reader, result = graph.only_reader(node), graph.result(node)
-    if not isinstance(reader, Compute) or graph.dtype(result) not in dtypes.FLOATS:
-        return False
-    shape, dtype, target = graph.shape(result), graph.dtype(result), graph.result(reader)
-    if not sizes.same_shape(shape, graph.shape(target)) or graph.dtype(target) != dtype:
-        return False
-    parts = _linear(graph.body_over_arrays(reader), element_of(graph, result))
-    channel = str(output_axes(len(shape))[node.channel_dim])
-    if parts is None or not all(_varies_only_along(part, channel, result.data) for part in parts if part is not None):
-        return False
-    scale, shift = parts
-    inputs, others = graph.inputs(node), {access.data: access for access in graph.inputs(reader).values()}
-    weights, bias = inputs["_w"], inputs.get("_bias")
-    if scale is None:
-        return False
-    is_scaled = not (scale.is_constant and scale.value == 1)
-    if is_scaled:
-        sources = [weights, *(others[load.value] for load in expression.loads(scale))]
-        has_open_sizes = expression.symbols(scale) - {channel}  # one of which may be a divisor, and zero
-        if "_residual" in inputs or has_open_sizes or not all(map(graph.is_constant, sources)):
+    def take_next(self, graph: Graph, node: Contraction, values: ConstantValues) -> bool:
+        reader, result = graph.only_reader(node), graph.result(node)
+        if not isinstance(reader, Compute) or graph.dtype(result) not in dtypes.FLOATS:
             return False
-
-    def along(part: Expr, axis: sizes.Size) -> Expr:
-        return expression.rewrite(part, {channel: axis})
-
-    arrays, (axis,) = [*others.values(), *inputs.values()], output_axes(1)
-    terms = [] if shift is None else [along(shift, axis)]
-    if bias is not None:
-        terms.append(expression.load(bias.data, [axis], dtype) * along(scale, axis))
-    total, length = sum(terms[1:], terms[0]) if terms else None, shape[node.channel_dim]
-    shifts = None if total is None else values.of_formula(total, length, arrays)
-    if shifts is not None and not values.fits(shifts, dtype):
-        return False
-    if is_scaled:
-        factors = values.of_formula(along(scale, axis), length, arrays)
-        if factors is not None and not _keeps_range(values, node, np.abs(factors), shifts):
+        shape, dtype, target = graph.shape(result), graph.dtype(result), graph.result(reader)
+        if not sizes.same_shape(shape, graph.shape(target)) or graph.dtype(target) != dtype:
             return False
-        axis = output_axes(len(graph.shape(weights)))[node.weight_channel_dim]
-        body = expression.load(weights.data, output_axes(len(graph.shape(weights))), dtype) * along(scale, axis)
-        scaled = graph.new_array(weights, graph.shape(weights), dtype)
-        graph.connect(node, "_w", graph.add_compute(body, arrays, scaled, node.origin))
-    if total is not None:
-        shifted = graph.new_array(bias or result, [length], dtype)
-        graph.connect(node, "_bias", graph.add_compute(total, arrays, shifted, node.origin))
-    graph.connect(node, RESULT, target)
-    graph.remove(reader)
-    return True
+        parts = _linear(graph.body_over_arrays(reader), element_of(graph, result))
+        channel = str(output_axes(len(shape))[node.channel_dim])
+        if parts is None or not all(
+            _varies_only_along(part, channel, result.data) for part in parts if part is not None
+        ):
+            return False
+        scale, shift = parts
+        inputs, others = graph.inputs(node), {access.data: access for access in graph.inputs(reader).values()}
+        weights, bias = inputs["_w"], inputs.get("_bias")
+        if scale is None:
+            return False
+        is_scaled = not (scale.is_constant and scale.value == 1)
+        if is_scaled:
+            sources = [weights, *(others[load.value] for load in expression.loads(scale))]
+            has_open_sizes = expression.symbols(scale) - {channel}  # one of which may be a divisor, and zero
+            if "_residual" in inputs or has_open_sizes or not all(map(graph.is_constant, sources)):
+                return False
+
+        def along(part: Expr, axis: sizes.Size) -> Expr:
+            return expression.rewrite(part, {channel: axis})
+
+        arrays, (axis,) = [*others.values(), *inputs.values()], output_axes(1)
+        terms = [] if shift is None else [along(shift, axis)]
+        if bias is not None:
+            terms.append(expression.load(bias.data, [axis], dtype) * along(scale, axis))
+        total, length = sum(terms[1:], terms[0]) if terms else None, shape[node.channel_dim]
+        shifts = None if total is None else values.of_formula(total, length, arrays)
+        if shifts is not None and not values.fits(shifts, dtype):
+            return False
+        if is_scaled:
+            factors = values.of_formula(along(scale, axis), length, arrays)
+            if factors is not None and not _keeps_range(values, node, np.abs(factors), shifts):
+                return False
+            axis = output_axes(len(graph.shape(weights)))[node.weight_channel_dim]
+            body = expression.load(weights.data, output_axes(len(graph.shape(weights))), dtype) * along(scale, axis)
+            scaled = graph.new_array(weights, graph.shape(weights), dtype)
+            graph.connect(node, "_w", graph.add_compute(body, arrays, scaled, node.origin))
+        if total is not None:
+            shifted = graph.new_array(bias or result, [length], dtype)
+            graph.connect(node, "_bias", graph.add_compute(total, arrays, shifted, node.origin))
+        graph.connect(node, RESULT, target)
+        graph.remove(reader)
+        return True
 
 
 def _keeps_range(values: ConstantValues, node: Contraction, factors: np.ndarray, shifts: np.ndarray | None) -> bool:

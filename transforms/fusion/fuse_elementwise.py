@@ -1,7 +1,5 @@
 """Fuses general operators with each other, by putting a producer's formula in place of the loads of its result."""
 
-from dace import properties
-
 from libnodes import Compute, expression
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
@@ -15,7 +13,6 @@ _MOST_OPERATIONS = 160
 _LONGEST_INDEX = 256
 
 
-@properties.make_properties
 class FuseElementwise(GraphPass):
     """Fuses :class:`Compute` nodes wherever that computes nothing twice.
 

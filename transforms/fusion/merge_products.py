@@ -3,8 +3,6 @@
 import itertools
 from collections import defaultdict
 
-from dace import properties
-
 from libnodes import Gemm, expression
 from libnodes.formulas import sizes
 from libnodes.formulas.space import RESULT, output_axes
@@ -12,7 +10,6 @@ from transforms.base import GraphPass
 from transforms.graph import Access, Graph
 
 
-@properties.make_properties
 class MergeProducts(GraphPass):
     """Puts the constant weights of such matmuls side by side, and slices each result out of the common one.
 

@@ -1,7 +1,5 @@
 """Lays images out with their channels innermost, which is what tensor cores and vector units want."""
 
-from dace import properties
-
 from libnodes import Operator
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, axes_in, output_axes
@@ -9,7 +7,6 @@ from transforms.base import GraphPass
 from transforms.graph import Graph
 
 
-@properties.make_properties
 class ChannelsLast(GraphPass):
     """Gives the operands of convolutions and pools channels-last strides, and lets the operators between them follow.
 

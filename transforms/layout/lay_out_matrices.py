@@ -1,14 +1,11 @@
 """Chooses the layouts of what matmuls and attention read and write."""
 
-from dace import properties
-
 from libnodes import Attention, Compute, Gemm, Operator
 from libnodes.formulas.space import output_axes
 from transforms.base import GraphPass
 from transforms.graph import Graph
 
 
-@properties.make_properties
 class LayOutMatrices(GraphPass):
     """Stores constant weights with the summed dimension innermost, as tensor cores read them.
 

@@ -2,8 +2,6 @@
 
 import math
 
-from dace import properties
-
 from libnodes import Conv, expression
 from libnodes.expression import index, select, within
 from libnodes.formulas import sizes
@@ -15,7 +13,6 @@ from transforms.graph import Graph
 _CHANNELS = 8
 
 
-@properties.make_properties
 class PackPatches(GraphPass):
     """Moves each stride-by-stride patch of pixels into the channels, and pads those to a multiple of 8.
 

@@ -20,7 +20,8 @@ from libnodes.collectives.synchronize import PEER
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.operator import Operator
-from transforms.base import read_by_control_flow
+from transforms.dace_faults import views
+from transforms.flow import assigned_symbols, read_by_control_flow
 from transforms.multidevice import intervals
 from transforms.multidevice.intervals import Interval, unify
 from transforms.multidevice.schedule import is_multidevice
@@ -59,21 +60,6 @@ class Access:
         return replace(self, box=tuple(dim and put(dim) for dim in self.box), conditions=put(self.conditions))
 
 
-def side_of(edge: Any, array: str, writes: bool) -> str:
-    """Which subset of the memlet addresses ``array``. On a copy, it may name the other end, or both."""
-    memlet = edge.data
-    if all(isinstance(end, nodes.AccessNode) and end.data == array for end in (edge.src, edge.dst)):
-        names_source = memlet.src_subset is memlet.subset
-        return "subset" if names_source != writes else "other_subset"
-    return "subset" if memlet.data == array else "other_subset"
-
-
-def subset_on(edge: Any, array: str, writes: bool) -> subsets.Range | None:
-    """The part of ``array`` that ``edge`` reads or writes."""
-    subset = getattr(edge.data, side_of(edge, array, writes))
-    return None if subset is None else subsets.Range(subset.ndrange())
-
-
 def branch(state: dace.SDFGState, edge: Any, writes: bool) -> Iterator[Any]:
     """``edge`` and the edges that continue it through maps, away from the array that it reads or writes."""
     yield edge
@@ -93,18 +79,6 @@ def _onward(state: dace.SDFGState, edge: Any, writes: bool) -> list[Any]:
     if writes:
         return list(state.in_edges_by_connector(node, f"IN_{connector[4:]}"))
     return list(state.out_edges_by_connector(node, f"OUT_{connector[3:]}"))
-
-
-def assigned_symbols(sdfg: dace.SDFG) -> dict[str, list[str | None]]:
-    """The values that the control flow of ``sdfg`` gives each symbol. None stands for those of a loop."""
-    found: dict[str, list[str | None]] = {}
-    for edge in sdfg.all_interstate_edges():
-        for name, value in edge.data.assignments.items():
-            found.setdefault(name, []).append(value)
-    for region in sdfg.all_control_flow_regions():
-        if isinstance(region, LoopRegion) and region.loop_variable:
-            found.setdefault(region.loop_variable, []).append(None)
-    return found
 
 
 class Footprints:
@@ -140,7 +114,7 @@ class Footprints:
 
     def _of_leaf(self, state: dace.SDFGState, leaf: Any, array: str, writes: bool) -> Iterator[Access]:
         user, desc = leaf.src if writes else leaf.dst, self.sdfg.arrays[array]
-        subset = subset_on(leaf, array, writes)
+        subset = views.subset_on(leaf, array, writes)
         box = (None,) * len(desc.shape) if subset is None else tuple(self._interval(span) for span in subset)
         dense = subset is not None and None not in box and all(step == 1 for _, _, step in subset)
         exact = dense and not leaf.data.dynamic and leaf.data.wcr is None
@@ -148,7 +122,7 @@ class Footprints:
 
         if isinstance(user, nodes.NestedSDFG):
             found = self._of_nested(user, leaf.src_conn if writes else leaf.dst_conn, access)
-        elif isinstance(user, nodes.AccessNode) and _is_view_edge(state, user, leaf):
+        elif isinstance(user, nodes.AccessNode) and views.defines(state, user, leaf):
             # What is behind a view has already left the scopes around it.
             yield from self._of_view(state, user, leaf, self._out_of_scopes(state, user, access), subset)
             return
@@ -171,18 +145,20 @@ class Footprints:
     ) -> Iterator[Access]:
         """A slice at the top level is seen through, as the ranks may split it. Other views count in full."""
         desc, viewed = view.desc(self.sdfg), self.sdfg.arrays[whole.array]
-        dims = None
+        at, element = [sizes.symbol(f"_view{dim}") for dim in range(len(desc.shape))], None
         if state.entry_node(view) is None and subset is not None and all(step == 1 for _, _, step in subset):
-            dims = _sliced_dimensions(desc, viewed, subset)
+            is_slice = sizes.same_shape(*([n for n in shape if n != 1] for shape in (desc.shape, subset.size())))
+            element = views.through(desc, viewed, subset, at) if is_slice else None
         for inner in self.of_node(state, view, but=edge):
             outer = replace(whole, writes=inner.writes, wcr=inner.wcr, needs_strides=True)
-            if dims is None or subset is None:
+            if element is None:
                 yield outer
                 continue
             box = list(whole.box)
-            for dim, interval in zip(dims, inner.box, strict=True):
-                if dim is not None and interval is not None:
-                    box[dim] = (unify(interval[0] + subset[dim][0]), unify(interval[1] + subset[dim][0]))
+            for index, interval in zip(at, inner.box, strict=True):
+                for dim, place in enumerate(element):
+                    if interval is not None and index.name in sizes.names(place):
+                        box[dim] = (unify(place - index + interval[0]), unify(place - index + interval[1]))
             exact = inner.exact and None not in box
             yield replace(outer, box=tuple(box), conditions=inner.conditions, exact=exact, needs_indices=True)
 
@@ -293,20 +269,3 @@ def loop_span(loop: LoopRegion) -> Span | None:
     first, last = loop_analysis.get_init_assignment(loop), loop_analysis.get_loop_end(loop)
     step = loop_analysis.get_loop_stride(loop)
     return None if loop.inverted or first is None or last is None or step is None else (first, last, step)
-
-
-def _is_view_edge(state: dace.SDFGState, node: nodes.AccessNode, edge: Any) -> bool:
-    return isinstance(node.desc(state.sdfg), data.View) and sdfg_utils.get_view_edge(state, node) is edge
-
-
-def _sliced_dimensions(view: data.Data, array: data.Data, subset: subsets.Range) -> list[int | None] | None:
-    """The dimension of ``array`` behind each dimension of ``view``, if that is a plain slice."""
-    remaining = [dim for dim, extent in enumerate(subset.size()) if extent != 1]
-    if view.dtype != array.dtype or len(remaining) != sum(extent != 1 for extent in view.shape):
-        return None
-    dims = [None if extent == 1 else remaining.pop(0) for extent in view.shape]
-    matches = (
-        dim is None or (sizes.same(stride, array.strides[dim]) and sizes.same(extent, subset.size()[dim]))
-        for dim, extent, stride in zip(dims, view.shape, view.strides, strict=True)
-    )
-    return dims if all(matches) else None

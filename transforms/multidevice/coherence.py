@@ -17,9 +17,10 @@ from dace.sdfg.state import ReturnBlock
 from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
 from libnodes.formulas import sizes
-from transforms.base import read_by_control_flow
-from transforms.multidevice import intervals, steps
-from transforms.multidevice.accesses import Access, assigned_symbols
+from transforms import flow
+from transforms.flow import assigned_symbols, read_by_control_flow
+from transforms.multidevice import intervals
+from transforms.multidevice.accesses import Access
 from transforms.multidevice.schedule import RANK, map_of
 from transforms.multidevice.shards import Abbreviations, ShardLayout, box_around, shift
 
@@ -106,7 +107,7 @@ class Coherence:
         """Chains ``nodes`` in a new state. All ranks must run them in one order, also with different builds."""
         if not nodes:
             return
-        state, previous = steps.state_after(block) if after else steps.state_before(block), None
+        state, previous = flow.state_after(block) if after else flow.state_before(block), None
         for node in nodes:
             desc = self.sdfg.arrays[node.array]
             if "_in" in node.in_connectors:
@@ -190,4 +191,4 @@ def add_barriers(accesses: Accesses, arrays: Collection[str]) -> None:
     written = {access.array for found in accesses.values() for access in found if access.writes}.intersection(arrays)
     for state, found in accesses.items():
         if any(access.array in written for access in found):
-            steps.state_before(state).add_node(Barrier())
+            flow.state_before(state).add_node(Barrier())

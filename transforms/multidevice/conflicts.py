@@ -11,6 +11,7 @@ import dace
 import numpy as np
 import sympy
 from dace.frontend.operations import detect_reduction_type
+from dace.frontend.python.astutils import ASTFindReplace
 
 from libnodes.formulas import dtypes
 
@@ -86,12 +87,7 @@ def applied(wcr: str, dtype: dace.typeclass, old: str, new: str) -> str:
     """The body of ``wcr``, on the variables ``old`` and ``new`` converted to ``dtype``."""
     function: Any = ast.parse(wcr, mode="eval").body
     names = dict(zip((argument.arg for argument in function.args.args), (old, new), strict=True))
-
-    class Rename(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.AST:
-            return ast.parse(cast(dtype, names[node.id]), mode="eval").body if node.id in names else node
-
-    return ast.unparse(Rename().visit(function.body))
+    return ast.unparse(ASTFindReplace({name: cast(dtype, value) for name, value in names.items()}).visit(function.body))
 
 
 def literal(number: Any) -> str:

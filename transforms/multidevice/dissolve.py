@@ -5,9 +5,8 @@ import copy
 import dace
 from dace.properties import CodeBlock
 from dace.sdfg import nodes
-from dace.sdfg import utils as sdfg_utils
 from dace.sdfg.replace import replace_properties_dict
-from dace.sdfg.state import ConditionalBlock, ControlFlowRegion, LoopRegion
+from dace.sdfg.state import ConditionalBlock, ControlFlowRegion
 from dace.symbolic import symstr
 
 from libnodes import expression
@@ -15,6 +14,7 @@ from libnodes.collectives import RANKS
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
+from transforms import flow
 from transforms.multidevice.accesses import runs_on
 from transforms.multidevice.schedule import RANK
 
@@ -27,7 +27,7 @@ def keep_own_iteration(state: dace.SDFGState, entry: nodes.MapEntry, ranks: int)
     if not everyone:
         condition = " and ".join(f"({symstr(value)}) > 0" for value in runs_on(entry, RANK))
         guard, body = ConditionalBlock(f"{entry.label}_guard"), ControlFlowRegion(f"{entry.label}_body")
-        _put_in_place_of(state, guard)
+        flow.put_in_place_of(state, guard)
         guard.add_branch(CodeBlock(condition), body)
         body.add_node(state, is_start_block=True)
 
@@ -40,10 +40,7 @@ def keep_all_iterations(state: dace.SDFGState, entry: nodes.MapEntry) -> None:
         return
     name = state.sdfg.add_symbol(f"_{entry.map.params[0]}", dace.int64, find_new_name=True)
     _remove_map(state, entry, sizes.symbol(name))
-    header = (f"{name} <= {symstr(last)}", name, f"{name} = {symstr(first)}", f"{name} = {name} + {step}")
-    loop = LoopRegion(f"{entry.label}_loop", *header)
-    _put_in_place_of(state, loop)
-    loop.add_node(state, is_start_block=True)
+    flow.loop_around(state, f"{entry.label}_loop", name, first, last, step)
 
 
 def substitute(state: dace.SDFGState, name: str, value: Size) -> None:
@@ -70,11 +67,3 @@ def _remove_map(state: dace.SDFGState, entry: nodes.MapEntry, value: Size) -> No
     state.remove_nodes_from([node for node in state.data_nodes() if state.degree(node) == 0])
     if entry.map.params[0] != str(value):
         substitute(state, entry.map.params[0], value)
-
-
-def _put_in_place_of(state: dace.SDFGState, block: ControlFlowRegion) -> None:
-    graph = state.parent_graph
-    graph.add_node(block, is_start_block=graph.start_block is state, ensure_unique_name=True)
-    sdfg_utils.change_edge_dest(graph, state, block)
-    sdfg_utils.change_edge_src(graph, state, block)
-    graph.remove_node(state)

@@ -13,6 +13,7 @@ import sympy
 from dace import Memlet, data, subsets, symbolic
 from dace.sdfg import nodes
 
+from libnodes import dataflow
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from transforms.multidevice.intervals import Interval, unify
@@ -40,10 +41,8 @@ def add_local_copy(state: dace.SDFGState, edge: Any, writes: bool, box: Sequence
     redirect(state, edge, writes, array, name, tuple(first for first, _ in box))
     part = subsets.Range([(first, last, 1) for first, last in box])
     local_part = subsets.Range([(0, unify(last - first), 1) for first, last in box])
-    memlet, local = Memlet(data=array, subset=part, other_subset=local_part), state.add_access(name)
-    state.remove_edge(edge)
-    state.add_edge(edge.src, edge.src_conn, local, None, edge.data if writes else memlet)
-    state.add_edge(local, None, edge.dst, edge.dst_conn, memlet if writes else edge.data)
+    memlet = Memlet(data=array, subset=part, other_subset=local_part)
+    dataflow.interpose(state, edge, name, *((edge.data, memlet) if writes else (memlet, edge.data)))
 
 
 def _longest(interval: Interval, whole: Size, outer: nodes.Map) -> Size:

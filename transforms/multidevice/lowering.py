@@ -14,9 +14,10 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.operator import is_constant
-from transforms.base import Pass, read_by_control_flow
+from transforms.base import Pass
+from transforms.flow import assigned_symbols, read_by_control_flow
 from transforms.multidevice import dissolve, local_copies, partials, steps
-from transforms.multidevice.accesses import Footprints, assigned_symbols
+from transforms.multidevice.accesses import Footprints
 from transforms.multidevice.coherence import Accesses, Coherence, add_barriers, unrepeatable
 from transforms.multidevice.constants import Piece, shrink_constants
 from transforms.multidevice.schedule import RANK, is_resident, map_of, multidevice_maps

@@ -9,13 +9,14 @@ from typing import Any
 import dace
 from dace import Memlet, data, subsets
 from dace.sdfg import nodes
-from dace.sdfg.state import LoopRegion
 
+from libnodes import dataflow
 from libnodes.collectives import RANKS, Collective
 from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
+from transforms import flow
 from transforms.dace_faults.empty_slices import may_be_negative
 from transforms.multidevice import conflicts, steps
 from transforms.multidevice.accesses import Footprints, branch
@@ -47,7 +48,7 @@ def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) 
         partial = sdfg.add_datadesc(f"{name}_partial".lstrip("_"), buffer, find_new_name=True)
         for edge in dict.fromkeys(access.edge for access in writes):
             _write_to_partial(state, edge, partial, shard, resolution)
-        steps.fill(steps.state_before(state), partial, _literal(resolution))
+        steps.fill(flow.state_before(state), partial, _literal(resolution))
         _combine(state, name, partial, shard, resolution)
 
 
@@ -124,25 +125,16 @@ def _combine(state: dace.SDFGState, name: str, partial: str, shard: ShardLayout,
         collective = Collective("allreduce", shape, op=resolution.op)
     else:
         collective = Collective("allgather", shape, concat_axis=0)
-    total, total_desc = sdfg.add_transient(
-        f"{partial}_all", collective.result_shape, resolution.dtype, find_new_name=True
-    )
-    talk = steps.state_after(state)
-    talk.add_edge(talk.add_read(partial), None, collective, "_in", Memlet.from_array(partial, sdfg.arrays[partial]))
-    talk.add_edge(collective, "_out", talk.add_write(total), None, Memlet.from_array(total, total_desc))
+    total, _ = sdfg.add_transient(f"{partial}_all", collective.result_shape, resolution.dtype, find_new_name=True)
+    talk = flow.state_after(state)
+    dataflow.Appender(talk).write(collective, {"_in": partial}, total)
 
     ranges, at = steps.every_index(shape)
-    source, fold = list(at), steps.state_after(talk)
+    source, fold = list(at), flow.state_after(talk)
     if not resolution.op:
         peer = sdfg.add_symbol("_from", dace.int64, find_new_name=True)
-        loop = LoopRegion(f"fold_{total}", f"{peer} < {RANKS}", peer, f"{peer} = 0", f"{peer} = {peer} + 1")
-        graph = talk.parent_graph
-        graph.add_node(loop, ensure_unique_name=True)
-        graph.remove_edge(graph.out_edges(talk)[0])
-        graph.add_edge(talk, loop, dace.InterstateEdge())
-        graph.add_edge(loop, fold, dace.InterstateEdge())
+        flow.loop_around(fold, f"fold_{total}", peer, 0, RANKS - 1)
         source[0] += sizes.symbol(peer) * shape[0]
-        fold = loop.add_state(is_start_block=True)
     target = subsets.Range.from_indices([index + first for index, first in zip(at, shard.origin, strict=True)])
     folded = conflicts.applied(resolution.combine, sdfg.arrays[name].dtype, "_old", "_x")
     fold.add_mapped_tasklet(

@@ -17,6 +17,7 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Axis, Operands, output_axes
 from libnodes.nodes.compute import Compute
 from libnodes.operator import Cuts, Operator
+from libnodes.postponed import replace_node
 from transforms.dace_faults.schedules import keep_schedule
 from transforms.multidevice.schedule import is_resident, make_resident
 
@@ -48,16 +49,7 @@ def cut(state: dace.SDFGState, node: Operator, axis: Axis, start: Size, stop: Si
     part, ranges = found
     for connector, edge in node.edges(state).items():
         edge.data.subset, edge.data.volume = ranges[connector], ranges[connector].num_elements()
-    return replace(state, node, part)
-
-
-def replace(state: dace.SDFGState, old: Operator, new: Operator) -> Operator:
-    new.in_connectors = dict(old.in_connectors)
-    state.add_node(new)
-    dace.sdfg.utils.change_edge_dest(state, old, new)
-    dace.sdfg.utils.change_edge_src(state, old, new)
-    state.remove_node(old)
-    return new
+    return replace_node(state, node, part)
 
 
 def _reductions(state: dace.SDFGState, node: Operator, axis: Axis) -> dict[Expr, tuple[Operator, Operands]]:

@@ -12,8 +12,9 @@ from dace.sdfg import nodes
 
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Shape, Size
+from transforms.dace_faults.views import side_of
 from transforms.multidevice import intervals
-from transforms.multidevice.accesses import Access, branch, side_of
+from transforms.multidevice.accesses import Access, branch
 from transforms.multidevice.intervals import Interval, unify
 
 

@@ -4,8 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from dace import properties
-
 from libnodes import Compute, Operator, Reshape, expression
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes
@@ -26,7 +24,6 @@ _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
 _MOST_NODES = 6
 
 
-@properties.make_properties
 class RecognizeActivations(GraphPass):
     """Turns the arithmetic of GELU, its tanh form and swish into one primitive, which matmuls can then take in.
 

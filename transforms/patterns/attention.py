@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 import numpy as np
-from dace import properties
 
 from libnodes import Attention, Compute, Gemm, Softmax, expression
 from libnodes.expression import Expr, select
@@ -20,7 +19,6 @@ _ABSORBING = -1e30
 _MOST_STEPS = 8
 
 
-@properties.make_properties
 class RecognizeAttention(GraphPass):
     """Turns matmul, scales, masks, softmax and matmul into one :class:`Attention` node.
 

@@ -1,7 +1,5 @@
 """Finds softmax, layer normalization and RMS normalization where they are spelled out."""
 
-from dace import properties
-
 from libnodes import Compute, LayerNorm, Operator, Softmax, expression
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
@@ -12,7 +10,6 @@ from transforms.graph import Access, Graph
 from transforms.patterns.matching import Reader, is_near
 
 
-@properties.make_properties
 class RecognizeNorms(GraphPass):
     """Makes :class:`Softmax` and :class:`LayerNorm` nodes, and lets the latter take in scales, biases and casts."""
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dace
-from dace import properties, subsets
+from dace import subsets
 from dace.sdfg import nodes
 from dace.transformation.dataflow import MapFusionVertical, MapTiling
 
@@ -19,7 +19,6 @@ BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 _SCHEDULES = ("Sequential", "CPU_Multicore", "GPU_Device")
 
 
-@properties.make_properties
 class ChooseExpansions(Pass):
     """Sets expansions, and the block sizes of generated GPU kernels. Keys are nodes' names, or classes such as Conv.
 
@@ -63,7 +62,6 @@ def named_maps(sdfg: dace.SDFG) -> dict[str, tuple[nodes.MapEntry, dace.SDFGStat
     return found
 
 
-@properties.make_properties
 class ScheduleMaps(Pass):
     """Fuses maps if asked to, and then gives those of :func:`named_maps` an ``order`` of their parameters, a
     ``schedule``, a ``block`` of GPU threads and a ``tile``."""

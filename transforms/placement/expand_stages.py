@@ -1,14 +1,12 @@
 """Replaces the operators that have no fast expansion here by their stages."""
 
 import dace
-from dace import properties
 
 from libnodes import Operator
 from libnodes.nodes.staged import Staged
 from transforms.base import Pass
 
 
-@properties.make_properties
 class ExpandStages(Pass):
     """Expands each :class:`Staged` node for which ``pure`` is the choice, and each node that takes ``maps``.
 

@@ -2,7 +2,7 @@
 
 import dace
 import sympy
-from dace import properties, subsets
+from dace import subsets
 
 from libnodes import Compute, Operator, Reshape
 from libnodes.formulas import sizes
@@ -12,7 +12,6 @@ from transforms.base import GraphPass
 from transforms.graph import Graph
 
 
-@properties.make_properties
 class MakeViews(GraphPass):
     """Turns reshapes, transposes and slices into DaCe views, where strides can express them.
 

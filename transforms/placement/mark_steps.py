@@ -1,11 +1,11 @@
 """Has a program note when each of its steps starts."""
 
 import dace
-from dace import properties
 from dace.sdfg import nodes
 
 from libnodes.environments import Trace
 from libnodes.operator import identifier
+from transforms import flow
 from transforms.base import Pass
 from transforms.multidevice.schedule import RANK
 
@@ -13,7 +13,6 @@ from transforms.multidevice.schedule import RANK
 MARK = "shoal_mark_"
 
 
-@properties.make_properties
 class MarkSteps(Pass):
     """Puts a call into ``support/include/trace.h`` before each state that does work, and one at the end.
 
@@ -32,15 +31,10 @@ class MarkSteps(Pass):
             tasklet.environments, state.nosync = {Trace.full_class_path()}, True
 
         for step, state in enumerate(states):
-            region = state.parent_graph
-            before = region.add_state_before(state, f"{MARK}{step}", is_start_block=region.start_block is state)
+            before = flow.state_before(state, f"{MARK}{step}")
             fill(before, step, next((n.label for n in state.nodes() if isinstance(n, nodes.CodeNode)), state.label))
         end = f"cudaStreamSynchronize({stream}); shoal::trace::read_events(); " * on_gpu
+        end += f"shoal::trace::write({RANK if RANK.name in sdfg.symbols else 0});"
         for sink in sdfg.sink_nodes():
-            fill(
-                sdfg.add_state_after(sink),
-                -1,
-                "",
-                f"{end}shoal::trace::write({RANK if RANK.name in sdfg.symbols else 0});",
-            )
+            fill(flow.state_after(sink), -1, "", end)
         return len(states)

@@ -4,20 +4,22 @@ import copy
 from typing import Any
 
 import dace
-from dace import Memlet, ScheduleType, StorageType, data, properties
+from dace import Memlet, ScheduleType, StorageType, data, subsets
 from dace.dtypes import GPU_SCHEDULES
 from dace.sdfg import nodes
 
 from libnodes import Operator, dataflow
 from libnodes.errors import InputError
-from transforms.base import Pass, is_of_dace, read_by_control_flow
+from transforms import flow
+from transforms.base import Pass, is_of_dace
+from transforms.flow import read_by_control_flow
+from transforms.multidevice import parts
 from transforms.multidevice.inference import make_kernel
 from transforms.multidevice.schedule import enclosing_scopes, is_multidevice
 
 _GPU_STORAGE = (StorageType.GPU_Global, StorageType.GPU_Shared, StorageType.CPU_Pinned)
 
 
-@properties.make_properties
 class Offload(Pass):
     """Puts all arrays in GPU memory, and runs each library node, outermost map and lone tasklet there.
 
@@ -34,7 +36,6 @@ class Offload(Pass):
         )
 
 
-@properties.make_properties
 class StayOnHost(Pass):
     """Takes the GPU's schedules and storage out of a program."""
 
@@ -142,12 +143,9 @@ def _place(state: dace.SDFGState, node: nodes.Node, on_host: set[str]) -> int:
 
 def _pass_through(state: dace.SDFGState, edge: Any, storage: StorageType) -> None:
     """Copies the one value that ``edge`` reads into ``storage``."""
-    name, _ = state.sdfg.add_scalar(
-        "passed", state.sdfg.arrays[edge.data.data].dtype, storage, True, find_new_name=True
-    )
-    state.add_edge(edge.src, edge.src_conn, value := state.add_access(name), None, edge.data)
-    state.add_edge(value, None, edge.dst, edge.dst_conn, Memlet(f"{name}[0]"))
-    state.remove_edge(edge)
+    dtype = state.sdfg.arrays[edge.data.data].dtype
+    name, _ = state.sdfg.add_scalar("passed", dtype, storage, True, find_new_name=True)
+    dataflow.interpose(state, edge, name, edge.data, Memlet(f"{name}[0]"))
 
 
 def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
@@ -157,15 +155,9 @@ def _give_a_thread(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
             f"{tasklet.label} runs on the host, so it cannot use arrays on the GPU. Put it inside a map, "
             "or apply Offload before you expand library nodes."
         )
-    entry, exit = state.add_map(tasklet.label, {"_once": "0:1"}, ScheduleType.GPU_Device)
-    entry.map.gpu_block_size = [1, 1, 1]
-    inputs, outputs = state.in_edges(tasklet), state.out_edges(tasklet)
-    for edges, scope in ((inputs, entry), (outputs, exit)):
-        for edge in edges:
-            state.remove_edge(edge)
-            dataflow.add_path(state, [edge.src, scope, edge.dst], edge.src_conn, edge.dst_conn, edge.data)
-        if not edges:
-            state.add_nedge(*((entry, tasklet) if scope is entry else (tasklet, exit)), Memlet())
+    thread = nodes.Map(tasklet.label, ["_once"], subsets.Range([(0, 0, 1)]), ScheduleType.GPU_Device)
+    thread.gpu_block_size = [1, 1, 1]
+    parts.enclose(state, [tasklet], thread)
 
 
 def _mirror(sdfg: dace.SDFG, name: str) -> None:
@@ -178,9 +170,9 @@ def _mirror(sdfg: dace.SDFG, name: str) -> None:
     for region in sdfg.all_control_flow_regions():
         region.replace_meta_accesses({name: mirror})
     writers = [s for s in sdfg.states() if any(node.data == name and s.in_degree(node) for node in s.data_nodes())]
-    copies = [state.parent_graph.add_state_after(state, f"{state.label}_to_host") for state in writers]
+    copies = [flow.state_after(state, f"{state.label}_to_host") for state in writers]
     if not sdfg.arrays[name].transient or desc.lifetime == dace.AllocationLifetime.Persistent:
-        copies.append(sdfg.add_state_before(sdfg.start_block, f"{name}_to_host", is_start_block=True))
+        copies.append(flow.state_before(sdfg.start_block, f"{name}_to_host"))
     for state in copies:
         state.add_nedge(state.add_read(name), state.add_write(mirror), sdfg.make_array_memlet(name))
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import dace
 import networkx as nx
-from dace import properties
 from dace.sdfg import nodes
 from dace.sdfg.state import AbstractControlFlowRegion, ConditionalBlock, ControlFlowBlock, ControlFlowRegion, LoopRegion
-from dace.sdfg.utils import get_last_view_node
 
 from libnodes import Operator
 from libnodes.formulas import sizes
-from transforms.base import Pass, read_by_control_flow
-from transforms.graph import in_dependency_order
+from transforms import flow
+from transforms.base import Pass
+from transforms.dace_faults import views
+from transforms.flow import read_by_control_flow
 from transforms.multidevice.shards import can_evaluate
 
 #: What CUDA's own allocations guarantee, and a multiple of a cache line.
@@ -25,7 +25,6 @@ _STORAGE = (dace.StorageType.Default, dace.StorageType.CPU_Heap, dace.StorageTyp
 _SHORT_LIFETIMES = (dace.AllocationLifetime.Scope, dace.AllocationLifetime.State, dace.AllocationLifetime.SDFG)
 
 
-@properties.make_properties
 class PlanMemory(Pass):
     """Hands the allocation of temporaries to the caller, by giving them the lifetime ``External``.
 
@@ -44,9 +43,7 @@ class PlanMemory(Pass):
             scopes = state.scope_dict()
             for node in state.data_nodes():
                 (outer if scopes[node] is None and not node.setzero else excluded).add(node.data)
-        assigned = {name for edge in sdfg.all_interstate_edges() for name in edge.data.assignments}
-        assigned.update(getattr(region, "loop_variable", "") for region in sdfg.all_control_flow_regions())
-        assigned.update(sdfg.arrays, sdfg.constants)  # a launcher knows only the symbols
+        assigned = {*flow.assigned_symbols(sdfg), *sdfg.arrays, *sdfg.constants}  # a launcher knows only the symbols
         count = 0
         for name in outer - excluded:
             desc = sdfg.arrays[name]
@@ -124,27 +121,18 @@ def _arrays_in(block: ControlFlowBlock) -> set[str]:
 
 def _chain(state: dace.SDFGState) -> list[set[str]] | None:
     """The arrays of each step of ``state``, if each step must wait for the one before."""
-    scopes = state.scope_dict()
-    if any(
-        isinstance(edge.src, nodes.AccessNode)
-        and isinstance(edge.dst, nodes.AccessNode)
-        and scopes[edge.src] is None
-        and not (edge.data.is_empty() or edge.dst_conn == "views")
-        for edge in state.edges()
-    ):
+    outer = flow.outermost(state)
+    if any(views.is_copy(state, edge) for node in outer for edge in state.in_edges(node)):
         return None  # copies have no node to order
-    order = [node for node in in_dependency_order(state) if scopes[node] is None]
-    firsts = [node for node in order if not isinstance(node, nodes.AccessNode | nodes.ExitNode)]
+    firsts = [node for node in outer if not isinstance(node, nodes.AccessNode)]
     if not all(nx.has_path(state.nx, a, b) for a, b in itertools.pairwise(firsts)):
         return None
 
     def touched(first: nodes.Node) -> Iterator[str]:
-        last = state.exit_node(first) if isinstance(first, nodes.EntryNode) else first
-        for edge in (*state.in_edges(first), *state.out_edges(last)):
+        for edge in (*state.in_edges(first), *state.out_edges(flow.end_of(state, first))):
             access = edge.src if edge.dst is first else edge.dst
             if isinstance(access, nodes.AccessNode) and not edge.data.is_empty():
-                is_view = isinstance(access.desc(state.sdfg), dace.data.View)
-                yield (get_last_view_node(state, access) if is_view else access).data
+                yield views.root(state, access)[1]
 
     return [set(touched(first)) for first in firsts]
 

@@ -3,14 +3,12 @@
 import warnings
 
 import dace
-from dace import properties
 
 from libnodes import Operator
 from libnodes.codegen.vendor import VendorExpansion
 from transforms.base import Pass
 
 
-@properties.make_properties
 class SelectExpansions(Pass):
     """Sets the ``implementation`` of each operator that has none to the fastest one that applies.
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import dace
 from dace.sdfg import nodes
 from dace.sdfg.analysis.cfg import blockorder_topological_sort
-from dace.sdfg.state import LoopRegion
 
 from libnodes import Routine, expression
 from libnodes.build import cache
@@ -16,9 +15,9 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Axis, IterationSpace, Operand, is_axis
 from libnodes.operator import Operator, is_constant
-from transforms.graph import in_dependency_order
+from transforms import flow
+from transforms.flow import assigned_symbols
 from transforms.multidevice import parts
-from transforms.multidevice.accesses import assigned_symbols
 from transforms.multidevice.schedule import is_resident
 from transforms.sharding.plan import Split
 
@@ -117,12 +116,8 @@ class Network:
 
 
 def _operations_of(state: dace.SDFGState, changing: Set[str]) -> Iterator[Operation]:
-    sdfg, scopes, repeats, region = state.sdfg, state.scope_dict(), 1, state.parent_graph
-    while region is not sdfg:
-        repeats, region = repeats * (TYPICAL_SIZE if isinstance(region, LoopRegion) else 1), region.parent_graph
-    for node in in_dependency_order(state):
-        if not isinstance(node, Operator | Routine) or scopes[node] is not None:
-            continue
+    sdfg, repeats = state.sdfg, TYPICAL_SIZE ** len(flow.loops_around(state))
+    for node in (node for node in flow.outermost(state) if isinstance(node, Operator | Routine)):
         arrays, operands = {c: e.data.data for c, e in node.edges(state).items()}, Operator.operands(node, state)
         stays = is_resident(sdfg.arrays[arrays[RESULT]])
         if isinstance(node, Operator) and _is_plain(state, node, set() if stays else changing):

@@ -16,7 +16,7 @@ from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT
-from transforms.multidevice import parts
+from libnodes.postponed import replace_node
 from transforms.multidevice.schedule import make_resident, mark
 from transforms.sharding.network import Operation, block_size
 
@@ -80,7 +80,7 @@ class Residents:
             followed = {c: 1 for c, dim in dims.items() if sizes.same(operands[c].shape[dim], each[c] * COUNT)}
             others = {c: (dim, each[c]) for c, dim in dims.items() if c not in followed}
             self._require(followed and all(turns.get(c) == 1 and operands[c] == op.operands[c] for c in others))
-            node = parts.replace(op.state, node, self._confined(node.define(operands), others)) if others else node
+            node = replace_node(op.state, node, self._confined(node.define(operands), others)) if others else node
         first, *rest = [turns[c] * lead for c, lead in followed.items() if c != RESULT] or [followed[RESULT]]
         self._require(all(sizes.same(first, other) for other in rest))
         self._require(is_resized or first == 1 or FIRST.name not in node.own_symbols())

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import dace
-from dace.sdfg.state import LoopRegion
-from dace.symbolic import symstr
 
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
+from transforms import flow
 from transforms.base import Pass
 from transforms.multidevice import parts
 from transforms.sharding import strategies
@@ -84,11 +83,7 @@ def _check(plan: Plan, network: Network) -> None:
 
 
 def _loop_over_micro_batches(state: dace.SDFGState, mesh: Mesh, batch: sizes.Size) -> None:
-    sdfg, name = state.sdfg, MICRO_BATCH.name
-    sdfg.add_symbol(name, dace.int64)
+    state.sdfg.add_symbol(MICRO_BATCH.name, dace.int64)
     # It runs at least once, for any result that does not depend on the batch.
     count = sizes.maximum(sizes.ceil_div(batch, sizes.maximum(mesh.micro_batch_size(batch), 1)), 1)
-    loop = LoopRegion("micro_batches", f"{name} < {symstr(count)}", name, f"{name} = 0", f"{name} = {name} + 1")
-    sdfg.remove_node(state)
-    sdfg.add_node(loop, is_start_block=True)
-    loop.add_node(state, is_start_block=True)
+    flow.loop_around(state, "micro_batches", MICRO_BATCH.name, 0, count - 1)

@@ -16,8 +16,9 @@ from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT
 from libnodes.operator import Operator
-from transforms.base import read_by_control_flow
-from transforms.multidevice import parts, steps
+from transforms import flow
+from transforms.flow import read_by_control_flow
+from transforms.multidevice import parts
 from transforms.multidevice.schedule import MULTIDEVICE, RANK, is_resident, make_resident
 from transforms.sharding.mesh import MICRO_BATCH, Mesh
 from transforms.sharding.network import Network, Operation, block_size
@@ -163,8 +164,8 @@ class Writer:
         sdfg = self._sdfg
         for state in self._network.states:
             if any(node in self._parts for node in state.nodes()):
-                steps.split(state, self._take)
-                steps.remove(state)
+                flow.split(state, self._take)
+                flow.remove(state)
         for region in self._regions:
             region.close()
         used = {node.data for state in sdfg.states() for node in state.data_nodes()} | read_by_control_flow(sdfg)
@@ -181,7 +182,7 @@ class Writer:
         for ranks in self._mesh.ranks_of(found[0].stages):
             for part in found:
                 if not (self._regions and self._regions[-1].takes(part, ranks, last)):
-                    last = steps.state_after(last)
+                    last = flow.state_after(last)
                     self._regions.append(_Region(last, ranks, part.stages))
                 self._regions[-1].add(part)
         return last

@@ -20,7 +20,8 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, axes_in, output_axes, places
 from libnodes.nodes.staged import Stages
 from libnodes.operator import Operator, extents_of
-from transforms.training.loops import Counting, loops_around, record
+from transforms.flow import loops_around
+from transforms.training.loops import Counting, record
 from transforms.training.program import blocks_of, reads_of, remove_unused, result_of, steps_of
 
 

@@ -11,6 +11,7 @@ from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import output_axes
+from transforms.flow import assigned_symbols
 from transforms.training.program import steps_of
 
 
@@ -27,10 +28,7 @@ class Counting:
 
         Its nodes may use no symbol that it assigns, other than counters, since earlier values of those are lost.
         """
-        assigned: dict[str, set[str]] = {}
-        for edge in loop.sdfg.all_interstate_edges():
-            for name, value in edge.data.assignments.items():
-                assigned.setdefault(name, set()).add(value)
+        assigned = {name: set(values) for name, values in assigned_symbols(loop.sdfg).items()}
         inner = {name for edge in loop.all_interstate_edges() for name in edge.data.assignments}
         changing = {name for name in inner if assigned[name] != {"0", f"{name} + 1"}}
         if any(changing & node.free_symbols for node, _ in steps_of(loop)):
@@ -47,15 +45,6 @@ class Counting:
                 if not (names := sizes.names(count)) & assigned.keys():
                     return cls(sizes.symbol(name), sizes.substitute(count, {n: sizes.symbol(n) for n in names}))
         return None
-
-
-def loops_around(state: dace.SDFGState) -> list[LoopRegion]:
-    """Outermost first."""
-    found, region = [], state.parent_graph
-    while region is not state.sdfg:
-        found += [region] * isinstance(region, LoopRegion)
-        region = region.parent_graph
-    return found[::-1]
 
 
 def record(state: dace.SDFGState, name: str, loops: list[Counting]) -> Expr:

@@ -1,7 +1,5 @@
 """Passes for what a backward pass is full of: large temporaries between matmuls, and long sums down columns."""
 
-from dace import properties
-
 from libnodes import Compute, expression
 from libnodes.codegen.lanes import stride_along
 from libnodes.expression import Expr
@@ -22,7 +20,6 @@ def _guess(size: Size) -> int:
     return sizes.guess(size, _TYPICAL_SIZE)
 
 
-@properties.make_properties
 class NarrowActivations(GraphPass):
     """Stores as bfloat16 what is computed from bfloat16 arrays of about its size. Run it after fusing."""
 
@@ -45,7 +42,6 @@ class NarrowActivations(GraphPass):
         return count
 
 
-@properties.make_properties
 class SplitColumnSums(GraphPass):
     """Sums the innermost of several strided axes first, into a temporary.
 

@@ -8,8 +8,7 @@ import networkx as nx
 from dace.sdfg import nodes
 from dace.sdfg.state import ConditionalBlock, ControlFlowBlock, ControlFlowRegion
 
-from libnodes.dataflow import Appender, operand, restrict  # noqa: F401  (vectors.py takes these from here)
-from transforms.base import read_by_control_flow
+from transforms.flow import read_by_control_flow
 from transforms.graph import in_dependency_order
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import dace
 import numpy as np
-from dace import properties
 
 from libnodes import expression
 from libnodes.build import toolchain
@@ -58,7 +57,6 @@ def _fused_type(precision: str | None, gpu_architecture: str | None) -> str | No
     return "bfloat16" if precision == "bf16" and has_kernels else None
 
 
-@properties.make_properties
 class AddBackwardPass(Pass):
     """Adds the gradients, and puts the state into vectors. Weights that have no gradient become constants."""
 
@@ -97,7 +95,6 @@ class AddBackwardPass(Pass):
         return len(found)
 
 
-@properties.make_properties
 class AddUpdate(Pass):
     """Gathers the gradients and the next statistics into vectors, and adds the optimizer."""
 

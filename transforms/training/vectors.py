@@ -7,9 +7,10 @@ import dace
 
 from libnodes import Compute, dataflow, expression
 from libnodes.collectives.sums import FinishSums, StartSum
+from libnodes.dataflow import Appender, operand, restrict
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import places
-from transforms.training.program import Appender, blocks_of, operand, restrict
+from transforms.training.program import blocks_of
 
 #: Vendors' kernels are at their fastest on arrays that start at a multiple of this many elements.
 _ALIGNED = 16

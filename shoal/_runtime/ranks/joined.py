@@ -14,6 +14,7 @@ import numpy as np
 from libnodes.collectives import mpi
 from libnodes.errors import InputError, MachineError
 from shoal._compiler.build import Build
+from shoal._compiler.codegen import variables_set
 from shoal._devices import Device, threads
 from shoal._runtime.call import Call
 from shoal._runtime.ranks import environment, pmi, watch
@@ -51,17 +52,13 @@ class JoinedRanks(InProcess):
         variables = {"OMP_NUM_THREADS": str(threads(places.count((host, None, cores)), len(cores)))}
         if uses_nccl and (shared := environment.for_nccl(world.rank, [place[:2] for place in places])):
             variables |= shared | ({"NCCL_SOCKET_IFNAME": "lo"} if all(place[0] == host for place in places) else {})
-        added = {name: value for name, value in variables.items() if name not in os.environ}
-        os.environ.update(added)
         try:
-            super().__init__(Rank(build, world.rank, device))
-            self.rank.connect(world.bcast(self.rank.unique_id() if uses_nccl and world.rank == 0 else None))
+            with variables_set({name: value for name, value in variables.items() if name not in os.environ}):
+                super().__init__(Rank(build, world.rank, device))
+                self.rank.connect(world.bcast(self.rank.unique_id() if uses_nccl and world.rank == 0 else None))
         except BaseException:
             self._fail()
             raise
-        finally:
-            for name in added:
-                del os.environ[name]
         self._closed = threading.Event()
         arguments = (watch.Watch([self.rank.status], timeout, world.rank), self._closed, world)
         threading.Thread(target=_abort_if_stuck, args=arguments, daemon=True).start()
@@ -124,15 +121,12 @@ class JoinedRanks(InProcess):
 
 def _world() -> Any:
     found = mpi.find()
-    if added := found is not None and "MPI4PY_LIBMPI" not in os.environ:
-        os.environ["MPI4PY_LIBMPI"] = str(found and found.library)  # the one that programs are linked to
+    library = os.environ.get("MPI4PY_LIBMPI") or (found and str(found.library))  # the one that programs are linked to
     try:
-        from mpi4py import MPI
+        with variables_set({"MPI4PY_LIBMPI": library} if library else {}):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise MachineError(f"Joining the ranks of an mpiexec needs mpi4py ({error}). {mpi.REMEDY}.") from error
-    finally:
-        if added:
-            del os.environ["MPI4PY_LIBMPI"]
     if not MPI.Is_initialized():
         MPI.Init_thread()
         atexit.register(MPI.Finalize)

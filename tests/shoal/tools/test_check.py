@@ -8,7 +8,6 @@ import pytest
 import shoal
 import transforms
 from libnodes import Conv, Gemm
-from libnodes.nodes.gemm import ExpandGemmOneDNN
 from sdfg_frontend.sample import residual_network
 from shoal._tools import references, tolerance
 from shoal.testing import assert_matches
@@ -38,7 +37,7 @@ def test_check_passes_against_each_reference(command, tmp_path, reference):
 
 
 def test_a_planted_wrong_expansion_is_found_and_named(command, monkeypatch, tmp_path):
-    class Wrong(ExpandGemmOneDNN):
+    class Wrong(Gemm.implementations["oneDNN"]):
         @classmethod
         def arguments(cls, node, operands):
             return ["{shoal::Activation::tanh}"]

@@ -101,7 +101,8 @@ def test_a_step_that_fails_changes_nothing(device):
             ((inputs, labels[:3]), r"labels must have the shape \[7\]"),
             ((inputs, labels / 2), "must be of type int64"),
             ((inputs,), "needs labels"),
-            (({"y": inputs["x"]}, labels), "'x' is missing"),
+            (({"y": inputs["x"]}, labels), "no input 'y'"),
+            (({}, labels), "'x' is missing"),
             ((inputs["x"], labels), "must be a dict"),
             (images(0, count=0), "empty batch"),
         ]:
