@@ -1,12 +1,17 @@
-"""Writes files whole or not at all."""
+"""Reads files, and writes them whole or not at all."""
 
 import contextlib
 import fcntl
 import glob
+import json
 import os
 import secrets
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from libnodes.errors import InputError, is_out_of_space
 
@@ -33,6 +38,30 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         remedy = "Free some space, or choose another path" if is_out_of_space(error) else "Choose another path"
         raise InputError(f"Cannot write '{path}': {error.strerror or error}. {remedy}.") from error
+
+
+def storable(array: np.ndarray) -> np.ndarray:
+    """NumPy's files cannot name bfloat16, whose values float32 holds exactly."""
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], texts: Mapping[str, str] | None = None) -> None:
+    """Writes an .npz file, with ``texts`` in front. ``numpy.savez`` would reject some names, such as ``file``."""
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, text in (texts or {}).items():
+            archive.writestr(name, text)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, storable(array))
+
+
+def read_json(path: str | os.PathLike, kind: str, remedy: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} '{path}': {error.strerror}. {remedy}") from error
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The {kind} '{path}' is not a JSON file: {error}. Correct it.") from error
 
 
 def write_text(path: Path, text: str) -> None:

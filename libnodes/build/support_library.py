@@ -102,7 +102,7 @@ class SupportLibrary:
         def compile_one(source: str) -> Path:
             command = [*(device if source.endswith(".cu") else host), "-std=c++20", *(f"-I{path}" for path in includes)]
             target = folder / f"{source.replace('/', '_')}.o"
-            self._run([*command, "-c", SOURCES / source, "-o", target])
+            run_compiler(self.name, [*command, "-c", SOURCES / source, "-o", target])
             return target
 
         with ThreadPoolExecutor() as pool:
@@ -115,15 +115,17 @@ class SupportLibrary:
         ]
         flags = [flag for path in folders for flag in (f"-L{path}", "-Xlinker", f"-rpath={path}")]
         flags += [*(f"-l:{path.name}" for path in linked), *(["-lcudart"] if self.on_gpu else [])]
-        self._run([cxx, "-shared", "-fopenmp", f"-Wl,-soname,{library.name}", *objects, *flags, "-o", library])
+        flags += ["-shared", "-fopenmp", f"-Wl,-soname,{library.name}"]
+        run_compiler(self.name, [cxx, *objects, *flags, "-o", library])
         for path in objects:
             path.unlink()
         (folder / "link.cmake").write_text(f'list(APPEND DACE_LIBS "${{CMAKE_CURRENT_LIST_DIR}}/{library.name}")\n')
 
-    def _run(self, command: list) -> None:
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-        if done.returncode != 0:
-            raise MachineError(
-                f"Building Shoal's support library for {self.name} failed. `shoal doctor` shows what was found. "
-                f"{command[0]} said:\n{(done.stdout + done.stderr)[-3000:]}"
-            )
+
+def run_compiler(what: str, command: list) -> None:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise MachineError(
+            f"Building Shoal's support library for {what} failed. `shoal doctor` shows what was found. "
+            f"{command[0]} said:\n{(done.stdout + done.stderr)[-3000:]}"
+        )

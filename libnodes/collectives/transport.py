@@ -1,6 +1,5 @@
 """The ways in which ranks can talk, each with its build of the C++ in ``native``."""
 
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import dace
 
 from libnodes import environments
 from libnodes.build import cache, toolchain
+from libnodes.build.support_library import run_compiler
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 
@@ -53,13 +53,7 @@ class Transport:
 def _compile(library: Path, flags: list[str], libraries: list[Path]) -> None:
     search = [flag for path in libraries for flag in ("-Xlinker", f"-rpath={path.parent}")]
     command = [toolchain.cxx(), "-std=c++20", "-O2", "-fPIC", "-shared", f"-Wl,-soname,{library.name}", *flags]
-    command += [SOURCES / "ranks.cpp", *libraries, *search, "-o", library]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode != 0:
-        raise MachineError(
-            "Building Shoal's library for communication between ranks failed. `shoal doctor` shows what was found. "
-            f"{command[0]} said:\n{(done.stdout + done.stderr)[-3000:]}"
-        )
+    run_compiler("communication", [*command, SOURCES / "ranks.cpp", *libraries, *search, "-o", library])
     linked = [f"${{CMAKE_CURRENT_LIST_DIR}}/{library.name}", *map(str, libraries)]
     (library.parent / "link.cmake").write_text("".join(f'list(APPEND DACE_LIBS "{path}")\n' for path in linked))
 

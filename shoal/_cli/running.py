@@ -7,13 +7,14 @@ from typing import Annotated
 import dace
 import typer
 
+from libnodes.build import files
 from libnodes.errors import InputError
 from shoal._cli import options
 from shoal._compiler import saved
 from shoal._compiler.progress import reporting
 from shoal._compiler.sources import ModelSource
 from shoal._tools import inputs as given_inputs
-from shoal._tools import latency, outputs, streaming
+from shoal._tools import latency, streaming
 
 
 @options.compiling()
@@ -42,7 +43,7 @@ def run(
             arrays = given_inputs.read(inputs or [], program.inputs)
             results = program.run(given_inputs.completed(arrays, program.inputs, shapes, seed) if random else arrays)
             if output is not None:
-                outputs.write_outputs(output, results)
+                files.write_arrays(output, results)
             forms = {name: (array.dtype.name, list(array.shape)) for name, array in results.items()}
     if as_json:
         options.print_json({name: {"dtype": dtype, "shape": sizes} for name, (dtype, sizes) in forms.items()})

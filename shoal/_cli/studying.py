@@ -10,6 +10,7 @@ import typer
 from libnodes.build import files
 from libnodes.errors import InputError
 from shoal._cli import options
+from shoal._compiler.builder import transforming
 from shoal._compiler.progress import reporting
 from shoal._compiler.sources import ModelSource
 from shoal._tools import inspecting, page, profiling, subjects, tuning
@@ -33,7 +34,7 @@ def inspect(
     with reporting(None) as report:
         found, graph = inspecting.inspect(ModelSource.of(model, how.shapes), how.builder(architecture), after, report)
     if sdfg:
-        with files.replacing(sdfg) as partial:
+        with files.replacing(sdfg) as partial, transforming():
             graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
     if html:
         files.write_text(html, page.render(model.name, found))

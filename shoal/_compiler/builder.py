@@ -56,6 +56,7 @@ class Builder:
                 "`passes` must be a function that takes the list of default passes and gives the ones to run."
             )
 
+    @typed_numbers.sortable()
     def build(self, source: Source, report: Report = silent) -> Build:
         report("Reading the source")
         digest, outcome = source.digest(), None

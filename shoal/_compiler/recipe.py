@@ -43,14 +43,7 @@ class Recipe:
     def read(cls, source: "Recipe | str | os.PathLike | None") -> "Recipe":
         if source is None or isinstance(source, Recipe):
             return source or cls()
-        try:
-            stored = json.loads(Path(source).read_bytes())
-        except OSError as error:
-            raise InputError(
-                f"Cannot read the recipe '{source}': {error.strerror}. `shoal tune` writes one."
-            ) from error
-        except (ValueError, TypeError) as error:
-            raise InputError(f"The recipe '{source}' is not a JSON file: {error}. Correct it.") from error
+        stored = files.read_json(source, "recipe", "`shoal tune` writes one.")
         if not isinstance(stored, dict) or "version" not in stored:
             raise InputError(f"'{source}' is no recipe, as it has no field 'version'. `shoal tune` writes one.")
         if type(version := stored.pop("version")) not in (int, float) or version != VERSION:

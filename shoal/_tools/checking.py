@@ -19,7 +19,7 @@ from sdfg_frontend.reading import excerpts
 from shoal import _devices
 from shoal._compiler.progress import Report
 from shoal._runtime.arrays import as_array, on_host
-from shoal._tools import outputs, references, tolerance
+from shoal._tools import references, tolerance
 from transforms.base import GraphPass, Pass
 
 
@@ -139,7 +139,7 @@ class Check:
         if reproducer is not None:
             with files.replacing(reproducer) as partial:
                 partial.write_bytes(part[0].SerializeToString())
-            outputs.write_outputs(reproducer.with_suffix(".npz"), part[1])
+            files.write_arrays(reproducer.with_suffix(".npz"), part[1])
         self.report("Trying it without some passes")
         node = f"{nodes[last].name or nodes[last].output[0]} ({nodes[last].op_type})"
         return Verdict(verdict.comparisons, node, self._cause(part, values), str(reproducer) if reproducer else None)

@@ -11,12 +11,12 @@ from typing import IO
 
 import numpy as np
 
-from libnodes.build.files import replacing
+from libnodes.build.files import replacing, storable
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from shoal._compiler.progress import Report
 from shoal._runtime.program import Program
-from shoal._tools import inputs, outputs
+from shoal._tools import inputs
 
 
 class _Rows:
@@ -99,7 +99,7 @@ def run(
                 report(f"Running row {first:,} of {total:,}")
                 count = min(batch, total - first)
                 for name, result in program.run(whole | {name: files[name].take(count) for name in lengths}).items():
-                    rows = outputs.storable(result)
+                    rows = storable(result)
                     if name not in collected:
                         file = stack.enter_context(tempfile.TemporaryFile(dir=partial.parent))
                         collected[name] = _Collected(name, rows, file)

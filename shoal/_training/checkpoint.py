@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from libnodes.build.files import replacing
+from libnodes.build.files import write_arrays
 from libnodes.errors import InputError
 from shoal._compiler.saved import DAMAGE
 from shoal._training.optimizers import checked
@@ -29,12 +29,8 @@ class Checkpoint:
     def write(self, path: Path) -> None:
         names = {vector: list(parts) for vector, parts in self.contents.items()}
         manifest = {"version": VERSION, "steps": self.steps, "seed": self.seed, "lr": self.lr, "arrays": names}
-        with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
-            for vector, parts in self.contents.items():
-                for number, array in enumerate(parts.values()):
-                    with archive.open(f"{vector}/{number}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
+        arrays = {f"{v}/{n}": array for v, parts in self.contents.items() for n, array in enumerate(parts.values())}
+        write_arrays(path, arrays, {_MANIFEST: json.dumps(manifest, indent=1)})
 
     @classmethod
     def read(cls, path: Path, shapes: Mapping[str, Mapping[str, tuple[int, ...]]]) -> "Checkpoint":

@@ -15,7 +15,7 @@ _users: list[None] = []
 
 @contextlib.contextmanager
 def sortable() -> Iterator[None]:
-    """The context in which to transform a graph or to generate its code. Threads may enter and leave in any order."""
+    """The context in which to transform, store or read a graph, or generate its code. Threads may share it."""
     with _LOCK:
         _users.append(None)
         dace.typeclass.__lt__ = lambda a, b: a.ctype < b.ctype

@@ -157,11 +157,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Plan":
         """Reads what :meth:`save` wrote. Raises InputError if it cannot."""
-        try:
-            stored = json.loads(Path(path).read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read the plan {path}: {error}. Give a file that Plan.save wrote.") from error
-        return cls.from_json(stored)
+        return cls.from_json(files.read_json(path, "plan", "Give a file that Plan.save wrote."))
 
 
 def _operator(entry: dict[str, Any], where: str) -> tuple[str, Placement]:
