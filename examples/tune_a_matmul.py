@@ -9,14 +9,14 @@ import timeit
 import numpy as np
 import onnx.parser
 from dace.sdfg.nodes import MapEntry
-from dace.transformation.dataflow import MapInterchange, MapTiling, Vectorization
+from dace.transformation.dataflow import MapInterchange, MapTiling
 
 import shoal
 from libnodes import Gemm
 from sdfg_frontend import import_onnx
 from transforms import GPUMultiTransformMap
 
-ROWS, COLUMNS, LANES = 4, 64, 16  # of a tile, and of a vector
+ROWS, COLUMNS = 4, 64  # of a tile
 
 
 def the_map(sdfg, *parameters):
@@ -41,14 +41,9 @@ def interchange(sdfg):
     MapInterchange.apply_to(sdfg, outer_map_entry=the_map(sdfg, "_i0", "_i1"), inner_map_entry=the_map(sdfg, "_r0"))
 
 
-def vectorize(sdfg):
-    options = {"vector_len": LANES, "preamble": False, "postamble": False}  # a tile holds whole vectors
-    Vectorization.apply_to(sdfg, options, map_entry=the_map(sdfg, "_i0", "_i1"))
-
-
-def split(sdfg):
+def split(sdfg, ranks):
     """Gives each rank some rows of each map: the one that clears the sums, the tiles, and the one that stores them."""
-    sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"dim_idx": 0})
+    sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"dim_idx": 0, "number_of_gpus": ranks})
 
 
 def main(devices, size=512):
@@ -65,9 +60,11 @@ def main(devices, size=512):
         print(f"{name:12} {seconds * 1e3:8.2f} ms on", *where)
 
     measure("library", devices[:1])
-    for step in (expand, tile, interchange, vectorize, split):
+    for step in (expand, tile, interchange):
         step(model.sdfg)
-        measure(step.__name__, devices if step is split else devices[:1])
+        measure(step.__name__, devices[:1])
+    split(model.sdfg, len(devices))
+    measure("split", devices)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def compile(
         ``dace.SDFG`` or a ``@dace.program``. It is not changed.
     :param devices: ``"cpu"``, ``"cuda"``, ``"cuda:1"``, a GPU's number, a CuPy or torch device, or a list with one
         of those for each rank. Entries may repeat. The default is the first GPU if there is one, else the CPU.
-    :param parallel: How a model is spread over several devices: ``"auto"``, ``"data"``, ``"tensor"``, ``"spatial"``,
+    :param parallel: How a model is sharded over several devices: ``"auto"``, ``"data"``, ``"tensor"``, ``"spatial"``,
         ``"pipeline"``, ``"annotated"``, or a :class:`Plan`.
     :param precision: ``"tf32"``, ``"fp16"`` or ``"bf16"`` for convolutions and matrix products. The default keeps the
         model's own types, as inputs and outputs always do.

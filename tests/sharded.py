@@ -1,4 +1,4 @@
-"""Small networks to spread over ranks, and what a compiled program's ranks really do."""
+"""Small networks to shard over ranks, and what a compiled program's ranks really do."""
 
 import numpy as np
 

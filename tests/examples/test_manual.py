@@ -16,6 +16,7 @@ import shoal
 from sdfg_frontend.importing import registry
 from sdfg_frontend.sample import residual_network
 from tests.models import assert_close, onnx_runtime, parse, randoms
+from tests.ranks import on
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -92,7 +93,7 @@ def test_the_snippet_on_training_works(command):
 
 
 @pytest.mark.slow
-def test_the_snippets_on_spreading_work(command):
+def test_the_snippets_on_sharding_work(command):
     graph = '(float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, "encoder.weight")  [head_node] y = MatMul(a, head) }'
     onnx.save(model := parse(graph, **randoms(0, head=(8, 3), **{"encoder.weight": (4, 8)})), "bert.onnx")
     batches = [randoms(n, x=(n, 4)) for n in (3, 1)]
@@ -137,7 +138,16 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
 
 
+@pytest.mark.slow
 def test_the_example_of_an_own_pass_and_expansion():
     script = ROOT / "examples" / "own_pass_and_expansion.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.stdout == "['double']\n", done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda"))
+def test_the_example_of_a_tuned_matmul_is_right_after_each_step(devices, capsys):
+    runpy.run_path(str(ROOT / "examples" / "tune_a_matmul.py"), run_name="example")["main"](devices, size=128)
+    steps = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert steps == ["library", "expand", "tile", "interchange", "split"]

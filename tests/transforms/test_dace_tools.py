@@ -71,7 +71,7 @@ each_tool = pytest.mark.parametrize("tool", [optimize, expand, simplify, instrum
 
 
 @each_tool
-@pytest.mark.parametrize("devices", on("cpu", "cpu cpu", "cuda", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("cpu", "~cpu cpu", "cuda", "cuda cuda"))
 def test_on_a_whole_model_and_on_a_split_one(tool, devices):
     with shoal.compile(prepared(tool, len(devices) > 1, "cuda" in devices), devices=devices) as program:
         assert_close(program.run(INPUTS)["y"], onnx_runtime(MODEL, INPUTS)["y"], 1e-4)
@@ -87,6 +87,7 @@ def test_the_outcome_compiles_for_gpus(tool, ranks):
     assert_kept(builder.build(ModelSource(prepared(tool, ranks > 1, True))).sdfg, ranks > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [simplify, instrument])
 def test_shoal_shards_the_outcome(tool):
     with shoal.compile(prepared(tool, False, False), devices=["cpu"] * 2, parallel="data") as program:

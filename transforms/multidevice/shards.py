@@ -1,6 +1,7 @@
 """Puts a box of an array in an array of its own, and moves the memlets along."""
 
 import copy
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +10,13 @@ import dace
 import sympy
 from dace import data, subsets
 from dace.sdfg import nodes
+from dace.sdfg.propagation import propagate_memlet
 
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Shape, Size
 from transforms.dace_faults.views import side_of
 from transforms.multidevice import intervals
-from transforms.multidevice.accesses import Access, branch
+from transforms.multidevice.accesses import Access, branch, leaves
 from transforms.multidevice.intervals import Interval, unify
 
 
@@ -120,6 +122,10 @@ def redirect(state: dace.SDFGState, edge: Any, writes: bool, old: str, new: str,
             memlet.data = new
         if isinstance(user, nodes.NestedSDFG):
             _redirect_nested(state, user, connector, desc, origin, writes)
+    # From these DaCe tells whether the iterations of an outer map need atomics.
+    for inner, outer in itertools.pairwise(reversed(edges)) if len(leaves(state, edge, writes)) == 1 else ():
+        if inner.data.wcr and inner.data.data == new and outer is not edge:
+            outer.data.subset = propagate_memlet(state, inner.data, inner.dst, union_inner_edges=False).subset
 
 
 def _minus(index: Size, by: Size) -> Size:

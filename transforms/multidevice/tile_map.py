@@ -47,6 +47,13 @@ def _tile(span: Span, tiling: Tiling, rank: Size, sdfg: dace.SDFG) -> Span:
     return intervals.unify(first + start * step), intervals.unify(first + (stop - 1) * step), step
 
 
+def _inside(interval: intervals.Interval | None, extent: Size) -> intervals.Interval:
+    """Bounds may be too wide, as those of a map with a step are, and DaCe refuses what it sees to be outside."""
+    first, last = interval or (0, extent - 1)
+    before, after = (intervals.static_difference(*pair) or 0 for pair in ((0, first), (last, extent - 1)))
+    return first + max(before, 0), last - max(after, 0)
+
+
 def tile(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling) -> nodes.MapEntry:
     """Tiles the map at ``entry``, and gives the entry of the multi-device map around it."""
     dim = tiling.choose([extent != 1 for extent in entry.map.range.size()])
@@ -68,7 +75,7 @@ def tile(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling) -> nodes.
             if not accesses:
                 continue
             hulls = [intervals.hull(dims) for dims in zip(*(access.box for access in accesses), strict=True)]
-            box = [dim or (0, extent - 1) for dim, extent in zip(hulls, array.desc(state.sdfg).shape, strict=True)]
+            box = list(map(_inside, hulls, array.desc(state.sdfg).shape))
             edge.data.subset = subsets.Range([(first, last, 1) for first, last in box])
             # A copy is written back in full, so the rank must write all of it.
             is_whole = not writes or (len(accesses) == 1 and accesses[0].exact)

@@ -78,9 +78,8 @@ template <ReductionType kind, class T, unsigned count> struct wcr_fixed<kind, sh
   using Vector = shoal::Vector<T, count>;
 
   static DACE_HDFI void reduce(Vector* target, const Vector& value) {
-    Vector result = *target;
-    for (unsigned n = 0; n < count; ++n) wcr_fixed<kind, T>::reduce(&result[n], value[n]);
-    *target = result;
+#pragma omp simd
+    for (unsigned n = 0; n < count; ++n) wcr_fixed<kind, T>::reduce(&(*target)[n], value[n]);
   }
   static DACE_HDFI void reduce_atomic(Vector* target, const Vector& value) {
     for (unsigned n = 0; n < count; ++n) wcr_fixed<kind, T>::reduce_atomic(&(*target)[n], value[n]);

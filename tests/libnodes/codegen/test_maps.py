@@ -4,6 +4,7 @@ import dace
 import numpy as np
 import pytest
 from dace.sdfg import nodes
+from dace.transformation.dataflow import MapTiling
 
 import libnodes
 import shoal
@@ -13,7 +14,7 @@ from sdfg_frontend import import_onnx
 from tests.fuzz.graph_builds import before_lowering
 from tests.libnodes.codegen import rewrites
 from tests.libnodes.codegen.rewrites import REWRITES
-from tests.models import parse
+from tests.models import assert_close, parse
 from tests.sdfg_frontend.cases import Constant, check, node, normal
 from tests.sdfg_frontend.operators import node_suite
 
@@ -120,3 +121,18 @@ def test_every_operator_has_it_and_none_takes_it_unasked():
         kinds += kind.__subclasses__()
     own = [kind for kind in kinds if hasattr(kind, "implementations") and kind.__module__.startswith("libnodes")]
     assert len(own) > 10 and all(kind.implementations["maps"].drawback() for kind in own)
+
+
+@pytest.mark.parametrize("divides_evenly", [True, False])
+def test_a_tiled_reduction_can_be_split_over_ranks_and_needs_no_atomics(divides_evenly):
+    case = node("MatMul", normal(8, 5), normal(5, 12, seed=1))
+    model = import_onnx(case.model)
+    rewrites.expand(model.sdfg)
+    ((outer, _, state),) = rewrites.nested(model.sdfg)
+    assert rewrites.applied(MapTiling, state, {"tile_sizes": (2, 4), "divides_evenly": divides_evenly}, map_entry=outer)
+    assert model.sdfg.apply_transformations_repeated(transforms.GPUMultiTransformMap) == 3
+    with shoal.compile(model, devices=["cpu"] * 3) as program:
+        a, b = normal(8, 5), normal(5, 12, seed=1)
+        assert_close(program.run({"x0": a, "x1": b})["y0"], a @ b)
+        code = "".join(path.read_text() for path in program._latest().build.folder.rglob("*.cpp"))
+    assert "::reduce(" in code and "reduce_atomic" not in code

@@ -166,7 +166,7 @@ def check(program, functions, n, m):
 
 
 @pytest.mark.parametrize("function", PROGRAMS)
-def test_each_has_a_map_that_can_be_spread(function):
+def test_each_has_a_map_that_can_be_split(function):
     assert multidevice_maps(tiled([function]))
 
 

@@ -74,6 +74,7 @@ def test_the_copies_that_it_adds_keep_the_values(device, simplify):
     assert x.tolist() == [312.5, -1.5, 2, 2.5, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
 def test_scalars_that_follow_from_arguments_stay_on_the_host_and_the_cuda_compiles():
     sdfg = Builder([Device(0, "90")]).build(ProgramSource(with_scalars)).sdfg
