@@ -72,7 +72,7 @@ def rewriting(name):
 
 
 @pytest.mark.parametrize("cases", [few, pytest.param(many, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", REWRITES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n[:3] != "Map")) for n in REWRITES])
 def test_a_transformation_applies_and_keeps_the_values(name, cases, device):
     check(cases(), device, passes=rewriting(name))
 

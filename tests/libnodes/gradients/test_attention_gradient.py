@@ -43,6 +43,7 @@ def draw(cases, queries, keys, depth):
     return (q, k, v), gradients(q[1], k[1], v[1], dy[1], mask), share
 
 
+@pytest.mark.slow
 def test_drawn_gradients_match_numpy(device, monkeypatch):
     if device == "cpu":  # where the node's formula stands in for the kernel
         monkeypatch.setattr(step, "_fused_type", lambda *_: "bfloat16")

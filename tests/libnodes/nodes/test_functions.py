@@ -216,6 +216,7 @@ def build_for_gpu(program):
 
 
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
+@pytest.mark.slow
 def test_the_cuda_compiles_and_has_no_atomics():
     (source,) = build_for_gpu(over_parts).rglob("*.cu")
     assert "routine::substitute" in source.read_text() and "atomic" not in source.read_text()

@@ -62,6 +62,7 @@ def test_the_cache_sees_new_external_weights_under_the_same_name(tmp_path):
         assert_close(result(tmp_path / "m.onnx"), factor * X["x"])
 
 
+@pytest.mark.slow
 def test_the_cache_tells_options_and_settings_apart():
     folders = [folder_of(scaled(2)), folder_of(scaled(2), precision="bf16"), folder_of(scaled(2), shapes={"x": [2, 4]})]
     with dace.config.set_temporary("compiler", "cpu", "args", value="-O1"):

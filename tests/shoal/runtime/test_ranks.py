@@ -135,6 +135,7 @@ def test_a_stuck_collective_times_out(started, temporary):
 
 
 @pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+@pytest.mark.slow
 def test_a_rank_that_is_stopped_between_calls_times_out(devices):
     with shoal.compile(MODEL, devices=devices, parallel="data", timeout=1) as program:
         for rows in (4, 5):  # ranks that send nothing, and then a shape that they must first be told

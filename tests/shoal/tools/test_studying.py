@@ -72,6 +72,7 @@ def down_the_columns(a: dace.float32[N, N], b: dace.float32[N, N]):
         b[i, j] = 2 * a[i, j] + b[i, j]
 
 
+@pytest.mark.slow
 def test_tune_mends_a_poor_schedule_and_can_be_resumed(command):
     sdfg = down_the_columns.to_sdfg()
     sdfg.save("poor.sdfg")

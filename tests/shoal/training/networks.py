@@ -43,4 +43,4 @@ def rows(step, count=5):
 
 def held_by(trainer, rank):
     """The weights in the memory of one rank."""
-    return trainer._parts()[0].read("weights", rank)
+    return trainer._state.read("weights", rank)

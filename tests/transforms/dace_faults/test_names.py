@@ -83,6 +83,7 @@ shoal.compile(sdfg, devices=["cpu"] * 2)
 """
 
 
+@pytest.mark.slow
 def test_a_program_has_one_cache_key_in_every_process(tmp_path):
     (script := tmp_path / "script.py").write_text(_COMPILE)
     settings = [os.environ | {"PYTHONHASHSEED": seed, "MPI4PY_RC_INITIALIZE": "0"} for seed in "12"]

@@ -43,7 +43,8 @@ def draw_model(draw, count=12):
     return parse(f"(float[n, 4, 6, 6] x0) => ({outputs}) {{ {' '.join(lines)} }}", **weights)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_drawn_plans_give_the_one_device_answer(seed):
     draw, (rows, columns) = random.Random(seed), MESHES[seed % len(MESHES)]
     model = draw_model(draw)
