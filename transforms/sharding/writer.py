@@ -68,6 +68,7 @@ class _Part:
 
 
 def _length(start: Size, stop: Size) -> Size:
+    """All micro-batches have one length, but SymPy sees that only once it has multiplied out."""
     length = sizes.plain(stop - start)
     return sizes.plain(length.expand()) if MICRO_BATCH.name in sizes.names(length) else length
 
@@ -208,7 +209,8 @@ class _Region:
         state, node = self._state, copy.deepcopy(part.node)
         state.add_node(node)
         for connector, array in sorted(part.arrays.items(), key=lambda item: item[0] == part.result):
-            memlet = Memlet(data=array, subset=subsets.Range([(a, b - 1, 1) for a, b in part.boxes[connector]]))
+            spans = [(start, start + _length(start, stop) - 1, 1) for start, stop in part.boxes[connector]]
+            memlet = Memlet(data=array, subset=subsets.Range(spans))
             if connector == part.result or array not in self._accesses:
                 self._accesses[array] = state.add_access(array)
             dataflow.connect(state, node, connector, dataflow.End(self._accesses[array], None, memlet))
