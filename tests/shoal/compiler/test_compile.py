@@ -39,6 +39,11 @@ def folder_of(source, gpu_architecture=None, shapes=None, **options):
     return Builder([device], **options).build(ModelSource.of(source, shapes)).folder
 
 
+def cuda_folder_of(source, **options):
+    (library,) = folder_of(source, gpu_architecture="90", **options).glob("*/program.so")
+    return library.parent
+
+
 def test_every_kind_of_source(tmp_path):
     path = tmp_path / "a model, größer 模型.onnx"
     onnx.save(scaled(2), path)
@@ -159,7 +164,7 @@ def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not (toolchain.find_nvcc() and toolchain.CUDNN.find()), reason="needs nvcc and cuDNN")
 def test_cuda_compiles_without_a_gpu():
-    folder = folder_of(residual_network()[0], gpu_architecture="90", precision="fp16")
+    folder = cuda_folder_of(residual_network()[0], precision="fp16")
     assert "__global__" in next((folder / "src" / "cuda").iterdir()).read_text()
     assert Library(folder).capturable
 
@@ -168,6 +173,6 @@ def test_cuda_compiles_without_a_gpu():
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
 def test_the_marks_of_a_profile_compile_for_a_gpu():
     model = parse("(float[n] x) => (float[n] y) { y = Relu(x) }")
-    folder = folder_of(model, gpu_architecture="90", passes=profiling._marking)
+    folder = cuda_folder_of(model, passes=profiling._marking)
     assert b"NVTX_INJECTION64_PATH" in (folder / "program.so").read_bytes()
     assert not Library(folder).capturable

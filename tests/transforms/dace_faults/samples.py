@@ -179,6 +179,7 @@ def step_past_the_end(a: dace.float64[2, 7], b: dace.float64[3, 7]):
 
 def negate_unsigned(v: Row, counts: dace.uint32[M]):
     v[:] = -counts
+    v[:] = v + -counts
 
 
 def products_with_one_element(a: Matrix, v: Row, one: dace.float64[1], column: dace.float64[M, 1]):
