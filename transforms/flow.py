@@ -15,12 +15,16 @@ from transforms.dace_faults import views
 from transforms.graph import in_dependency_order
 
 
-def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
-    """The arrays that conditions and assignments between states read."""
+def names_in_control_flow(sdfg: dace.SDFG) -> set[str]:
+    """The symbols and arrays that conditions and assignments between states read."""
     names = {name for edge in sdfg.all_interstate_edges() for name in edge.data.free_symbols}
     for region in sdfg.all_control_flow_regions():
         names.update(name for code in region.get_meta_codeblocks() for name in code.get_free_symbols())
-    return names & sdfg.arrays.keys()
+    return names
+
+
+def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
+    return names_in_control_flow(sdfg) & sdfg.arrays.keys()
 
 
 def assigned_symbols(sdfg: dace.SDFG) -> dict[str, list[str | None]]:

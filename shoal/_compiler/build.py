@@ -19,6 +19,7 @@ from shoal._compiler import identity, weights
 from shoal._compiler.codegen import DESCRIPTION, link_or_copy
 from shoal._compiler.sources import Unit
 from transforms.dace_faults import typed_numbers
+from transforms.dace_faults.stray_symbols import stray_symbols
 from transforms.multidevice.lowering import Lowered
 from transforms.multidevice.schedule import RANK
 from transforms.sharding import Plan
@@ -141,6 +142,7 @@ class Outcome:
         """Gives those on the GPU. Raises InputError if a call could not give all that the code takes."""
         unit, taken, lowered = self.unit, _arguments(code.folder), self.lowered
         given = {FAULT_ARRAY, RANK.name, RANKS.name, *unit.weights, *lowered.derived, *lowered.scratch}
+        given |= stray_symbols(code.sdfg)
         if unit.arguments is not None and (missing := sorted(set(taken).difference(given, unit.arguments))):
             raise InputError(
                 f"The SDFG takes {missing}, which no input, output or weight gives. Add them to the weights."

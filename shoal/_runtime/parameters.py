@@ -16,6 +16,7 @@ from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from shoal._runtime.arrays import _shared, gpu_of
 from shoal._runtime.call import Call, Layout
+from transforms.dace_faults.stray_symbols import stray_symbols
 
 _NUMBERS = {"b": (bool, np.bool_), "i": numbers.Integral, "u": numbers.Integral, "c": numbers.Complex}
 
@@ -41,9 +42,8 @@ class Parameters:
             is_integer = dtype.as_numpy_dtype().kind in "iu"
             (self.symbols if is_integer else self.scalars)[name] = dtype.as_numpy_dtype()
         self._constants = {name: int(v) for name, v in sdfg.constants.items() if isinstance(v, numbers.Integral)}
-        self._needed = sdfg.used_symbols(all_symbols=False) | sizes.names(
-            *(n for d in self._results.values() for n in d.shape)
-        )
+        self._needed = sdfg.used_symbols(all_symbols=False) - stray_symbols(sdfg)
+        self._needed |= sizes.names(*(n for d in self._results.values() for n in d.shape))
         self._dtypes = {name: desc.dtype.as_numpy_dtype() for name, desc in self.arrays.items()}
         self._required = {*self.arrays, *self.scalars}
         self.positional = [name for name in sdfg.arg_names if name in self._required or name in self.symbols]
