@@ -7,9 +7,12 @@
 - It writes the headers and fields of environments in the order of a set, so that the code, on which the cache is keyed,
   differs from process to process.
 - It gives a kernel's parameter the type of a value that was assigned to that symbol, and not the symbol's own.
+- Once it has tiled kernels into thread blocks, it derives the memlets around them again, and then refuses those that
+  came out wider than their array, as they do for partial tiles. No code is generated from them.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +35,7 @@ _DACE_HEADER = "#include <dace/dace.h>"
 _dace_intdiv_fix = symbolic.sympy_intdiv_fix
 _dace_new_symbols = dace.InterstateEdge.new_symbols
 _dace_environments = dace.library.get_environments_and_dependencies
+_unvalidated = functools.partialmethod(dace.SDFG.apply_transformations_once_everywhere, validate=False)
 
 
 class _Printer(symbolic.DaceSympyPrinter):
@@ -71,6 +75,7 @@ def _replaced_parts() -> Iterator[None]:
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
         mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
+        mock.patch.object(dace.SDFG, "apply_transformations_once_everywhere", _unvalidated),
     ):
         _forget_printed_sizes()
         try:

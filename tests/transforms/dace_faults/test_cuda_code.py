@@ -7,9 +7,13 @@ import dace
 import numpy as np
 import pytest
 from dace.codegen import codegen
+from dace.sdfg import InvalidSDFGError
 
 import shoal
 from libnodes.build.settings import dace_settings
+from sdfg_frontend import import_onnx
+from tests.libnodes.codegen import rewrites
+from tests.sdfg_frontend.cases import node, normal
 from transforms import Offload
 from transforms.dace_faults import code_generation
 
@@ -75,3 +79,14 @@ def test_a_kernel_with_a_temporary_may_have_no_iteration(device):
 
 def test_plain_kernels_go_without_the_headers_of_cub(codes):
     assert [code.count("<dace/dace.h>") for code in codes] == [2, 1]  # the host's file keeps it
+
+
+def test_a_kernel_may_copy_partial_tiles_into_local_storage():
+    sdfg = import_onnx(node("Conv", normal(1, 2, 7), normal(4, 2, 3), pads=[2, 1]).model).sdfg
+    rewrites.expand(sdfg)
+    assert rewrites.copy_in(sdfg)
+    Offload().apply_pass(sdfg, {})
+    with dace_settings("90"):
+        with pytest.raises(InvalidSDFGError, match="AddThreadBlockMap"):
+            codegen.generate_code(copy.deepcopy(sdfg))
+        assert any("__global__" in part.code for part in code_generation.generate_code(sdfg))
