@@ -36,6 +36,7 @@ def declare(
     transient: bool = True,
 ) -> str:
     """A new gapless array, named after ``name``, with its dimensions laid out in ``order`` (default: row-major)."""
+    name = name.replace("__return", "returned")  # DaCe would take it for a result of the program
     unique, number = name, len(sdfg.arrays)
     while unique in sdfg.arrays or unique in sdfg.symbols:
         unique, number = f"{name}_{number}", number + 1

@@ -164,7 +164,7 @@ def _mirror(sdfg: dace.SDFG, name: str) -> None:
     """Has control flow read a copy of the array that is kept on the host."""
     desc = copy.deepcopy(sdfg.arrays[name])
     desc.storage, desc.transient, desc.location = StorageType.CPU_Heap, True, {}
-    mirror = sdfg.add_datadesc(f"{name}_on_host", desc, find_new_name=True)
+    mirror = sdfg.add_datadesc(f"host_{name}", desc, find_new_name=True)
     for edge in sdfg.all_interstate_edges():
         edge.data.replace_dict({name: mirror}, replace_keys=False)
     for region in sdfg.all_control_flow_regions():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from dace.sdfg.replace import replace_datadesc_names
 
 import shoal
 from libnodes import Conv, Gemm, Operator, Pool, expression
@@ -96,3 +97,12 @@ def test_two_sums_in_one_formula_are_both_completed(options):
     GPUMultiTransformMap.apply_to(model.sdfg, {"dim_idx": -1, **options}, expr_index=1, operator=node)
     with shoal.compile(model, devices="cpu,cpu,cpu") as program:
         assert_close(program.run({"x": np.arange(5, dtype=np.float32)})["y0"], np.float32([10 / 30]))
+
+
+def test_the_partial_sums_of_a_returned_array_are_no_results():
+    model = import_onnx(parse("(float[4, 6] a, float[6, 5] b) => (float[4, 5] y) { y = MatMul(a, b) }"))
+    replace_datadesc_names(model.sdfg, {model.outputs["y"].array: "__return"})
+    tile(model, "y", -1)
+    given = randoms(0, a=(4, 6), b=(6, 5))
+    with shoal.compile(model.sdfg, devices=["cpu"] * 2) as program:
+        assert_close(program(**{model.inputs[name].array: x for name, x in given.items()}), given["a"] @ given["b"])

@@ -14,6 +14,7 @@ from sdfg_frontend.model import Port, Signature
 from shoal._compiler.builder import Builder
 from shoal._compiler.sources import ProgramSource
 from shoal._devices import Device
+from transforms.flow import read_by_control_flow
 from transforms.placement.offload import StayOnHost
 
 
@@ -72,6 +73,17 @@ def test_the_copies_that_it_adds_keep_the_values(device, simplify):
     with shoal.compile(with_scalars.to_sdfg(simplify=simplify), devices=device, passes=offloading) as compiled:
         compiled(x := np.array([0.5, -9, 1, -5, 7, 2]), np.array([1, 4]), 2.0)
     assert x.tolist() == [312.5, -1.5, 2, 2.5, 2, 2]
+
+
+def test_a_branch_may_read_the_array_that_is_returned():
+    sdfg = dace.SDFG("branching")
+    sdfg.add_array("__return", [1], dace.int32)
+    state = sdfg.add_state()
+    state.add_mapped_tasklet("set", {"i": "0:1"}, {}, "y = 1", {"y": dace.Memlet("__return[i]")}, external_edges=True)
+    sdfg.add_state_after(state, condition="__return[0] > 0")
+    transforms.Offload().apply_pass(sdfg, {})
+    sdfg.validate()
+    assert [sdfg.arrays[name].storage for name in read_by_control_flow(sdfg)] == [dace.StorageType.CPU_Heap]
 
 
 @pytest.mark.slow
