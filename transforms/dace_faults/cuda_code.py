@@ -49,12 +49,13 @@ def shorten_view_edges(sdfg: dace.SDFG) -> None:
 def _with_own_headers(cuda: str) -> str:
     """Leaves out DaCe's reductions, streams and copies, and so CUB, if nothing in ``cuda`` can need them.
 
-    Otherwise it adds the atomics that those lack.
+    Otherwise it adds the atomics and the complex arithmetic that those lack.
     """
     assert "<dace/dace.h>" in cuda
     own = SOURCES / "include"
     others = set(re.findall(r"\b(?:dace|cub|thrust|cooperative_groups)::\w+", cuda)) - _LIGHT_NAMES
     included = {name for name in re.findall(r'#include [<"](.*)[>"]', cuda) if Path(name).parent != own}
     if others or included != {"cuda_runtime.h", "dace/dace.h"}:
-        return cuda.replace("<dace/dace.h>", f'<dace/dace.h>\n#include "{own / "atomics.cuh"}"', 1)
+        added = "".join(f'\n#include "{own / name}"' for name in ("atomics.cuh", "complex_scaling.cuh"))
+        return cuda.replace("<dace/dace.h>", f"<dace/dace.h>{added}", 1)
     return cuda.replace("<dace/dace.h>", f'"{own / "device.h"}"')

@@ -10,8 +10,12 @@ from dace.codegen import codegen
 from dace.sdfg import InvalidSDFGError
 
 import shoal
+from libnodes.build import toolchain
 from libnodes.build.settings import dace_settings
 from sdfg_frontend import import_onnx
+from shoal._compiler.builder import Builder
+from shoal._compiler.sources import ProgramSource
+from shoal._devices import Device
 from tests.libnodes.codegen import rewrites
 from tests.sdfg_frontend.cases import node, normal
 from transforms import Offload
@@ -90,3 +94,26 @@ def test_a_kernel_may_copy_partial_tiles_into_local_storage():
         with pytest.raises(InvalidSDFGError, match="AddThreadBlockMap"):
             codegen.generate_code(copy.deepcopy(sdfg))
         assert any("__global__" in part.code for part in code_generation.generate_code(sdfg))
+
+
+@dace.program
+def scaled_product(a: dace.complex128[3, 2], x: dace.complex128[2], y: dace.complex128[3], z: dace.complex64[2]):
+    y[:] = a @ x
+    for i in dace.map[0:2]:
+        with dace.tasklet:
+            old << z[i]  # noqa: F821
+            new >> z[i]  # noqa: F821
+            new = 2 * old * 3  # noqa: F821, F841
+
+
+def test_a_kernel_multiplies_complex_numbers_by_integers(device):
+    a, x, y, z = np.arange(6).reshape(3, 2) * 1j, np.array([1j, 2]), np.zeros(3, complex), np.complex64([1 + 2j, -1j])
+    with shoal.compile(scaled_product, devices=device) as program:
+        program(a, x, y, z)
+    assert y.tolist() == (a @ x).tolist() and z.tolist() == [6 + 12j, -6j]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
+def test_that_kernel_compiles_without_a_gpu():
+    assert list(Builder([Device(0, "90")]).build(ProgramSource(scaled_product)).folder.rglob("*.cu"))
