@@ -47,6 +47,21 @@ class Reach:
         """Raises InputError if the program leaves an array when its symbols have these values."""
         _Moment(symbols, symbols).follow(self._steps)
 
+    def negative_indices(self, symbols: Mapping[str, int]) -> set[tuple["Place", int]]:
+        """The indices, each with its dimension, that are negative at these sizes if a condition on data holds."""
+        _Moment(symbols, symbols, negative=(found := set[tuple[Place, int]]())).follow(self._steps)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """``subset`` is the part of ``array`` that ``edge`` touches."""
+
+    state: dace.SDFGState
+    edge: Any
+    array: str
+    subset: dace.subsets.Range
+
 
 @dataclass(frozen=True)
 class _Moment:
@@ -59,6 +74,8 @@ class _Moment:
     is_certain: bool = True
     #: Whether the statement has no elements.
     is_empty: bool = False
+    #: If there is one, nothing is refused, and negative indices under conditions on data are noted here.
+    negative: set[tuple[Place, int]] | None = None
 
     def follow(self, steps: Sequence[Any]) -> None:
         moment = self
@@ -77,12 +94,20 @@ class _Moment:
 
 @dataclass(frozen=True)
 class _Access:
-    array: str
+    place: Place
     shape: tuple[Size, ...]
     spans: tuple[Span, ...]
     is_slice: bool
 
     def check(self, moment: _Moment) -> None:
+        if moment.negative is None:
+            return self._refuse_outside(moment)
+        for dim, (first, last, _) in enumerate(() if moment.is_certain else self.spans):
+            is_index = first == last and not any(map(statements.is_parameter, sizes.names(first)))
+            if is_index and (moment.value(first) or 0) < 0:
+                moment.negative.add((self.place, dim))
+
+    def _refuse_outside(self, moment: _Moment) -> None:
         ranges = list(map(moment.range, self.spans)) if moment.is_certain or self.is_slice else []
         is_empty = moment.is_empty or any(found is not None and not found for found in ranges)
         for (first, last, _), found, size in zip(self.spans, ranges, self.shape, strict=False):
@@ -95,7 +120,7 @@ class _Access:
             if is_counted_back or (found and matters and not (0 <= found[0] < extent and 0 <= found[-1] < extent)):
                 where = f"{found.start}:{found.stop}" if len(found) != 1 else found.start
                 raise InputError(
-                    f"At these sizes the program takes {where} of a dimension of {self.array} that has "
+                    f"At these sizes the program takes {where} of a dimension of {self.place.array} that has "
                     f"{max(extent, 0)} elements. DaCe neither cuts a slice off at the end nor counts a computed "
                     "negative index from there. Keep it within the array, as with N - k or (i - 1) % N."
                 )
@@ -132,8 +157,9 @@ class _Branches:
     def check(self, moment: _Moment) -> None:
         for at, condition in enumerate(self.conditions):
             if (holds := _evaluated(condition, moment.values)) is None:
+                values = moment.steady if moment.negative is None else moment.values
                 for body in self.bodies[at:] if self.reads_data else ():
-                    _Moment(moment.steady, moment.steady, is_certain=False).follow(body)
+                    _Moment(values, moment.steady, is_certain=False, negative=moment.negative).follow(body)
                 return
             if holds:
                 return moment.follow(self.bodies[at])
@@ -238,7 +264,7 @@ def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any,
         # A tasklet that the user wrote may be given an element outside an array, and not use it.
         elif isinstance(node, nodes.AccessNode) or _is_parsed(node):
             steps += (access for edge in state.all_edges(node) for access in _of_edge(state, edge, node))
-    return tuple(dict.fromkeys(steps))
+    return tuple(steps)
 
 
 def _is_parsed(node: nodes.Node) -> bool:
@@ -262,4 +288,5 @@ def _of_edge(state: dace.SDFGState, edge: Any, user: nodes.Node) -> Iterator[_Ac
     spans = _plain(subset.ndrange())
     is_whole = all(a == 0 and sizes.same(b + 1, n) for (a, b, _), n in zip(spans, desc.shape, strict=True))
     if not is_whole and (is_statement or not memlet.dynamic):
-        yield _Access(node.data, tuple(desc.shape), spans, is_statement or any(a != b for a, b, _ in spans))
+        is_slice = is_statement or any(a != b for a, b, _ in spans)
+        yield _Access(Place(state, edge, node.data, subset), tuple(desc.shape), spans, is_slice)

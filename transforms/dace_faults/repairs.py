@@ -16,6 +16,7 @@ from transforms.dace_faults import (
     conditions,
     copies,
     empty_slices,
+    guarded_indices,
     hazards,
     indices,
     library_operands,
@@ -64,6 +65,7 @@ def repair(sdfg: dace.SDFG) -> None:
         remove_local_copies(nested)
     _repair_statements(sdfg, Source(sdfg))
     rounded_lengths.correct(sdfg)
+    guarded_indices.count_from_the_end(sdfg)
     overlaps.read_before_writing(sdfg)
     hazards.read_before_overwriting(sdfg)
     arithmetic.follow_numpy(sdfg)

@@ -188,6 +188,19 @@ def products_with_one_element(a: Matrix, v: Row, one: dace.float64[1], column: d
     one[:] = one @ np.full((1, 1), 3.0)
 
 
+def write_before_the_start(a: Matrix, b: Matrix):
+    for i, j in dace.map[0:N, 0:M]:
+        if a[i, j] > -9:
+            b[i - 1, j] = a[i, j - 2]
+
+
+def add_rows_before_the_start(a: Matrix, v: Row):
+    for i in range(2):
+        if v[i] > -9:
+            a[i - 2, :] += v
+            v[:] = a[i - 1]
+
+
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
@@ -196,6 +209,7 @@ REPAIRED = {
     "empty_slices": [empty_inside],
     "slice_views": [sum_into_a_slice, flip_a_slice],
     "indices": [negative_indices],
+    "guarded_indices": [write_before_the_start, add_rows_before_the_start],
     "operators": [remainders, single_elements],
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],

@@ -229,3 +229,18 @@ def test_dace_still_cannot_sort_typed_numbers_and_is_left_so():
         assert one.compare(again) == 0
     with pytest.raises(TypeError, match="typeclass"):
         one.compare(again)
+
+
+def test_an_index_that_cannot_be_negative_is_not_wrapped():
+    @dace.program
+    def shift(a: dace.float64[N], b: dace.float64[N], c: dace.float64[N]):
+        for i in dace.map[0:N]:
+            if i > 0:  # noqa: SIM102
+                if a[i] > 0:
+                    b[i] = a[i - 1]
+            if a[i] > 0:
+                c[i] = a[i - 2]
+
+    repairs.repair(sdfg := shift.to_sdfg())
+    memlets = {str(edge.data.subset) for edge, _ in sdfg.all_edges_recursive() if isinstance(edge.data, dace.Memlet)}
+    assert "i - 1" in memlets and [text for text in memlets if "Mod" in text] == ["Mod(i - 2, N)"]
