@@ -20,6 +20,7 @@ from transforms.dace_faults import (
     hazards,
     indices,
     library_operands,
+    lost_views,
     operators,
     overlaps,
     positions,
@@ -75,6 +76,7 @@ def repair(sdfg: dace.SDFG) -> None:
 def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     slice_bounds.refuse_misread(source)
     aliases.refuse_shared_variables(sdfg, source)
+    lost_views.refuse_changes(sdfg, source)
     placings = unit_slices.follow_axes(sdfg, source)
     conditions.keep_their_values(sdfg)
     broadcasts.restore_operands(sdfg, source, placings)
