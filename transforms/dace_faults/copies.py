@@ -23,6 +23,8 @@ from transforms.dace_faults.unit_slices import Placing
 def turn_into_maps(sdfg: dace.SDFG, source: Source, placings: Mapping[ast.AugAssign, Placing | None]) -> None:
     for state in [state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()]:
         for edge in state.edges():
+            if _converts_across_a_scope(state, edge):
+                _to_map(state, edge, range(sum(n != 1 for n in edge.data.subset.size())))
             if not _is_copy(state, edge):
                 continue
             read, written = _subsets(state, edge)
@@ -44,12 +46,29 @@ def _is_copy(state: dace.SDFGState, edge: Any) -> bool:
     return is_plain and is_local and edge.dst_conn != "set"
 
 
+def _ends(state: dace.SDFGState, edge: Any) -> tuple[Any, Any]:
+    path = state.memlet_path(edge)
+    return path[0].src, path[-1].dst
+
+
+def _converts_across_a_scope(state: dace.SDFGState, edge: Any) -> bool:
+    """Whether ``edge`` copies between an array inside a map and one of another type outside."""
+    leaves = isinstance(edge.src, nodes.AccessNode) and isinstance(edge.dst, nodes.MapExit)
+    enters = isinstance(edge.src, nodes.MapEntry) and isinstance(edge.dst, nodes.AccessNode)
+    if not (leaves or enters) or edge.data.is_empty() or views.is_definition(state, edge):
+        return False
+    types = {end.desc(state.sdfg).dtype for end in _ends(state, edge) if isinstance(end, nodes.AccessNode)}
+    if len(types) != 2 or any(type(dtype) is not dace.typeclass for dtype in types):
+        return False
+    return sizes.same_shape(*([sizes.plain(n) for n in part.size() if n != 1] for part in _subsets(state, edge)))
+
+
 def _subsets(state: dace.SDFGState, edge: Any) -> tuple[subsets.Range, subsets.Range]:
     """Where the memlet leaves out a side, that is its whole array if this has the length, and else the same part."""
     read, written = edge.data.get_src_subset(edge, state), edge.data.get_dst_subset(edge, state)
     if read is None or written is None:
         known = read or written
-        whole = subsets.Range.from_array((edge.dst if read else edge.src).desc(state.sdfg))
+        whole = subsets.Range.from_array(_ends(state, edge)[1 if read else 0].desc(state.sdfg))
         fits = len(whole) != len(known) or sizes.same(whole.num_elements(), known.num_elements())
         read, written = (side or (whole if fits else known) for side in (read, written))
     return read, written
@@ -115,10 +134,11 @@ def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> None:
     def memlet(node: nodes.AccessNode, subset: subsets.Range, indices: Sequence[Size]) -> Memlet:
         return Memlet(data=node.data, subset=subsets.Range.from_indices(element(subset, indices)))
 
-    value, result = memlet(edge.src, read, [at[dim] for dim in places]), memlet(edge.dst, written, at)
+    source, target = _ends(state, edge)
+    value, result = memlet(source, read, [at[dim] for dim in places]), memlet(target, written, at)
     result.wcr, result.wcr_nonatomic = edge.data.wcr, edge.data.wcr_nonatomic
-    tasklet = state.add_tasklet("copy", {"__inp": None}, {"__out": None}, "__out = __inp", debuginfo=edge.dst.debuginfo)
+    tasklet = state.add_tasklet("copy", {"__inp": None}, {"__out": None}, "__out = __inp", debuginfo=target.debuginfo)
     scope = state.add_map("copy", {name: subsets.Range([span]) for name, span in ranges.items()}) if ranges else ()
+    state.add_memlet_path(edge.src, *scope[:1], tasklet, src_conn=edge.src_conn, dst_conn="__inp", memlet=value)
+    state.add_memlet_path(tasklet, *scope[1:], edge.dst, src_conn="__out", dst_conn=edge.dst_conn, memlet=result)
     state.remove_edge(edge)
-    state.add_memlet_path(edge.src, *scope[:1], tasklet, dst_conn="__inp", memlet=value)
-    state.add_memlet_path(tasklet, *scope[1:], edge.dst, src_conn="__out", memlet=result)
