@@ -134,7 +134,7 @@ class ProgramSource:
     """A DaCe program. ``sdfg`` is its graph with NumPy's meaning, and with the user's own names."""
 
     def __init__(self, program: dace.SDFG | DaceProgram) -> None:
-        self.sdfg = copy.deepcopy(program) if isinstance(program, dace.SDFG) else repairs.parse(program)
+        self.sdfg = repairs.adopt(program) if isinstance(program, dace.SDFG) else repairs.parse(program)
         try:
             repairs.repair(self.sdfg)
             self.sdfg.validate()

@@ -63,13 +63,15 @@ def _draw_case(choices, ranks, sizes, is_fixed):
         "skip_scalar": choices.random() < 0.8,
         "use_p2p": choices.random() < 0.1,
     }
+    # Most graphs that the user simplified are refused if a condition has an equality of floats.
+    parsers = [1, 6, 3] if re.search(r"if .*(== 0\.5|!= )", body) else [6, 3, 1]
     return Case(
         tuple((name, *form) for name, form in writer.arguments.items()),
         tuple(writer.subroutines),
         ast.unparse(ast.parse(body)),
         tuple(sizes),
         is_fixed,
-        parser=choices.choices(["simplified", "shoal", "unsimplified"], [6, 3, 1])[0],
+        parser=choices.choices(["simplified", "shoal", "unsimplified"], parsers)[0],
         options=tuple(options.items()) if choices.random() < (0.9 if ranks > 1 else 0.4) else None,
         expands=choices.random() < 0.25,
         seed=choices.randrange(1000),
@@ -121,7 +123,7 @@ def _graph(case, file, suffix):
             if case.parser == "shoal":
                 sdfg = repairs.parse(program)
             else:
-                sdfg = _parsed_by_the_user(program, case.parser == "simplified")
+                sdfg = repairs.adopt(_parsed_by_the_user(program, case.parser == "simplified"))
             if case.expands:
                 _as_the_user(sdfg.expand_library_nodes)
             if case.options is not None:

@@ -1,6 +1,7 @@
 """Draws the statements of a NumPy-style program, as source text."""
 
 import contextlib
+import random
 import textwrap
 
 from tests.fuzz.programs_expressions import Array, Expressions, Extent
@@ -156,7 +157,9 @@ class Statements(Expressions):
     def _condition(self):
         if self.chance(0.3):
             return f"{self.draw.choice([*self.bases, *(n for n, k in self.scalars.items() if k == 'i')])} % 2 == 1"
-        return f"{self.value((), self.draw.choice('if'), self.chance(0.3))} > {self.draw.choice([0, 1])}"
+        value = self.value((), self.draw.choice("if"), self.chance(0.3))
+        tests = [f"> {self.draw.choice([0, 1])}"] * 3 + ["<= 0.5", "== 0.5", "!= -1.5", f"!= {value}"]
+        return f"{value} {random.Random(value).choice(tests)}"
 
     def branch(self):
         found = []

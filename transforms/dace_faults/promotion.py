@@ -91,8 +91,13 @@ def _slots(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _cast(dtype: np.dtype, value: ast.expr) -> ast.expr:
+def cast(dtype: np.dtype, value: ast.expr) -> ast.expr:
     return ast.Call(ast.Attribute(ast.Name("dace"), "bool_" if dtype == np.bool_ else dtype.name), [value], [])
+
+
+def type_cast_to(node: ast.AST) -> np.dtype | None:
+    found = _CAST.fullmatch(ast.unparse(node.func)) if isinstance(node, ast.Call) else None
+    return np.dtype(found[1]) if found else None
 
 
 class _Operation:
@@ -113,9 +118,9 @@ class _Operation:
         self.operands, casts = list[ast.expr](), set[np.dtype]()
         for holder, place in _slots(self.value):
             operand = holder[place]
-            if isinstance(operand, ast.Call) and (cast := _CAST.fullmatch(ast.unparse(operand.func))):
+            if (dtype := type_cast_to(operand)) is not None:
                 operand = operand.args[0]
-                casts.add(np.dtype(cast[1]))
+                casts.add(dtype)
             self.operands.append(operand)
         self.given = list(map(self._type_of, self.operands))
         typed = casts or {dtype for dtype in self.given if isinstance(dtype, np.dtype)}
@@ -221,8 +226,8 @@ class _Operation:
         wraps = result.kind in "biu" and result.itemsize < 4 and self._target_type() != result
         if self._is_right(common) and not (is_power or wraps):
             return
-        operands = [_cast(common, operand) for operand in self.operands]
+        operands = [cast(common, operand) for operand in self.operands]
         for (holder, place), operand in zip(_slots(value), operands, strict=True):
             holder[place] = operand
-        self.assignment.value = _cast(result, arithmetic.call("power", *operands) if is_power else value)
+        self.assignment.value = cast(result, arithmetic.call("power", *operands) if is_power else value)
         self.tasklet.code = CodeBlock(ast.unparse(self.tree))

@@ -13,6 +13,7 @@ from transforms.dace_faults import (
     aliases,
     arithmetic,
     broadcasts,
+    comparisons,
     conditions,
     copies,
     empty_slices,
@@ -59,6 +60,12 @@ def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
     return simpler
 
 
+def adopt(sdfg: dace.SDFG) -> dace.SDFG:
+    """A copy of a graph that the user parsed, unless their simplification has changed its meaning."""
+    comparisons.refuse_decided(own := copy.deepcopy(sdfg))
+    return own
+
+
 def repair(sdfg: dace.SDFG) -> None:
     """Repairs ``sdfg``, which may be simplified, expanded or split. Raises InputError where it cannot."""
     postponed.resume(sdfg)
@@ -87,6 +94,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     positions.search_in_order(sdfg)
     reductions.correct(sdfg)
     promotion.follow_numpy(sdfg, source)
+    comparisons.hide_floats(sdfg)
     reductions.expand_conversions(sdfg)
     library_operands.pass_through_temporaries(sdfg)
     unit_products.turn_into_maps(sdfg)

@@ -28,6 +28,11 @@ class Function:
         stored = {node.id for node in parts if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         return stored | {node.arg for node in parts if isinstance(node, ast.arg)}
 
+    @property
+    def compile_time_arguments(self) -> set[str]:
+        annotated = (node for node in ast.walk(self.tree.args) if isinstance(node, ast.arg) and node.annotation)
+        return {node.arg for node in annotated if ast.unparse(node.annotation or node).endswith("compiletime")}
+
     def refusal(self, node: Any, reason: str) -> InputError:
         """``reason`` continues a sentence about ``node``, and gives the remedy."""
         return InputError(f"In {self.file}, line {node.lineno}: `{ast.unparse(node).splitlines()[0]}` {reason}")
@@ -60,10 +65,13 @@ class Source:
         updates = [found for found in ast.walk(function.tree) if isinstance(found, ast.AugAssign)]
         return [(function, u) for u in updates if not place or u.lineno <= place.start_line <= (u.end_lineno or 0)]
 
+    def around(self, function: Function, name: str) -> Any:
+        """What ``name`` stands for around the program, or None."""
+        return self._constants.get(name, self._globals_of(function.file).get(name))
+
     def is_scalar(self, function: Function, name: str) -> bool:
         """Whether ``name`` stands for a number or a symbol around the program."""
-        value = self._constants.get(name, self._globals_of(function.file).get(name))
-        return isinstance(value, numbers.Number | dace.symbol)
+        return isinstance(self.around(function, name), numbers.Number | dace.symbol)
 
     def number(self, function: Function, node: ast.expr | None) -> int | None:
         """The value of ``node``, if it is arithmetic on integers that the parser knew."""

@@ -5,7 +5,7 @@ import numpy as np
 
 N, M = dace.symbol("N"), dace.symbol("M")
 Square, Matrix, Row, Integers = dace.float64[N, N], dace.float64[N, M], dace.float64[M], dace.int64[M]
-STEP = 2
+STEP, HALF = 2, 0.5
 
 
 def update_with_a_step(u: dace.float64[9], e: dace.float64[5]):
@@ -151,6 +151,38 @@ def sum_every_third(a: Matrix, v: Row):
     v[1::3] = np.sum(a[:, :-1:3], axis=0) + 1
 
 
+def branch_on_a_fraction(v: Row):
+    v[0] = 0.5
+    half = v[0] + v[1] - v[1]
+    if half == 0.5:
+        v[1] = 100
+
+
+def compare_with_a_fraction_in_a_map(a: Matrix):
+    for i, j in dace.map[0:N, 0:M]:
+        if a[i, j] % 1 != HALF:
+            a[i, j] = 100
+
+
+def keep_a_comparison_in_a_branch(v: Row, found: dace.bool_[2]):
+    v[0] = 0.5
+    if v[1] < 100:
+        found[0] = v[0] * v[0] == 0.25
+        found[1] = v[0] + v[0] == 1.5
+
+
+def branch_on_nan(v: Row):
+    nothing = (v[0] - v[0]) / (v[1] - v[1])
+    if nothing != nothing:
+        v[0] = 100
+
+
+def branch_on_infinity(v: Row):
+    endless = (v[0] + 100) / (v[1] - v[1])
+    if endless == np.inf:
+        v[0] = 100
+
+
 def branch_on_a_method(v: Row):
     if v.max() > -100:
         v[0] = 100
@@ -205,6 +237,10 @@ REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
     "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column, step_past_the_end],
+    "comparisons": [
+        *(branch_on_a_fraction, compare_with_a_fraction_in_a_map, keep_a_comparison_in_a_branch),
+        *(branch_on_nan, branch_on_infinity),
+    ],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],
     "slice_views": [sum_into_a_slice, flip_a_slice],
@@ -226,6 +262,7 @@ SPOILED = {
     scale_by_a_row_with_an_axis: "lost a part of its target",
     flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed",
     branch_on_a_method: r"Write np.max\(a\)",
+    **dict.fromkeys(REPAIRED["comparisons"], r"line \d+: `.*[=!]=.*` was decided by DaCe's simplification"),
 }
 
 

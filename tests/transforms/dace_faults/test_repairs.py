@@ -85,6 +85,18 @@ def test_augmented_assignments_keep_their_steps_and_broadcast(parse, device, tmp
     assert before is None or source.to_json() == before
 
 
+@pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
+def test_a_row_that_was_widened_inside_a_map_is_stored_in_its_narrow_array(parse, device):
+    @dace.program
+    def add_the_index(b: dace.int32[3, 2]):
+        for i in dace.map[0:3]:
+            b[i, :] = b[i, :] + (b[i, :] + i)
+
+    with shoal.compile(parse(add_the_index), devices=device) as program:
+        program(b := np.ones((3, 2), np.int32))
+    assert b.tolist() == [[2, 2], [3, 3], [4, 4]]
+
+
 @pytest.mark.parametrize("function", REFUSED)
 @pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
 def test_what_cannot_be_repaired_is_refused(function, parse):
@@ -96,6 +108,33 @@ def test_what_cannot_be_repaired_is_refused(function, parse):
 def test_what_simplification_has_removed_is_refused(function):
     with pytest.raises(shoal.Error, match=SPOILED[function]):
         shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
+
+
+def test_comparisons_that_the_graph_keeps_or_that_the_parser_decides_are_not_refused():
+    @dace.program
+    def marks(a: dace.float64[N], found: dace.int64[N], theta: dace.compiletime):
+        found[:] = (a == 0.5) * 1 + (a != a) * 2 + (a == -np.inf) * 4 + (a == 3 / 2) * 8
+        if theta == 0.25:
+            found += 100
+        if samples.STEP > 2:  # noqa: SIM102
+            if a[0] == 0.75:
+                found += 1000
+
+    found = np.zeros(4, np.int64)
+    with shoal.compile(marks.to_sdfg(theta=0.25), devices="cpu") as program:
+        program(np.array([0.5, np.nan, -np.inf, 1.5]), found)
+    assert found.tolist() == [101, 102, 104, 108]
+
+
+def test_a_condition_compares_single_precision_as_numpy_does():
+    @dace.program
+    def is_a_tenth(x: dace.float32, found: dace.int64[1]):
+        if x == 0.1:
+            found[0] = 1
+
+    with shoal.compile(is_a_tenth, devices="cpu") as program:
+        program(np.float32(0.1), found := np.zeros(1, np.int64))
+    assert found[0] == 1
 
 
 def test_an_outer_operation_takes_columns_as_vectors():
