@@ -132,9 +132,14 @@ class Footprints:
             found = [replace(access, exact=exact, needs_indices=subset is None)]
         yield from (self._out_of_scopes(state, user, access) for access in found)
 
+    def _reads_data(self, *values: Size) -> bool:
+        """The array of an element such as ``at[k]`` is not among the names of a formula."""
+        has_elements = any(not sizes.is_static(value) and value.has(symbolic.Subscript) for value in values)
+        return has_elements or bool(sizes.names(*values) & self.sdfg.arrays.keys())
+
     def _interval(self, span: Span) -> Interval | None:
         first, last, step = map(unify, span)
-        if sizes.names(first, last, step) & self.sdfg.arrays.keys():
+        if self._reads_data(first, last, step):
             return None
         if sizes.is_static(step):
             return (first, last) if step > 0 else (last, first)
@@ -179,7 +184,7 @@ class Footprints:
                 if access.writes != outer.writes:
                     continue
                 access = footprints._out_of_control_flow(state, access, assigned, mapping.keys())
-                unknown = {name for name, value in mapping.items() if sizes.names(value) & self.sdfg.arrays.keys()}
+                unknown = {name for name, value in mapping.items() if self._reads_data(value)}
                 for name in unknown:
                     access = self._sweep(access, name, None)
                 needs_indices, exact = access.needs_indices or shadows, access.exact and is_straight
@@ -195,7 +200,7 @@ class Footprints:
             for name, values in assigned.items()
             if len(values) == 1 and values[0] is not None and name not in given
         }
-        fixed = {name: value for name, value in fixed.items() if not sizes.names(value) & self.sdfg.arrays.keys()}
+        fixed = {name: value for name, value in fixed.items() if not self._reads_data(value)}
         # A value that depends on a symbol that changes could be from another moment than the access.
         for _ in fixed:
             steady = {n: v for n, v in fixed.items() if not sizes.names(v) & assigned.keys()}

@@ -67,6 +67,15 @@ def scattered(x: Vector, at: Indices, y: Vector):
         y[at[i]] = x[i]
 
 
+def into_a_chosen_column(x: Matrix, at: Indices, y: dace.float64[N, N]):
+    for k in range(N):
+        for i in dace.map[0:N]:
+            total = x[i, 0]
+            for j in range(1, M):
+                total += x[i, j] * k
+            y[i, at[k]] += total
+
+
 def histogram(x: Vector, at: Indices, y: Vector):
     for i in dace.map[0:N]:
         y[at[i] // 2] += x[i]
@@ -126,6 +135,7 @@ def by_hand(x: Matrix, y: Matrix):
 PROGRAMS = [
     *(slices, transposed, strided, triangular, conditional, gathered, scattered, histogram, normalized),
     *(subtracted_and_multiplied, until_small, serial_between, shrinking, library_call, by_hand, interpolated),
+    into_a_chosen_column,
 ]
 
 
