@@ -37,9 +37,8 @@ def hide_floats(sdfg: dace.SDFG) -> None:
             _hide(code, nested.symbols | {name: desc.dtype for name, desc in nested.arrays.items()})
 
 
-def refuse_decided(sdfg: dace.SDFG) -> None:
+def refuse_decided(sdfg: dace.SDFG, source: Source) -> None:
     """Refuses a graph that lacks a comparison of its source which DaCe's algebra can decide."""
-    source = Source(sdfg)
     written = [(f, node, mark) for f in source.functions for node, mark in _decidable(f.tree, f, source)]
     lost = Counter(mark for *_, mark in written) - Counter(map(_mark, _kept(sdfg) if written else ()))
     for function, node, mark in written:

@@ -42,6 +42,12 @@ def is_boolean(node: ast.AST, types: dict[str, dace.typeclass]) -> bool:
     return isinstance(node, ast.Compare | ast.BoolOp) or (isinstance(node, ast.Constant) and type(node.value) is bool)
 
 
+def has_floats(node: ast.AST, types: dict[str, dace.typeclass]) -> bool:
+    """Whether ``node`` names a symbol or an array of floats."""
+    names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+    return any(types.get(name) in (dace.float32, dace.float64) for name in names)
+
+
 def spelled_out(node: ast.AugAssign) -> ast.Assign:
     return ast.copy_location(ast.Assign([node.target], ast.BinOp(node.target, node.op, node.value)), node)
 
@@ -58,6 +64,7 @@ class _Operators(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         name = self._functions.get(type(node.op))
+        name = "py_floor" if name == "int_floor" and has_floats(node, self._types) else name
         return ast.Call(ast.Name(name), [node.left, node.right], []) if name else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:

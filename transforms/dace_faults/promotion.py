@@ -15,7 +15,7 @@ from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
 from libnodes.errors import InputError
-from transforms.dace_faults import arithmetic, means, statements
+from transforms.dace_faults import arithmetic, fractions, means, statements
 from transforms.dace_faults.operators import is_boolean
 from transforms.dace_faults.reductions import Reduction, reductions_of
 from transforms.dace_faults.source import Source
@@ -35,7 +35,8 @@ _UFUNCS: dict[Any, np.ufunc] = {
 
 
 def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
-    averages = means.divide_exactly(sdfg, source)
+    floats = means.divide_exactly(sdfg, source)
+    floats += fractions.compute_in_floats(sdfg, source, rf"{_LABELS}|assign_\d+_\d+")
     elements = {
         nested: {name for edge in nested.all_interstate_edges() for name in edge.data.assignments}
         for nested in sdfg.all_sdfgs_recursive()
@@ -46,8 +47,11 @@ def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
     if not operations and not reductions and not source.functions:
         return
     temporaries, seen = Temporaries(sdfg, source), -1
-    for nested, name in averages:
-        temporaries.widen_symbol(nested, name, np.dtype(np.float64))
+    for nested, name in floats:
+        if name in nested.arrays:
+            temporaries.hold((nested, name), np.dtype(np.float64))
+        else:
+            temporaries.widen_symbol(nested, name, np.dtype(np.float64))
     while seen != temporaries.changes:
         seen = temporaries.changes
         for reduction in reductions:

@@ -30,6 +30,8 @@ from transforms.dace_faults import (
     rounded_lengths,
     slice_bounds,
     slice_views,
+    stored_divisions,
+    stray_states,
     strides,
     unit_products,
     unit_slices,
@@ -46,6 +48,7 @@ def parse(program: DaceProgram) -> dace.SDFG:
         raise
     except Exception as error:
         raise InputError(f"DaCe cannot use {program.name}: {_sentence(error)} {_remedy(program)}") from error
+    stray_states.move_into_their_regions(sdfg)
     _repair_statements(sdfg, Source(sdfg, program.global_vars))
     return _simplified(sdfg) if dace.Config.get_bool("optimizer", "automatic_simplification") else sdfg
 
@@ -61,16 +64,20 @@ def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
 
 
 def adopt(sdfg: dace.SDFG) -> dace.SDFG:
-    """A copy of a graph that the user parsed, unless their simplification has changed its meaning."""
-    comparisons.refuse_decided(own := copy.deepcopy(sdfg))
+    """A copy of a graph that the user parsed, unless simplifying or storing it has changed its meaning."""
+    source = Source(own := copy.deepcopy(sdfg))
+    comparisons.refuse_decided(own, source)
+    stored_divisions.refuse_rounded(own, source)
     return own
 
 
 def repair(sdfg: dace.SDFG) -> None:
     """Repairs ``sdfg``, which may be simplified, expanded or split. Raises InputError where it cannot."""
     postponed.resume(sdfg)
+    stray_states.move_into_their_regions(sdfg)
     for nested in sdfg.all_sdfgs_recursive():
         remove_local_copies(nested)
+    stored_divisions.restore_and_protect(sdfg)
     _repair_statements(sdfg, Source(sdfg))
     rounded_lengths.correct(sdfg)
     guarded_indices.count_from_the_end(sdfg)

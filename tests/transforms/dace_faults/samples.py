@@ -151,6 +151,26 @@ def sum_every_third(a: Matrix, v: Row):
     v[1::3] = np.sum(a[:, :-1:3], axis=0) + 1
 
 
+def halve_an_integer(v: Row):
+    half = 3
+    half /= 2
+    v[:] += half
+
+
+def average_in_place(v: Row, k: Integers):
+    average = 0
+    for i in range(M):
+        average += k[i] + i
+    average /= 4
+    v[0] = average
+
+
+def invert_an_integer(v: Row):
+    inverse = 2
+    inverse **= -1
+    v[:] += inverse
+
+
 def branch_on_a_fraction(v: Row):
     v[0] = 0.5
     half = v[0] + v[1] - v[1]
@@ -253,6 +273,7 @@ REPAIRED = {
     "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero, negate_unsigned],
     "rounded_lengths": [sum_every_third],
     "conditions": [branch_on_a_method],
+    "fractions": [halve_an_integer, average_in_place, invert_an_integer],
     "means": [count_and_average],
     "unit_products": [products_with_one_element],
     "library_operands": [mixed_product, product_into_a_slice, transpose_into_a_slice],

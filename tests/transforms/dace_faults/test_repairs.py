@@ -137,6 +137,64 @@ def test_a_condition_compares_single_precision_as_numpy_does():
     assert found[0] == 1
 
 
+def divide_until_small(x: dace.float64[2]):
+    rest = x[0] + x[1]
+    while rest > 1:
+        rest /= 4
+    x[0] = rest
+
+
+def floor_until_small(x: dace.float64[2]):
+    rest = x[0] - x[1]
+    while rest < -1:
+        rest //= 2
+    x[1] = rest
+
+
+@pytest.mark.parametrize("parse", [repairs.parse, lambda program: program.to_sdfg()], ids=["shoal", "user"])
+@pytest.mark.parametrize(
+    ("function", "expected"), [(divide_until_small, [0.5625, 5.25]), (floor_until_small, [3.75, -1])]
+)
+def test_a_stored_graph_keeps_the_divisions_of_floats(function, expected, parse):
+    with shoal.compile(dace.SDFG.from_json(parse(dace.program(function)).to_json()), devices="cpu") as program:
+        program(x := np.array([3.75, 5.25]))
+    assert x.tolist() == expected
+
+
+def test_a_stored_graph_that_has_lost_the_division_of_an_integer_is_refused():
+    stored = dace.program(samples.average_in_place).to_sdfg().to_json()
+    with pytest.raises(shoal.Error, match="`average /= 4` became a floor division"):
+        shoal.compile(dace.SDFG.from_json(stored), devices="cpu")
+
+
+@pytest.mark.parametrize("parse", [lambda p: p, lambda p: p.to_sdfg(simplify=False)], ids=["program", "sdfg"])
+def test_means_and_positions_inside_loops_and_branches_equal_numpy(parse, device):
+    def step(a: dace.float64[4, 4], k: dace.int64[4]):
+        for i in range(3):
+            k += np.argmin(a, axis=1) + np.argmax(a, axis=0)
+            if a[i, 0] > 0:
+                k[0] += np.argmax(a)
+            else:
+                k[1] = np.argmin(a[i])
+            a[:, i] += 5
+        while a[0, 0] < 30:
+            a[0] += np.mean(a, axis=0)
+
+    found = arguments(step, 4, 4)
+    with shoal.compile(parse(dace.program(step)), devices=device) as program:
+        program(**found)
+    assert differing(step, found, 4, 4) == []
+
+
+def test_dace_still_breaks_a_loop_with_a_mean():
+    @dace.program
+    def center(a: dace.float64[4, 4]):
+        for _ in range(2):
+            a[0] -= np.mean(a, axis=0)
+
+    assert len(center.to_sdfg(simplify=False).source_nodes()) == 2
+
+
 def test_an_outer_operation_takes_columns_as_vectors():
     @dace.program
     def pairs(points: dace.float64[N, 3], weights: dace.float64[N, N]):
