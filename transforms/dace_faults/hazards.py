@@ -1,5 +1,6 @@
 """DaCe fuses two states though the second overwrites what the first reads, and leaves the two steps in no order."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from dace import Memlet, data, subsets
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
 
+from libnodes.errors import InputError
 from transforms import flow
-from transforms.dace_faults import views
+from transforms.dace_faults import periodic_indices, views
 from transforms.dace_faults.views import subset_on
 
 
@@ -21,6 +23,8 @@ class _Use(NamedTuple):
     node: nodes.Node
     #: None stands for any part.
     part: subsets.Range | None
+    #: Whether DaCe took it for a smaller part.
+    is_misjudged: bool
 
 
 def read_before_overwriting(sdfg: dace.SDFG) -> None:
@@ -31,6 +35,30 @@ def read_before_overwriting(sdfg: dace.SDFG) -> None:
     if unordered:
         sdfg.reset_cfg_list()
         sdfg_utils.set_nested_sdfg_parent_references(sdfg)
+
+
+def refuse_unordered_writes(sdfg: dace.SDFG) -> None:
+    """Nothing tells which of two writes came first, once simplification has taken them for disjoint."""
+    for state in (state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()):
+        writes = list(_uses(state, writes=True))
+        for one, other in itertools.product([write for write in writes if write.is_misjudged], writes):
+            if one.access.data != other.access.data or not _may_meet(one, other):
+                continue
+            # A copy is made at its target, which is no sign of an order if the map writes there too.
+            is_beside = other.node is one.access
+            if is_beside or not _are_ordered(state, one, other):
+                raise InputError(
+                    f"DaCe's simplification has lost the order of two writes to {one.access.data}, of which one has "
+                    "an index such as (i + 1) % N. Pass the program itself, or the graph from to_sdfg(simplify=False)."
+                )
+
+
+def _are_ordered(state: dace.SDFGState, one: _Use, other: _Use) -> bool:
+    return bool(nx.has_path(state.nx, one.node, other.node) or nx.has_path(state.nx, other.node, one.node))
+
+
+def _may_meet(one: _Use, other: _Use) -> bool:
+    return one.part is None or other.part is None or subsets.intersects(one.part, other.part) is not False
 
 
 def _separate_copies(state: dace.SDFGState) -> None:
@@ -50,7 +78,7 @@ def _add_order(state: dace.SDFGState) -> bool:
     reads, writes = list(_uses(state, writes=False)), list(_uses(state, writes=True))
     is_changed = False
     for read, write in ((read, write) for read in reads for write in writes if _overwrites(state, write, read)):
-        if not (nx.has_path(state.nx, read.node, write.node) or nx.has_path(state.nx, write.node, read.node)):
+        if not _are_ordered(state, read, write):
             state.add_nedge(read.node, write.node, Memlet())
             is_changed = True
     return is_changed
@@ -62,7 +90,7 @@ def _overwrites(state: dace.SDFGState, write: _Use, read: _Use) -> bool:
     is_initial = all(edge.data.is_empty() for edge in state.in_edges(read.access))
     if not is_initial and not nx.has_path(state.nx, read.access, write.access):
         return False
-    return read.part is None or write.part is None or subsets.intersects(read.part, write.part) is not False
+    return _may_meet(read, write)
 
 
 def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
@@ -81,4 +109,8 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
                 node = access if isinstance(node, nodes.AccessNode) else node
             else:
                 node = flow.end_of(state, edge.dst)
-            yield _Use(array, node, subset_on(edge, access.data, writes) if array is access else None)
+            part = subset_on(edge, access.data, writes) if array is access else None
+            if (dims := periodic_indices.misjudged_dims(state, edge)) and part is not None:
+                whole = subsets.Range.from_array(access.desc(state.sdfg))
+                part = subsets.Range([(whole if dim in dims else part)[dim] for dim in range(len(part))])
+            yield _Use(array, node, part, bool(dims))

@@ -228,6 +228,9 @@ class _Operation:
         operator, value = getattr(self.value, "op", None), self.value
         is_power = isinstance(operator, ast.Pow) and common.kind in "iu"
         wraps = result.kind in "biu" and result.itemsize < 4 and self._target_type() != result
+        # Such a symbol is widened afterwards.
+        names = {part.id for part in ast.walk(value) if isinstance(part, ast.Name)} & self._elements
+        wraps |= any(self.state.sdfg.symbols.get(name) == dace.uint32 for name in names)
         if self._is_right(common) and not (is_power or wraps):
             return
         operands = [cast(common, operand) for operand in self.operands]

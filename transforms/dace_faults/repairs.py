@@ -24,6 +24,7 @@ from transforms.dace_faults import (
     lost_views,
     operators,
     overlaps,
+    periodic_indices,
     positions,
     promotion,
     reductions,
@@ -40,6 +41,7 @@ from transforms.dace_faults.source import Source
 from transforms.multidevice.local_copies import remove_local_copies
 
 
+@periodic_indices.covering_whole_arrays()
 def parse(program: DaceProgram) -> dace.SDFG:
     """The graph of ``program``. Its statements are repaired before DaCe simplifies it, which would blur them."""
     try:
@@ -68,6 +70,7 @@ def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     source = Source(own := copy.deepcopy(sdfg))
     comparisons.refuse_decided(own, source)
     stored_divisions.refuse_rounded(own, source)
+    hazards.refuse_unordered_writes(own)
     return own
 
 

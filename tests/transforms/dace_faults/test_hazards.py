@@ -44,6 +44,37 @@ def test_the_read_comes_first(devices):
     assert b[1:3, 0].tolist() == [-3, -2]
 
 
+def copy_then_add_around(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    a[:6, :] = a[2:, :] + a[2:, :]
+    a[-1] = a[-2]
+    for i in dace.map[1:8]:
+        a[(i + 1) % 8, 5] += 5 + c[i, 0]
+
+
+def read_around_then_overwrite(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    for i in dace.map[0:8]:
+        c[i, 0] = a[(i + 1) % 8, 5] * 2
+    a[2:5, :] = 1
+
+
+@pytest.mark.parametrize(
+    ("function", "simplify"),
+    [(copy_then_add_around, None), (copy_then_add_around, False), (read_around_then_overwrite, True)],
+)
+def test_a_periodic_index_keeps_the_order_of_statements(function, simplify, device):
+    found, expected = (np.arange(112.0).reshape(2, 8, 7) for _ in range(2))
+    source = dace.program(function)
+    with shoal.compile(source if simplify is None else source.to_sdfg(simplify=simplify), devices=device) as program:
+        program(*found)
+    function(*expected)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_writes_whose_order_a_periodic_index_has_lost_are_refused():
+    with pytest.raises(shoal.Error, match="lost the order of two writes to a"):
+        shoal.compile(dace.program(copy_then_add_around).to_sdfg(), devices="cpu")
+
+
 def test_a_copy_within_an_array_comes_before_a_later_write_to_its_source(device):
     def copy_then_update(a: dace.float64[3, 4]):
         row = a[0]

@@ -97,6 +97,16 @@ def test_a_row_that_was_widened_inside_a_map_is_stored_in_its_narrow_array(parse
     assert b.tolist() == [[2, 2], [3, 3], [4, 4]]
 
 
+def test_an_unsigned_element_that_became_a_symbol_still_wraps_around(device):
+    @dace.program
+    def subtract_the_last(c: dace.uint32[3], a: dace.int64[3]):
+        a[:] = c - c[2]
+
+    with shoal.compile(subtract_the_last.to_sdfg(), devices=device) as program:
+        program(np.arange(3, dtype=np.uint32), a := np.zeros(3, np.int64))
+    assert a.tolist() == [2**32 - 2, 2**32 - 1, 0]
+
+
 @pytest.mark.parametrize("function", REFUSED)
 @pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
 def test_what_cannot_be_repaired_is_refused(function, parse):
