@@ -60,15 +60,11 @@ def _comparisons(tree: ast.AST) -> list[ast.Compare]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Compare) and len(node.ops) == 1]
 
 
-def _names(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-
-
 def _hide(code: CodeBlock, types: Mapping[str, dace.typeclass]) -> None:
     """The right side gets two casts, so that it never looks like the left."""
     tree = ast.parse(code.as_string)
     for node in _comparisons(tree):
-        (right,), named = node.comparators, [types[name] for name in _names(node) & types.keys()]
+        (right,), named = node.comparators, [types[name] for name in statements.names_in(node) & types.keys()]
         is_hidden = isinstance(right, ast.Call) and all(type_cast_to(part) is not None for part in (right, *right.args))
         if is_hidden or not all(map(is_number, named)):
             continue
@@ -97,7 +93,7 @@ def _mark(node: ast.Compare) -> tuple[type, frozenset[complex]]:
     for side in (node.left, *node.comparators):
         while isinstance(side, ast.Call) and type_cast_to(side) is not None:
             side = side.args[0]
-        if _names(side) <= {"inf"}:
+        if statements.names_in(side) <= {"inf"}:
             with contextlib.suppress(ArithmeticError, TypeError, ValueError):
                 values.add(complex(eval(ast.unparse(side), {"inf": math.inf})))
     return type(node.ops[0]), frozenset(values)
@@ -106,7 +102,7 @@ def _mark(node: ast.Compare) -> tuple[type, frozenset[complex]]:
 def _decidable(node: ast.AST, function: Function, source: Source) -> Iterator[tuple[ast.Compare, Any]]:
     """The comparisons under ``node`` that DaCe's algebra can decide though they depend on data, each with its mark."""
     if isinstance(node, ast.If | ast.IfExp | ast.Compare):
-        names = _names(node if isinstance(node, ast.Compare) else node.test)
+        names = statements.names_in(node if isinstance(node, ast.Compare) else node.test)
         has_symbols = any(isinstance(source.around(function, name), dace.symbol) for name in names)
         if not has_symbols and not names & (function.variables - function.compile_time_arguments):
             return  # the parser decides it, and rightly

@@ -44,8 +44,7 @@ def is_boolean(node: ast.AST, types: dict[str, dace.typeclass]) -> bool:
 
 def has_floats(node: ast.AST, types: dict[str, dace.typeclass]) -> bool:
     """Whether ``node`` names a symbol or an array of floats."""
-    names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-    return any(types.get(name) in (dace.float32, dace.float64) for name in names)
+    return any(types.get(name) in (dace.float32, dace.float64) for name in statements.names_in(node))
 
 
 def spelled_out(node: ast.AugAssign) -> ast.Assign:

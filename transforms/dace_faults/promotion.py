@@ -197,7 +197,7 @@ class _Operation:
         return common if fits else np.result_type(common, np.int64)
 
     def _is_data(self, operand: ast.expr) -> bool:
-        return any(isinstance(part, ast.Name) and part.id in self.tasklet.in_connectors for part in ast.walk(operand))
+        return not statements.names_in(operand).isdisjoint(self.tasklet.in_connectors)
 
     def _may_be_a_fraction(self) -> bool:
         """A negative power of Python's integers is one. NumPy allows none."""
@@ -229,7 +229,7 @@ class _Operation:
         is_power = isinstance(operator, ast.Pow) and common.kind in "iu"
         wraps = result.kind in "biu" and result.itemsize < 4 and self._target_type() != result
         # Such a symbol is widened afterwards.
-        names = {part.id for part in ast.walk(value) if isinstance(part, ast.Name)} & self._elements
+        names = statements.names_in(value) & self._elements
         wraps |= any(self.state.sdfg.symbols.get(name) == dace.uint32 for name in names)
         if self._is_right(common) and not (is_power or wraps):
             return

@@ -14,6 +14,7 @@ import dace
 from dace.sdfg import nodes
 
 from libnodes.errors import InputError
+from transforms.dace_faults import statements
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Source:
         """The value of ``node``, if it is arithmetic on integers that the parser knew."""
         if node is None or any(isinstance(part, ast.Call | ast.Subscript | ast.Attribute) for part in ast.walk(node)):
             return None
-        names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        names = statements.names_in(node)
         around = {**self._globals_of(function.file), **self._constants} if names else {}
         if names & function.variables or not all(type(around.get(name)) is int for name in names):
             return None

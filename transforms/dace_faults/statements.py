@@ -1,5 +1,6 @@
 """The form that DaCe's parser gives a NumPy statement: a map over ``__i0``, ``__i1``, ... around one tasklet."""
 
+import ast
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,10 @@ from transforms.multidevice.schedule import is_multidevice
 
 def is_parameter(name: str) -> bool:
     return re.fullmatch(r"__i(nd)?\d+", name) is not None
+
+
+def names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def tasklets(sdfg: dace.SDFG, label: str = ".*") -> Iterator[tuple[nodes.Tasklet, dace.SDFGState]]:
