@@ -110,7 +110,9 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
             else:
                 node = flow.end_of(state, edge.dst)
             part = subset_on(edge, access.data, writes) if array is access else None
-            if (dims := periodic_indices.misjudged_dims(state, edge)) and part is not None:
-                whole = subsets.Range.from_array(access.desc(state.sdfg))
-                part = subsets.Range([(whole if dim in dims else part)[dim] for dim in range(len(part))])
-            yield _Use(array, node, part, bool(dims))
+            if (spans := periodic_indices.misjudged_spans(state, edge)) and part is not None:
+                ranges = list(part.ndrange())
+                for dim, span in spans.items():
+                    ranges[dim] = (*(span or (0, access.desc(state.sdfg).shape[dim] - 1)), 1)
+                part = subsets.Range(ranges)
+            yield _Use(array, node, part, bool(spans))

@@ -4,6 +4,7 @@ Simplification then finds that the map touches nothing that another statement do
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
 from unittest import mock
@@ -15,6 +16,8 @@ from dace.sdfg import nodes
 from dace.sdfg.propagation import GenericSMemlet
 
 from libnodes.formulas import sizes
+from transforms.multidevice import intervals
+from transforms.multidevice.intervals import Interval
 
 _dace_applies = GenericSMemlet.can_be_applied
 
@@ -32,18 +35,30 @@ def covering_whole_arrays() -> Iterator[None]:
         yield
 
 
-def misjudged_dims(state: dace.SDFGState, edge: Any) -> set[int]:
-    """The dimensions in which the memlet on ``edge``, outside a map, may leave out what the map touches."""
+def misjudged_spans(state: dace.SDFGState, edge: Any) -> dict[int, Interval | None]:
+    """The dimensions in which the memlet on ``edge``, outside a map, may leave out what the map touches.
+
+    Each comes with bounds on all that the map touches there, if any are known.
+    """
     if not isinstance(edge.src, nodes.MapExit) and not isinstance(edge.dst, nodes.MapEntry):
-        return set()
-    tree = list(state.memlet_tree(edge))
-    maps = (
-        end.map for inner in tree for end in (inner.src, inner.dst) if isinstance(end, nodes.MapEntry | nodes.MapExit)
-    )
-    parameters = {name for scope in maps for name in scope.params}
-    parts = (inner.data.subset for inner in tree if inner.data.data == edge.data.data and inner.data.subset)
-    spans = ((dim, span) for part in parts for dim, span in enumerate(part.ndrange()))
-    return {dim for dim, span in spans if any(_may_fall(end, parameters) for end in span[:2])}
+        return {}
+    spans: dict[int, list[Interval | None]] = defaultdict(list)
+    misjudged = set()
+    for inner in state.memlet_tree(edge).leaves():
+        if inner.data.data != edge.data.data or not inner.data.subset:
+            continue
+        path = [step.src for step in state.memlet_path(inner)[1:]]
+        maps = [end.map for end in (path if isinstance(edge.src, nodes.MapExit) else path[::-1])]
+        parameters = [pair for scope in maps for pair in zip(scope.params, scope.range.ndrange(), strict=True)]
+        for dim, (first, last, _) in enumerate(inner.data.subset.ndrange()):
+            if any(_may_fall(end, dict(parameters)) for end in (first, last)):
+                misjudged.add(dim)
+            span: Interval | None = sizes.plain(first), sizes.plain(last)
+            for name, (start, stop, _) in parameters:
+                ends = [(sizes.plain(end),) * 2 for end in (start, stop)]
+                span = intervals.sweep(span, name, intervals.hull(ends), frozenset())
+            spans[dim].append(span)
+    return {dim: intervals.hull(spans[dim]) for dim in misjudged}
 
 
 def _may_fall(index: Any, parameters: Collection[str]) -> bool:

@@ -71,6 +71,8 @@ def bounds(value: Size, name: str, span: Interval, extents: frozenset[str] = fro
         scale = sympy.Mul(*(arg for arg in value.args if arg not in varying))
     elif isinstance(value, symbolic.int_floor | symbolic.int_ceil) and varying == [value.args[0]]:
         scale = value.args[1]
+    elif value.is_Pow and value.exp.is_Integer and value.exp > 0 and sympy.sympify(parts[0][0]).is_nonnegative:
+        scale = sympy.S.One
     else:
         return None
     low, high = (unify(value.func(*map(sympy.sympify, ends))) for ends in zip(*parts, strict=True))

@@ -70,9 +70,34 @@ def test_a_periodic_index_keeps_the_order_of_statements(function, simplify, devi
     np.testing.assert_array_equal(found, expected)
 
 
-def test_writes_whose_order_a_periodic_index_has_lost_are_refused():
+def copy_then_permute(a: dace.float64[12, 6], c: dace.float64[12, 6]):
+    a[8:, :] = c[8:, :] * 2
+    a[-1] = a[-2]
+    for i in dace.map[0:12]:
+        a[(5 * i) % 12, 3] = c[i, 0]
+    a[4:6, :] += 1
+
+
+@pytest.mark.parametrize("function", [copy_then_add_around, copy_then_permute])
+def test_writes_whose_order_a_periodic_index_has_lost_are_refused(function):
     with pytest.raises(shoal.Error, match="lost the order of two writes to a"):
-        shoal.compile(dace.program(copy_then_add_around).to_sdfg(), devices="cpu")
+        shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
+
+
+def test_a_periodic_or_squared_index_that_cannot_meet_another_write_is_taken():
+    def apart(a: dace.float64[12, 6], b: dace.float64[12, 6], c: dace.float64[12, 6]):
+        a[8:, :] = c[8:, :] * 2
+        b[11, :] = c[8, :] * 2
+        for i in dace.map[0:6]:
+            a[(i + 1) % 6, 3] = c[i, 0]
+        for i in dace.map[0:4]:
+            b[i * i, 3] = c[i, 0]
+
+    found, expected = (np.arange(216.0).reshape(3, 12, 6) for _ in range(2))
+    with shoal.compile(dace.program(apart).to_sdfg(), devices="cpu") as program:
+        program(*found)
+    apart(*expected)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_copy_within_an_array_comes_before_a_later_write_to_its_source(device):
