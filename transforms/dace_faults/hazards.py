@@ -1,4 +1,4 @@
-"""DaCe fuses two states though the second overwrites what the first reads, and leaves the two steps in no order."""
+"""DaCe fuses two states though the second overwrites what the first reads or writes, and leaves the two in no order."""
 
 import itertools
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ class _Use(NamedTuple):
     part: subsets.Range | None
     #: Whether DaCe took it for a smaller part.
     is_misjudged: bool
+    #: The part that DaCe takes it for, also through a view. None if it has a conflict resolution.
+    outline: subsets.Range | None
 
 
 def read_before_overwriting(sdfg: dace.SDFG) -> None:
@@ -37,20 +39,30 @@ def read_before_overwriting(sdfg: dace.SDFG) -> None:
         sdfg_utils.set_nested_sdfg_parent_references(sdfg)
 
 
-def refuse_unordered_writes(sdfg: dace.SDFG) -> None:
-    """Nothing tells which of two writes came first, once simplification has taken them for disjoint."""
+def refuse_unordered_writes(sdfg: dace.SDFG, is_parsed: bool) -> None:
+    """In a graph that was built by hand, the order of plain writes is its author's business."""
+    if name := next(unordered_writes(sdfg, is_parsed), None):
+        raise InputError(
+            f"DaCe's simplification has lost the order of two writes to {name}, which may overlap. "
+            "Pass the program itself, or the graph from to_sdfg(simplify=False)."
+        )
+
+
+def unordered_writes(sdfg: dace.SDFG, is_parsed: bool = True) -> Iterator[str]:
+    """The arrays with two writes of which nothing tells the first, since simplification took them for disjoint."""
     for state in (state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()):
-        writes = list(_uses(state, writes=True))
-        for one, other in itertools.product([write for write in writes if write.is_misjudged], writes):
+        for one, other in itertools.permutations(_uses(state, writes=True), 2):
             if one.access.data != other.access.data or not _may_meet(one, other):
                 continue
-            # A copy is made at its target, which is no sign of an order if the map writes there too.
+            # A copy is made at its target, which is no sign of an order if another step writes there too.
             is_beside = other.node is one.access
-            if is_beside or not _are_ordered(state, one, other):
-                raise InputError(
-                    f"DaCe's simplification has lost the order of two writes to {one.access.data}, of which one has "
-                    "an index such as (i + 1) % N. Pass the program itself, or the graph from to_sdfg(simplify=False)."
-                )
+            is_suspect = one.is_misjudged or (is_parsed and _are_plain_and_near(one, other))
+            if is_suspect and (is_beside or not _are_ordered(state, one, other)):
+                yield one.access.data
+
+
+def _are_plain_and_near(one: _Use, other: _Use) -> bool:
+    return None not in (one.outline, other.outline) and subsets.intersects(one.outline, other.outline) is not False
 
 
 def _are_ordered(state: dace.SDFGState, one: _Use, other: _Use) -> bool:
@@ -97,9 +109,9 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
     for access in state.scope_children()[None]:
         if not isinstance(access, nodes.AccessNode) or isinstance(access.desc(state.sdfg), data.Stream):
             continue
-        array = access
+        array, shown = access, None
         while found := views.viewed(state, array):
-            array = found[0]
+            array, shown = found
         for edge in state.in_edges(access) if writes else state.out_edges(access):
             if edge.data.is_empty() or views.is_definition(state, edge):
                 continue
@@ -115,4 +127,4 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
                 for dim, span in spans.items():
                     ranges[dim] = (*(span or (0, access.desc(state.sdfg).shape[dim] - 1)), 1)
                 part = subsets.Range(ranges)
-            yield _Use(array, node, part, bool(spans))
+            yield _Use(array, node, part, bool(spans), None if edge.data.wcr else shown or part)

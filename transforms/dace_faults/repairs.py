@@ -56,13 +56,13 @@ def parse(program: DaceProgram) -> dace.SDFG:
 
 
 def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
-    """``sdfg`` itself where DaCe's simplification fails, as it does on some views of views and conditions."""
+    """``sdfg`` itself where DaCe's simplification fails, as it does on some views, conditions and writes."""
     simpler = copy.deepcopy(sdfg)
     try:
         simpler.simplify(validate=True)
     except Exception:
         return sdfg
-    return simpler
+    return sdfg if any(hazards.unordered_writes(simpler)) else simpler
 
 
 def adopt(sdfg: dace.SDFG) -> dace.SDFG:
@@ -70,7 +70,7 @@ def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     source = Source(own := copy.deepcopy(sdfg))
     comparisons.refuse_decided(own, source)
     stored_divisions.refuse_rounded(own, source)
-    hazards.refuse_unordered_writes(own)
+    hazards.refuse_unordered_writes(own, bool(source.functions))
     return own
 
 

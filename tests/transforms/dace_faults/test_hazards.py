@@ -57,11 +57,23 @@ def read_around_then_overwrite(a: dace.float64[8, 7], c: dace.float64[8, 7]):
     a[2:5, :] = 1
 
 
+def copy_over_a_copy(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    some = a[1::4, 0]
+    some *= c[1::4, 3]
+    a[3:5, -1] = some
+    a[:, -1] = a[:, 3]
+
+
 @pytest.mark.parametrize(
     ("function", "simplify"),
-    [(copy_then_add_around, None), (copy_then_add_around, False), (read_around_then_overwrite, True)],
+    [
+        (copy_then_add_around, None),
+        (copy_then_add_around, False),
+        (read_around_then_overwrite, True),
+        (copy_over_a_copy, None),
+    ],
 )
-def test_a_periodic_index_keeps_the_order_of_statements(function, simplify, device):
+def test_statements_keep_their_order(function, simplify, device):
     found, expected = (np.arange(112.0).reshape(2, 8, 7) for _ in range(2))
     source = dace.program(function)
     with shoal.compile(source if simplify is None else source.to_sdfg(simplify=simplify), devices=device) as program:
@@ -78,8 +90,8 @@ def copy_then_permute(a: dace.float64[12, 6], c: dace.float64[12, 6]):
     a[4:6, :] += 1
 
 
-@pytest.mark.parametrize("function", [copy_then_add_around, copy_then_permute])
-def test_writes_whose_order_a_periodic_index_has_lost_are_refused(function):
+@pytest.mark.parametrize("function", [copy_then_add_around, copy_then_permute, copy_over_a_copy])
+def test_writes_whose_order_dace_has_lost_are_refused(function):
     with pytest.raises(shoal.Error, match="lost the order of two writes to a"):
         shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
 
