@@ -23,6 +23,7 @@ from libnodes.nodes.conv import Conv
 from libnodes.nodes.conv_gradients import ConvInputGradient, ConvWeightGradient  # noqa: F401  (for DaCe to register)
 from libnodes.nodes.functions import det, inv, segment_max, segment_mean, segment_sum
 from libnodes.nodes.gemm import Gemm
+from libnodes.nodes.lapack import Lapack  # noqa: F401
 from libnodes.nodes.layer_norm import LayerNorm
 from libnodes.nodes.matrices import Determinant, Inverse  # noqa: F401  (DaCe registers the nodes that it finds here)
 from libnodes.nodes.pool import Pool

@@ -77,6 +77,11 @@ class OneDNN(VendorEnvironment):
 
 
 @dace.library.environment
+class OpenBLAS(VendorEnvironment):
+    library = SupportLibrary("openblas", toolchain.OPENBLAS, ("vendors/openblas.cpp", *_ON_CPU))
+
+
+@dace.library.environment
 class Tiled(VendorEnvironment):
     library = SupportLibrary("tiled", None, ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/max_pool.cpp", *_ON_CPU))
 
@@ -94,6 +99,16 @@ class CuDNN(VendorEnvironment):
 @dace.library.environment
 class CuBLASLt(VendorEnvironment):
     library = SupportLibrary("cublaslt", toolchain.CUBLASLT, ("vendors/cublaslt.cpp", *_ON_GPU))
+
+
+@dace.library.environment
+class CuBLAS(VendorEnvironment):
+    library = SupportLibrary("cublas", toolchain.CUBLAS, ("vendors/cublas.cpp", *_ON_GPU))
+
+
+@dace.library.environment
+class CuSOLVER(VendorEnvironment):
+    library = SupportLibrary("cusolver", toolchain.CUSOLVER, ("vendors/cusolver.cpp", *_ON_GPU))
 
 
 @dace.library.environment

@@ -34,6 +34,7 @@ class Expr:
     ============  ==========================  =====================================================
     ``index``     a size                      a 64-bit integer that depends on axes and sizes only
     ``literal``   a number                    a constant of any other type
+    ``variable``  a name                      a symbol of the SDFG that is no size, such as a float
     ``load``      a connector                 that operand's element at the indices ``args``
     ``cast``      a type                      ``args[0]``, rounded to that type
     ``select``                                ``args[1] if args[0] else args[2]``, evaluated lazily
@@ -104,11 +105,16 @@ def literal(value: Any, dtype: str) -> Expr:
     if isinstance(value, sympy.Basic):
         return cast(index(value), dtype)
     with np.errstate(all="ignore"):
+        value = np.real(value) if np.iscomplexobj(value) and dtype not in (*dtypes.COMPLEX, "bool") else value
         number = np.asarray(value).astype(dtypes.to_numpy(dtype)).astype(dtypes.widened(dtype)).item()
     return index(number) if dtype == "int64" else Expr("literal", (), dtypes.widened(dtype), number)
 
 
 TRUE, FALSE = literal(True, "bool"), literal(False, "bool")
+
+
+def variable(name: str, dtype: str) -> Expr:
+    return Expr("variable", (), dtype, name)
 
 
 def load(connector: str, indices: Iterable[Size | Expr], dtype: str) -> Expr:
@@ -206,7 +212,9 @@ def check(condition: Expr, value: Expr, message: str) -> Expr:
 
 def identity(op: str, dtype: str) -> Expr:
     """The result of reducing nothing with ``op``."""
-    return literal({"add": 0, "mul": 1, "max": dtypes.lowest(dtype), "min": dtypes.highest(dtype)}[op], dtype)
+    if op in ("add", "mul"):
+        return literal(op == "mul", dtype)
+    return literal({"max": dtypes.lowest, "min": dtypes.highest}[op](dtype), dtype)
 
 
 def reduce(op: str, extents: Mapping[Size, Size], body: Expr) -> Expr:
@@ -247,6 +255,8 @@ def symbols(root: Expr) -> set[str]:
     for node in walk(root):
         if node.op == "index":
             found |= sizes.names(node.value)
+        elif node.op == "variable":
+            found.add(node.value)
         elif node.op == "reduce":
             found |= sizes.names(*node.value[2])
     return found
@@ -307,7 +317,7 @@ def to_json(root: Expr) -> list[list]:
     def stored(node: Expr) -> Any:
         if node.op == "reduce":
             return [node.value[0], list(node.value[1]), list(map(sizes.to_json, node.value[2]))]
-        if node.op == "literal" and node.dtype in dtypes.FLOATS:
+        if node.op == "literal" and node.dtype in (*dtypes.FLOATS, *dtypes.COMPLEX):
             return repr(node.value)  # JSON has no infinity
         return sizes.to_json(node.value) if node.op == "index" else node.value
 
@@ -319,8 +329,8 @@ def from_json(rows: Sequence[Sequence]) -> Expr:
     for op, dtype, value, args in rows:
         if op == "reduce":
             value = (value[0], tuple(value[1]), tuple(map(sizes.from_json, value[2])))
-        elif op == "literal" and dtype in dtypes.FLOATS:
-            value = float(value)
+        elif op == "literal" and dtype in (*dtypes.FLOATS, *dtypes.COMPLEX):
+            value = float(value) if dtype in dtypes.FLOATS else complex(value)
         elif op == "index":
             value = sizes.from_json(value)
         nodes.append(Expr(op, tuple(nodes[row] for row in args), dtype, value))

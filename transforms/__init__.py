@@ -9,6 +9,10 @@ from transforms.layout.channels_last import ChannelsLast
 from transforms.layout.lay_out_matrices import LayOutMatrices
 from transforms.layout.lower_precision import LowerPrecision
 from transforms.layout.pack_patches import PackPatches
+from transforms.lifting.bound_temporaries import BoundTemporaries
+from transforms.lifting.call_libraries import CallLibraries
+from transforms.lifting.passes import FuseStatements, LiftStatements, ParallelizeLoops
+from transforms.lifting.split_reductions import SplitReductions
 from transforms.multidevice import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
 from transforms.patterns.activations import RecognizeActivations
 from transforms.patterns.attention import RecognizeAttention
@@ -22,20 +26,25 @@ from transforms.placement.sequence import Sequence
 from transforms.sharding import Shard
 
 __all__ = [
+    "BoundTemporaries",
+    "CallLibraries",
     "ChannelsLast",
     "ExpandStages",
     "FoldConstants",
     "FoldScales",
     "FuseElementwise",
     "FuseEpilogues",
+    "FuseStatements",
     "GPUMultiTransformMap",
     "LayOutMatrices",
+    "LiftStatements",
     "LowerMultidevice",
     "LowerPrecision",
     "MakeViews",
     "MergeProducts",
     "Offload",
     "PackPatches",
+    "ParallelizeLoops",
     "PlanMemory",
     "RecognizeActivations",
     "RecognizeAttention",
@@ -43,6 +52,7 @@ __all__ = [
     "SelectExpansions",
     "Sequence",
     "Shard",
+    "SplitReductions",
     "infer_multidevice",
     "validate_multidevice",
 ]

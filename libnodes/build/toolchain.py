@@ -1,5 +1,6 @@
 """Finds compilers and vendor libraries, without running any of them."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
@@ -114,6 +115,8 @@ def _prefixes() -> Iterator[Path]:
     if spec := importlib.util.find_spec("nvidia"):
         for location in spec.submodule_search_locations or ():
             yield from sorted(Path(location).iterdir())
+    if spec := importlib.util.find_spec("scipy_openblas32"):
+        yield from map(Path, spec.submodule_search_locations or ())
     yield Path(sys.prefix)
     for wheel in importlib.metadata.distributions(name="onednn-cpu-gomp"):  # it installs outside site-packages
         yield from (Path(file.locate()).resolve().parent.parent for file in wheel.files or () if ".so" in file.name)
@@ -131,6 +134,15 @@ ONEDNN = Vendor(
     "Install onednn-cpu-gomp and onednn-devel-cpu-gomp with pip, or set DNNLROOT to a oneDNN 3 built with OpenMP",
     "oneapi/dnnl/dnnl_version.h",
     "DNNL_VERSION",
+)
+OPENBLAS = Vendor(
+    "OpenBLAS",
+    "cblas.h",
+    "libscipy_openblas.so",
+    (),
+    "Install scipy-openblas32 with pip",
+    "openblas_config.h",
+    "OPENBLAS",
 )
 CUDNN = Vendor(
     "cuDNN",
@@ -150,6 +162,16 @@ CUBLASLT = Vendor(
     "cublas_api.h",
     "CUBLAS_VER",
 )
+CUBLAS = dataclasses.replace(CUBLASLT, name="cuBLAS", header="cublas_v2.h", library_pattern="libcublas.so.*")
+CUSOLVER = Vendor(
+    "cuSOLVER",
+    "cusolverDn.h",
+    "libcusolver.so.*",
+    ("CUSOLVER_HOME",),
+    f"{GPU_EXTRA}, or set CUSOLVER_HOME",
+    "cusolver_common.h",
+    "CUSOLVER_VER",
+)
 NCCL = Vendor(
     "NCCL", "nccl.h", "libnccl.so.2", ("NCCL_HOME", "NCCL_ROOT"), f"{GPU_EXTRA}, or set NCCL_HOME", "nccl.h", "NCCL"
 )
@@ -162,4 +184,4 @@ CUDART = Vendor(
     "cuda_runtime_api.h",
     "CUDART_VERSION",
 )
-VENDORS = (ONEDNN, CUDNN, CUBLASLT, NCCL, CUDART)
+VENDORS = (ONEDNN, OPENBLAS, CUDNN, CUBLASLT, CUBLAS, CUSOLVER, NCCL, CUDART)

@@ -10,7 +10,7 @@ from libnodes import expression
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import Operands
+from libnodes.formulas.space import RESULT, Operands
 
 #: The connector and the array through which a failed ``check`` reports the code of its message.
 FAULT_CONNECTOR, FAULT_ARRAY = "_fault", "shoal_fault"
@@ -30,7 +30,9 @@ def fault_code(message: str) -> int:
 def literal(value: float, dtype: str) -> str:
     if dtype == "bool":
         return "true" if value else "false"
-    if dtype in dtypes.INTEGERS:
+    if dtype in dtypes.COMPLEX:
+        text = f"{literal(value.real, 'float64')}, {literal(value.imag, 'float64')}"
+    elif dtype in dtypes.INTEGERS:
         text = f"{value}ull" if dtype == "uint64" else str(value)
     else:
         text = "NAN" if math.isnan(value) else repr(float(value)).replace("inf", "INFINITY")
@@ -61,6 +63,11 @@ class Emitter:
         free = [f"{i} * {sizes.to_cpp(strides[dim])}" for dim, i in enumerate(indices) if dim not in pinned]
         return f"{connector}[{' + '.join(free)}]" if free else connector
 
+    def store(self, target: Expr, formula: Expr) -> None:
+        value, ctype = self.emit(formula), dtypes.to_cpp(self._operands[RESULT].dtype)
+        place = self.element(RESULT, list(map(self.emit, target.args)))
+        self.lines.append(f"{place} = shoal::op::cast<{ctype}>({value});")
+
     def new_name(self) -> str:
         return f"_t{next(self._counter)}"
 
@@ -70,6 +77,8 @@ class Emitter:
             return literal(node.value, node.dtype)
         if node.op == "index":
             return f"int64_t({sizes.to_cpp(node.value)})"
+        if node.op == "variable":
+            return f"{dtypes.to_cpp(node.dtype)}({node.value})"
         if node not in self._known:
             name = self.new_name()
             if node.op in ("select", "check"):

@@ -16,17 +16,19 @@ from libnodes import expression
 from libnodes.codegen import faults, threads
 from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
-from libnodes.codegen.lanes import LaneEmitter, stride_along
+from libnodes.codegen.lanes import stride_along
+from libnodes.codegen.vectors import COLUMNS, VectorEmitter
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
-from libnodes.formulas import dtypes, sizes
+from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, IterationSpace, Operands, output_axes
 from libnodes.operator import Expansion, Operator
 
 #: Below this many points, starting OpenMP threads costs more than it saves.
 _SMALLEST_PARALLEL_SPACE = 1 << 14
-_CPU_LANES = 16
+#: The elements of a vector that a thread takes at a time, and the fewest that are worth reducing side by side.
+_BLOCK, _FEWEST_COLUMNS = 2048, 10
 
 
 class Pure(Expansion):
@@ -47,40 +49,56 @@ class Pure(Expansion):
             pinned: Pinned = {}
             kernel = threads.kernel(formula, at, loops, operands, node.block_size)
             maps, code = _gpu_maps(node.label, kernel), kernel.code
-        elif not node.on_gpu(state) and _reduces_columns(formula, at, loops, operands):
-            pinned = {}
-            maps, code = _by_columns(node, formula, at, loops, operands)
         else:
-            pinned = _pinned(formula, at, operands, loops)
-            maps, code = [_cpu_map(node, loops, formula, shape)], _body(formula, at, operands, pinned)
+            maps, code, pinned = _in_loops(node, formula, at, loops, operands, node.on_gpu(state))
         _replace(state, node, maps, "\n".join(code), pinned, formula)
 
 
-def _reduces_columns(formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands) -> bool:
+def _in_loops(
+    node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands, is_in_kernel: bool
+) -> tuple[list[nodes.Map], list[str], Pinned]:
+    """On a CPU the tasklet runs the innermost loop, or a block of it, unless each point has a reduction of its own."""
+    target, outer = operands[RESULT][tuple(at)], dict(loops)
+    axis, extent = next(reversed(loops.items()), (None, 1))
+    reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
+    by_columns = not is_in_kernel and _reduces_columns(formula, reductions, loops, operands)
+    if is_in_kernel or axis is None or (reductions and not by_columns):
+        pinned = _pinned(formula, at, operands, loops)
+        emitter = Emitter(operands, pinned) if is_in_kernel else VectorEmitter(operands, pinned, loops)
+        emitter.store(target, formula)
+    else:
+        del outer[axis]
+        pinned = _pinned(formula, at, operands, outer)
+        emitter, block = VectorEmitter(operands, pinned, loops), COLUMNS if by_columns else _BLOCK
+        first, stop = "0", sizes.to_cpp(extent)
+        if (by_columns or not outer) and not (sizes.is_static(extent) and extent <= block):
+            outer["_block"] = sizes.ceil_div(extent, block)
+            first, stop = f"int64_t(_block) * {block}", f"shoal::op::min<int64_t>(_first + {block}, {stop})"
+        (emitter.columns if by_columns else emitter.row)(target, formula, axis, first, stop)
+    whole = _cpu_map(node, outer, formula, operands[RESULT].shape)
+    whole.collapse = max(1, len(outer) - (outer == loops))  # the batch alone is often too short to share out
+    return [whole], emitter.lines, pinned
+
+
+def _reduces_columns(formula: Expr, reductions: list[Expr], loops: dict[Size, Size], operands: Operands) -> bool:
     """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
-    parts = list(expression.walk(formula))
-    if not loops or any(part.op in ("select", "check") for part in parts):  # see SHOAL_CONDITIONAL_LOAD
+    if not loops or not reductions:
         return False
     *_, (axis, extent) = loops.items()
-    reduced = (load for part in parts if part.op == "reduce" for load in expression.loads(part))
+    lazy = (part for part in expression.walk(formula) if part.op in ("select", "check", "reduce"))
+    if any(
+        inner.op == "reduce"
+        for part in lazy
+        for arg in part.args[part.op != "reduce" :]
+        for inner in expression.walk(arg)
+    ):
+        return False
+    strides = [stride_along(load, axis, operands) for part in reductions for load in expression.loads(part)]
     return (
-        {stride_along(load, axis, operands) for load in reduced} - {0} == {1}
-        and stride_along(operands[RESULT][tuple(at)], axis, operands) == 1
-        and sizes.guess(extent, _CPU_LANES) >= _CPU_LANES
+        set(strides) - {0} == {1}
+        and not any(str(axis) in sizes.names(*part.value[2]) for part in reductions)
+        and sizes.guess(extent, _FEWEST_COLUMNS) >= _FEWEST_COLUMNS - 2
     )
-
-
-def _by_columns(
-    node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands
-) -> tuple[list[nodes.Map], list[str]]:
-    """The map and the code that take the innermost loop in blocks of lanes."""
-    *outer, (axis, extent) = loops.items()
-    emitter = LaneEmitter(operands, axis, extent, _CPU_LANES)
-    emitter.store(operands[RESULT][tuple(at)], formula)
-    blocks = dict(outer) | {"_block": sizes.ceil_div(extent, _CPU_LANES)}
-    whole = _cpu_map(node, blocks, formula, operands[RESULT].shape)
-    whole.collapse = len(blocks)
-    return [whole], [f"const int64_t {axis} = int64_t(_block) * {_CPU_LANES};", *emitter.lines]
 
 
 def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> Pinned:
@@ -96,19 +114,10 @@ def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size,
     }
 
 
-def _body(formula: Expr, at: list[Size], operands: Operands, pinned: Pinned) -> list[str]:
-    emitter = Emitter(operands, pinned)
-    value = emitter.emit(formula)
-    target = emitter.element(RESULT, list(map(sizes.to_cpp, at)))
-    return [*emitter.lines, f"{target} = shoal::op::cast<{dtypes.to_cpp(operands[RESULT].dtype)}>({value});"]
-
-
 def _cpu_map(node: Operator, loops: dict[Size, Size], formula: Expr, shape: sizes.Shape) -> nodes.Map:
     volume = IterationSpace.of(formula, shape).volume
     is_small = not loops or (sizes.is_static(volume) and volume < _SMALLEST_PARALLEL_SPACE)
-    result = new_map(node.label, loops or {"_once": 1}, dace.ScheduleType.Sequential if is_small else node.schedule)
-    result.collapse = max(1, len(loops) - 1)  # the batch alone is often too short to share out
-    return result
+    return new_map(node.label, loops or {"_once": 1}, dace.ScheduleType.Sequential if is_small else node.schedule)
 
 
 def _gpu_maps(label: str, kernel: threads.Kernel) -> list[nodes.Map]:

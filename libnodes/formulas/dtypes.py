@@ -8,6 +8,8 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 ALL = ("bool", *INTEGERS, *FLOATS)
+#: Only the formulas of DaCe programs have these.
+COMPLEX = ("complex64", "complex128")
 
 
 def to_numpy(name: str) -> np.dtype:

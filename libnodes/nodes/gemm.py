@@ -6,13 +6,15 @@ from libnodes import expression
 from libnodes.build import processor
 from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
-from libnodes.environments import CuBLASLt, OneDNN, Tiled, Tuned
+from libnodes.environments import CuBLAS, CuBLASLt, OneDNN, OpenBLAS, Tiled, Tuned
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
 from libnodes.gradients.backward import Backward
 from libnodes.nodes.contraction import Contraction
 from libnodes.nodes.reshape import Reshape
+
+_BLAS_TYPES = ("float32", "float64", *dtypes.COMPLEX)
 
 
 class _VendorGemm(VendorExpansion):
@@ -55,8 +57,10 @@ class Gemm(Contraction):
     implementations = {
         "tuned": _VendorGemm.using(Tuned, "Gemm", types=dtypes.HALVES),
         "cuBLASLt": _VendorGemm.using(CuBLASLt, "Gemm", types=(*VendorExpansion.types, "float64")),
+        "cuBLAS": _VendorGemm.using(CuBLAS, "Gemm", types=_BLAS_TYPES),
         "tiled": ExpandGemmTiled,
         "oneDNN": _VendorGemm.using(OneDNN, "Gemm"),
+        "OpenBLAS": _VendorGemm.using(OpenBLAS, "Gemm", types=_BLAS_TYPES),
         **generated("Gemm"),
     }
     channel_dim, weight_channel_dim = -1, -1

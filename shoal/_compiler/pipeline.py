@@ -24,6 +24,15 @@ def default_passes(
         transforms.Shard(planner),
         transforms.LowerMultidevice(ranks, any(device.is_gpu for device in devices), bool(weights)),
     ]
+    statements = [
+        transforms.LiftStatements(),
+        transforms.FuseStatements(),
+        transforms.ParallelizeLoops(),
+        transforms.FuseStatements(),
+        transforms.SplitReductions(),
+        transforms.BoundTemporaries(),
+        transforms.CallLibraries(),
+    ]
     passes = [
         # Find what exporters spell out.
         transforms.RecognizeActivations(),
@@ -47,8 +56,10 @@ def default_passes(
         training and SplitColumnSums(),
         training and AddUpdate(training),
         *([] if training else sharding),
-        # Place it on its device.
         transforms.MakeViews(),
+        # Make the same kernels of a DaCe program's statements.
+        *(statements if unit.has_statements and not unit.is_placed else []),
+        # Place it on its device.
         not unit.is_placed and transforms.Offload() if on_gpu else StayOnHost(),
         transforms.ExpandStages(),
         transforms.SelectExpansions(),

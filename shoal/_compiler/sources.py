@@ -49,6 +49,8 @@ class Unit:
     derived: Mapping[str, Size] = field(default_factory=dict)
     #: Whether the user has put it on the GPU, so that its schedules and storage stay as they are.
     is_placed: bool = False
+    #: Whether it may have maps, tasklets and library nodes of DaCe's, which become Shoal's.
+    has_statements: bool = False
 
 
 class Source(Protocol):
@@ -147,4 +149,5 @@ class ProgramSource:
     def load(self, ranks: int) -> Unit:
         sdfg = copy.deepcopy(self.sdfg)
         interface = {"kind": "program", "sdfg": sdfg.to_json(), "renamed": names.make_safe(sdfg)}
-        return Unit(sdfg, interface=interface, is_placed=uses_gpu(sdfg) and not multidevice_maps(sdfg))
+        is_placed = uses_gpu(sdfg) and not multidevice_maps(sdfg)
+        return Unit(sdfg, interface=interface, is_placed=is_placed, has_statements=True)

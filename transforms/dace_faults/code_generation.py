@@ -7,6 +7,7 @@
 - It writes the headers and fields of environments in the order of a set, so that the code, on which the cache is keyed,
   differs from process to process.
 - It gives a kernel's parameter the type of a value that was assigned to that symbol, and not the symbol's own.
+- It starts OpenMP's threads for a map of any size. For a generated kernel, that now depends on the size of its operands.
 - Once it has tiled kernels into thread blocks, it derives the memlets around them again, and then refuses those that
   came out wider than their array, as they do for partial tiles. No code is generated from them.
 """
@@ -24,16 +25,21 @@ import sympy
 from dace import symbolic
 from dace.codegen import codegen, common
 from dace.codegen.codeobject import CodeObject
+from dace.codegen.targets.cpu import CPUCodeGen
 from dace.codegen.targets.framecode import DaCeCodeGenerator
 
 from libnodes.build.support_library import SOURCES
+from libnodes.environments import Primitives
 from libnodes.formulas import sizes
+from libnodes.operator import extents_of
 from transforms.dace_faults import cuda_code, typed_numbers
 
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
 _dace_intdiv_fix = symbolic.sympy_intdiv_fix
 _dace_new_symbols = dace.InterstateEdge.new_symbols
+_PARALLEL, _FEWEST_SHARED = "#pragma omp parallel for", 1 << 12
+_dace_map_entry = CPUCodeGen._generate_MapEntry
 _dace_environments = dace.library.get_environments_and_dependencies
 _unvalidated = functools.partialmethod(dace.SDFG.apply_transformations_once_everywhere, validate=False)
 
@@ -61,6 +67,20 @@ def _with_declared_types(edge: dace.InterstateEdge, sdfg: Any, symbols: Mapping[
     return {name: symbols.get(name) or dtype for name, dtype in _dace_new_symbols(edge, sdfg, symbols).items()}
 
 
+def _with_a_threshold(
+    generator: Any, sdfg: Any, cfg: Any, scope: Any, state_id: int, entry: Any, *streams: Any
+) -> None:
+    state, write = cfg.state(state_id), streams[1].write
+    tasklets = (node for node in state.scope_children()[entry] if isinstance(node, dace.nodes.Tasklet))
+    if not any(Primitives.full_class_path() in tasklet.environments for tasklet in tasklets):
+        return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
+    edges = (edge for edge in (*state.in_edges(entry), *state.out_edges(state.exit_node(entry))) if edge.data.data)
+    counts = (" * ".join(f"double({sizes.to_cpp(n)})" for n in extents_of(edge.data.subset)) for edge in edges)
+    clause = f"{_PARALLEL} if({' + '.join(dict.fromkeys(counts))} > {_FEWEST_SHARED})"
+    with mock.patch.object(streams[1], "write", lambda text, *rest: write(text.replace(_PARALLEL, clause), *rest)):
+        return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
+
+
 def _forget_printed_sizes() -> None:
     symbolic.symstr.cache_clear()
     common._sym2cpp.cache_clear()
@@ -73,6 +93,7 @@ def _replaced_parts() -> Iterator[None]:
         typed_numbers.sortable(),
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
+        mock.patch.object(CPUCodeGen, "_generate_MapEntry", _with_a_threshold),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
         mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
         mock.patch.object(dace.SDFG, "apply_transformations_once_everywhere", _unvalidated),

@@ -31,9 +31,7 @@ class Offload(Pass):
     forbids, ensures = ("set on its expansions",), ("offloaded",)
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        return _offload(
-            sdfg, {n for n, desc in sdfg.arrays.items() if type(desc) is data.Scalar and not desc.transient}
-        )
+        return _offload(sdfg, None)
 
 
 class StayOnHost(Pass):
@@ -61,9 +59,9 @@ def _on_gpu(sdfg: dace.SDFG) -> list[tuple[nodes.Node, dace.SDFGState]]:
     ]
 
 
-def _offload(sdfg: dace.SDFG, by_value: set[str]) -> int:
+def _offload(sdfg: dace.SDFG, by_value: set[str] | None) -> int:
     outermost = [(node, state) for state in sdfg.states() for node in state.scope_children()[None]]
-    on_host, deciding = _host_scalars(sdfg, by_value), read_by_control_flow(sdfg)
+    on_host, deciding = host_scalars(sdfg, by_value), read_by_control_flow(sdfg)
     outermost = [(node, state) for node, state in outermost if not _launches(state, node)]
     used = {node.data for node, _ in outermost if isinstance(node, nodes.AccessNode)}
     for name, desc in sdfg.arrays.items():
@@ -94,9 +92,10 @@ def _calls_library(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Tasklet) and node.language != dace.Language.Python and bool(node.environments)
 
 
-def _host_scalars(sdfg: dace.SDFG, by_value: set[str]) -> set[str]:
-    """``by_value``, and the scalars that only lone tasklets write, and those from nothing but such scalars."""
-    found = {name for name, desc in sdfg.arrays.items() if type(desc) is data.Scalar and desc.transient} | by_value
+def host_scalars(sdfg: dace.SDFG, by_value: set[str] | None = None) -> set[str]:
+    """The scalars that only lone tasklets write, from nothing but such scalars. Of the arguments, those ``by_value``."""
+    scalars = (name for name, desc in sdfg.arrays.items() if type(desc) is data.Scalar)
+    found = {name for name in scalars if by_value is None or name in by_value or sdfg.arrays[name].transient}
     found -= {name for name in found if sdfg.arrays[name].storage in _GPU_STORAGE}
     ties = []
     for state in sdfg.states():

@@ -45,6 +45,7 @@ template <class Half, class BFloat, class Use> SHOAL_INLINE void with_data(const
     case Type::bfloat16: return use(static_cast<BFloat*>(t.data));
     case Type::float32: return use(static_cast<float*>(t.data));
     case Type::float64: return use(static_cast<double*>(t.data));
+    default: return;
   }
 }
 
@@ -116,7 +117,9 @@ inline void finish(CUstream_st* stream, const Options& options, const Tensor& su
   if (element_count(y) > 0) run(sorted, stream);
 }
 
-inline void copy(CUstream_st* stream, const Tensor& from, const Tensor& to) { finish(stream, {}, from, {}, 0, {}, to); }
+inline void copy(CUstream_st* stream, const Tensor& from, const Tensor& to) {
+  finish(stream, {}, as_real(from), {}, 0, {}, as_real(to));
+}
 
 // Memory that calls share, one buffer for each role.
 class Scratch {

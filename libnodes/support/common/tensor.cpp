@@ -49,6 +49,14 @@ bool same_layout(const Tensor& a, const Tensor& b) {
   return a.type == b.type;
 }
 
+Tensor as_real(Tensor t) {
+  if (!present(t) || !is_complex(t.type)) return t;
+  t.type = t.type == Type::complex64 ? Type::float32 : Type::float64;
+  for (int d = 0; d < t.rank; ++d) t.strides[d] *= 2;
+  t.shape[t.rank] = 2, t.strides[t.rank++] = 1;
+  return t;
+}
+
 Tensor along(const Tensor& vector, int dim, const Tensor& like) {
   if (!present(vector)) return vector;
   Tensor t = vector;

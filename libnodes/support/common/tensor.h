@@ -13,7 +13,10 @@
 namespace shoal {
 
 inline bool present(const Tensor& t) { return t.rank > 0; }
-inline size_t element_bytes(Type type) { return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2; }
+inline bool is_complex(Type type) { return type == Type::complex64 || type == Type::complex128; }
+inline size_t element_bytes(Type type) {
+  return type == Type::complex128 ? 16 : type == Type::float64 || type == Type::complex64 ? 8 : type == Type::float32 ? 4 : 2;
+}
 int64_t element_count(const Tensor&);
 
 // The greatest power of two, up to 16, that divides the address.
@@ -30,6 +33,9 @@ inline bool has_aligned_rows(const Tensor& t) {
 Tensor row_major(Tensor);
 Tensor channels_last(Tensor);
 bool same_layout(const Tensor&, const Tensor&);
+
+// A complex tensor as a real one with a last dimension of 2. Any other as it is.
+Tensor as_real(Tensor);
 
 // A vector as a tensor of the rank of `like`, with its elements along `dim`.
 Tensor along(const Tensor& vector, int dim, const Tensor& like);

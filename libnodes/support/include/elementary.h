@@ -1,5 +1,6 @@
-// exp, erf and tanh of a float, to two units in the last place. They have no branches and call nothing, so compilers
-// vectorize the loops around them, which they do not with the C library's. The polynomials are minimax fits.
+// exp, erf and tanh of a float, and exp and log of a double, to two units in the last place. They have no branches and
+// call nothing, so compilers vectorize the loops around them, which they do not with the C library's. The polynomials
+// are minimax fits for floats, and Taylor series for doubles.
 #pragma once
 
 #include <cmath>
@@ -55,6 +56,45 @@ SHOAL_ELEMENTARY tanh(float x) {
   const float near = size + size * square * polynomial(square, -5.89510752e-3f, 0.020795932f, -0.0537838191f,
                                                        0.133319244f, -0.333332986f);
   return std::copysign(size < .6f ? near : 1 - 2 / (normal_exp(2 * size) + 1), x);
+}
+
+#define SHOAL_ELEMENTARY_DOUBLE inline __attribute__((always_inline)) double
+
+template <class... Rest> SHOAL_ELEMENTARY_DOUBLE series(double x, double sum, Rest... rest) {
+  return ((sum = sum * x + rest), ...);
+}
+
+// ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
+// The low bits of a sum with it are an integer.
+constexpr double rounder = 0x1.8p52;
+
+SHOAL_ELEMENTARY_DOUBLE power_of_two(double n) {
+  return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, n + (rounder + 1023)) << 52);
+}
+
+SHOAL_ELEMENTARY_DOUBLE exp(double given) {
+  const double x = given > 710. ? 710. : given < -746. ? -746. : given;
+  const double n = (x * 1.4426950408889634 + rounder) - rounder, r = (x - n * ln2_high) - n * ln2_low;
+  const double rest = series(r, 1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320,
+                             1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
+  const double half = (n * 0.5 + rounder) - rounder;
+  return (1. + (r + r * r * rest)) * power_of_two(half) * power_of_two(n - half);
+}
+
+SHOAL_ELEMENTARY_DOUBLE log(double x) {
+  // x is 2^n (1 + f), with 1 + f between the roots of 1/2 and 2.
+  const bool is_subnormal = x < 0x1p-1022;
+  constexpr uint64_t root = 0x3fe6a09e667f3bcd, one = 0x3ff0000000000000, fraction = (uint64_t(1) << 52) - 1;
+  const uint64_t bits = __builtin_bit_cast(uint64_t, x * (is_subnormal ? 0x1p54 : 1.)) + (one - root);
+  const double biased = __builtin_bit_cast(double, bits >> 52 | __builtin_bit_cast(uint64_t, 0x1p52)) - 0x1p52;
+  const double n = biased - (is_subnormal ? 1077. : 1023.), f = __builtin_bit_cast(double, (bits & fraction) + root) - 1.;
+  // log(1 + f) is 2 atanh(s), and 2 s is f - s f.
+  const double s = f / (2. + f), z = s * s;
+  const double rest = z * series(z, 2. / 21, 2. / 19, 2. / 17, 2. / 15, 2. / 13, 2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3);
+  const double found = n * ln2_high + (f - (s * (f - rest) - n * ln2_low));
+  const double special = x == 0. ? -INFINITY : x < 0. ? NAN : x;
+  return (x > 0.) & (x < INFINITY) ? found : special;
 }
 
 }  // namespace shoal::elementary

@@ -30,6 +30,7 @@ SHOAL_INLINE int64_t take(uint64_t& rest, uint64_t extent) {
 
 namespace op {
 
+template <class T> constexpr bool is_complex = requires(T x) { x.imag(); };
 template <class T> constexpr bool is_half = sizeof(T) == 2 && !std::is_integral_v<T>;
 
 // The type in which arithmetic on T cannot overflow into undefined behaviour.
@@ -38,6 +39,9 @@ using Wrapping = std::conditional_t<std::is_integral_v<T>, std::conditional_t<si
 
 template <class To, class From> SHOAL_INLINE To cast(From x) {
   if constexpr (std::is_same_v<To, From>) return x;
+  else if constexpr (is_complex<To> && is_complex<From>) return To(x.real(), x.imag());
+  else if constexpr (is_complex<To>) return To(cast<typename To::value_type>(x));
+  else if constexpr (is_complex<From> && !std::is_same_v<To, bool>) return cast<To>(x.real());
   else if constexpr (is_half<From>) return cast<To>(float(x));
   else if constexpr (is_half<To>) return To(float(x));
   else if constexpr (std::is_same_v<To, bool>) return x != From(0);
@@ -58,20 +62,41 @@ template <class T> SHOAL_INLINE bool is_negative(T x) {
 
 template <class T> SHOAL_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
 template <class T> SHOAL_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
-template <class T> SHOAL_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
 template <class T> SHOAL_INLINE T detach(T x) { return x; }
 template <class T> SHOAL_INLINE T neg(T x) { return T(-Wrapping<T>(x)); }
 template <class T> SHOAL_INLINE T max(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> SHOAL_INLINE T min(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> SHOAL_INLINE T sign(T x) { return x > T(0) ? T(1) : is_negative(x) ? T(-1) : x; }
 
+template <class T> SHOAL_INLINE T conj(T x) { return T(x.real(), -x.imag()); }
+template <class T> SHOAL_INLINE T imag(T x) { return T(x.imag()); }
+
+// As in NumPy, a complex product recovers no infinity from NaN.
+template <class T> SHOAL_INLINE T mul(T a, T b) {
+  if constexpr (is_complex<T>) return T(a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real());
+  else return T(Wrapping<T>(a) * Wrapping<T>(b));
+}
+
+// A compiler may merge `mul` with an addition, and leave out its rounding. It cannot do that with this.
+template <class T> SHOAL_INLINE T rounded_mul(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) return __fmul_rn(a, b);
+  else return __dmul_rn(a, b);
+#elif defined(__FP_FAST_FMA)
+  return std::fma(a, b, T(-0.0));
+#else
+  return a * b;
+#endif
+}
+
 template <class T> SHOAL_INLINE T abs(T x) {
-  if constexpr (std::is_floating_point_v<T>) return std::fabs(x);
+  if constexpr (is_complex<T>) return T(std::hypot(x.real(), x.imag()));
+  else if constexpr (std::is_floating_point_v<T>) return std::fabs(x);
   else return is_negative(x) ? neg(x) : x;
 }
 
 template <class T> SHOAL_INLINE T div(T a, T b) {
-  if constexpr (std::is_floating_point_v<T>) return a / b;
+  if constexpr (std::is_floating_point_v<T> || is_complex<T>) return a / b;
   else return b == T(0) ? T(0) : is_negative(b) && b == T(-1) ? neg(a) : T(a / b);
 }
 
@@ -116,11 +141,16 @@ template <class T> SHOAL_INLINE T bit_not(T x) {
 template <class T> SHOAL_INLINE T shift_left(T x, T n) { return uint64_t(n) < 8 * sizeof(T) ? T(Wrapping<T>(x) << n) : T(0); }
 template <class T> SHOAL_INLINE T shift_right(T x, T n) { return uint64_t(n) < 8 * sizeof(T) ? T(x >> n) : T(-is_negative(x)); }
 
-#define SHOAL_FROM_CMATH(name)                                      \
-  template <class T> SHOAL_INLINE T name(T x) {                     \
-    if constexpr (std::is_floating_point_v<T>) return std::name(x); \
-    else return cast<T>(std::name(double(x)));                      \
+template <class T> SHOAL_INLINE T atan2(T y, T x) { return std::atan2(y, x); }
+
+// That of a complex number is found in the namespace of its type.
+#define SHOAL_FROM_CMATH(name)                                                   \
+  template <class T> SHOAL_INLINE T name(T x) {                                  \
+    using std::name;                                                             \
+    if constexpr (std::is_floating_point_v<T> || is_complex<T>) return name(x);  \
+    else return cast<T>(name(double(x)));                                        \
   }
+SHOAL_FROM_CMATH(log2) SHOAL_FROM_CMATH(log10)
 SHOAL_FROM_CMATH(floor) SHOAL_FROM_CMATH(ceil) SHOAL_FROM_CMATH(rint) SHOAL_FROM_CMATH(sqrt)
 SHOAL_FROM_CMATH(expm1) SHOAL_FROM_CMATH(log) SHOAL_FROM_CMATH(log1p)
 SHOAL_FROM_CMATH(sin) SHOAL_FROM_CMATH(cos) SHOAL_FROM_CMATH(tan)
@@ -132,6 +162,8 @@ SHOAL_FROM_CMATH(exp) SHOAL_FROM_CMATH(erf) SHOAL_FROM_CMATH(tanh)
 
 #ifndef __CUDACC__
 template <> SHOAL_INLINE float exp(float x) { return elementary::exp(x); }
+template <> SHOAL_INLINE double exp(double x) { return elementary::exp(x); }
+template <> SHOAL_INLINE double log(double x) { return elementary::log(x); }
 template <> SHOAL_INLINE float erf(float x) { return elementary::erf(x); }
 template <> SHOAL_INLINE float tanh(float x) { return elementary::tanh(x); }
 #endif

@@ -13,18 +13,12 @@ template <class T, int count> struct alignas(sizeof(T) * count < 16 ? sizeof(T) 
 };
 
 #ifndef __CUDACC__
-#define SHOAL_EACH_LANE(count) for (int _lane = 0; _lane < count; ++_lane)
-
-// Reads `valid` elements. The lanes after those repeat the last one.
-template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
-  Lanes<To, count> result;
-  if (valid == count) SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(data[_lane]);
-  else SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(data[op::min(_lane, valid - 1)]);
-  return result;
-}
-
-template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes<T, count>& lanes, int valid) {
-  SHOAL_EACH_LANE(valid) data[_lane] = lanes[_lane];
+// Folds the upper half of `values` into the lower, until one is left.
+template <class T, int count, class Fold> SHOAL_INLINE T fold_halves(T (&values)[count], Fold fold) {
+#pragma GCC unroll 8
+  for (int half = count / 2; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) values[lane] = fold(values[lane], values[lane + half]);
+  return values[0];
 }
 
 #else
@@ -42,6 +36,7 @@ template <class L> SHOAL_INLINE void copy_words(L* to, const L* from) {
   for (int n = 0; n < sizeof(L) / sizeof(W); ++n) reinterpret_cast<W*>(to)[n] = reinterpret_cast<const W*>(from)[n];
 }
 
+// Reads `valid` elements. The lanes after those repeat the last one.
 template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
   Lanes<T, count> stored;
   if (valid == count && reinterpret_cast<uintptr_t>(data) % alignof(Lanes<T, count>) == 0) {

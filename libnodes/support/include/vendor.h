@@ -14,7 +14,7 @@ namespace shoal {
 
 constexpr int max_rank = 8;
 
-enum class Type { float16, bfloat16, float32, float64 };
+enum class Type { float16, bfloat16, float32, float64, complex64, complex128 };
 enum class Activation { none, relu, leaky_relu, clip, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish };
 enum class Gradient { input, weights };
 enum class Pooling { max, average, average_with_padding };
@@ -107,6 +107,33 @@ void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor
 // Writes the gradient of a convolution's input to `x`, or that of its weights to `w`, and reads the other.
 void conv_gradient(Plans&, const Window&, const Options&, Gradient, const Tensor& x, const Tensor& w, const Tensor& dy);
 }  // namespace onednn
+
+// LAPACK's functions work in place on gapless matrices, which are given transposed. `status` gets LAPACK's `info`.
+namespace openblas {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
+          const Tensor& y);
+void cholesky(Plans&, const Tensor& a, int* status);  // reads and writes the lower triangle
+void solve(Plans&, const Tensor& a, const Tensor& b, int* status);
+}  // namespace openblas
+
+namespace cusolver {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void cholesky(Plans&, CUstream_st*, const Tensor& a, int* status);
+void solve(Plans&, CUstream_st*, const Tensor& a, const Tensor& b, int* status);
+}  // namespace cusolver
+
+namespace cublas {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void gemm(Plans&, CUstream_st*, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y);
+}  // namespace cublas
 
 namespace cudnn {
 struct Plans;

@@ -1,0 +1,155 @@
+"""The solvers of kernels.py in Shoal, beside NumPy or CuPy and beside DaCe's ``auto_optimize``.
+
+All are built at once, each in a process of its own, and then measured one at a time. Each call starts from the same
+arguments, which are on the device, and waits for its results. Those are checked against NumPy's or CuPy's.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import types
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ.update(MPI4PY_RC_INITIALIZE="0", OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1"))
+
+import dace
+import kernels
+import numpy as np
+from dace.frontend.python.parser import DaceProgram
+from dace.transformation.auto.auto_optimize import auto_optimize
+
+import shoal
+from libnodes.build import toolchain
+
+
+def interpreted(function, module):
+    """``function`` with ``module`` as its ``np``, and likewise the functions that it calls."""
+    names = dict(vars(kernels), np=module)
+    for name, value in vars(kernels).items():
+        if isinstance(value, DaceProgram):
+            names[name] = types.FunctionType(value.f.__code__, names)
+    return types.FunctionType(function.__code__, names)
+
+
+def auto_optimized(function, device, arguments, folder):
+    """It gets the same OpenBLAS as Shoal, under the names that it calls."""
+    dace.Config.set("default_build_folder", value=folder)
+    sdfg = (program := dace.program(function)).to_sdfg()
+    if device == "cuda":
+        for desc in sdfg.arrays.values():
+            if not desc.transient and type(desc) is dace.data.Array:
+                desc.storage = dace.StorageType.GPU_Global
+    else:
+        use_openblas(toolchain.OPENBLAS.find())
+    auto_optimize(sdfg, dace.DeviceType.GPU if device == "cuda" else dace.DeviceType.CPU)
+    compiled = sdfg.compile()
+    symbols = dace.frontend.python.parser.infer_symbols_from_datadescriptor(
+        sdfg, {name: dace.data.create_datadescriptor(arguments[name]) for name in program.argnames}
+    )
+    return lambda **given: compiled(**given, **symbols)
+
+
+def use_openblas(found):
+    from dace.libraries.blas.environments import OpenBLAS
+
+    names = [f"cblas_{t}{name}" for t in "sdcz" for name in ("gemm", "gemv", "dot", "omatcopy", "axpy", "ger")]
+    names += [f"LAPACKE_{t}{name}" for t in "sdcz" for name in ("potrf", "getrf", "getrs", "getri")]
+    OpenBLAS.is_installed = staticmethod(lambda: True)
+    OpenBLAS.cmake_packages, OpenBLAS.cmake_variables, OpenBLAS.cmake_link_flags = [], {}, []
+    OpenBLAS.cmake_includes, OpenBLAS.cmake_libraries = [str(found.include)], [str(found.library)]
+    OpenBLAS.cmake_compile_flags = [f"-D{name}=scipy_{name}" for name in names]
+
+
+def outcome(call, arguments, module):
+    """What the call leaves and returns, and its seconds."""
+    given = {name: value.copy() if hasattr(value, "copy") else value for name, value in arguments.items()}
+    wait = module.cuda.runtime.deviceSynchronize if module is not np else lambda: None
+    wait()
+    start = time.perf_counter()
+    returned = call(**given)
+    wait()
+    seconds = time.perf_counter() - start
+    results = [*given.values(), *(returned if isinstance(returned, tuple) else [returned])]
+    return [module.asarray(value) for value in results if hasattr(value, "shape")], seconds
+
+
+def measure(name, options, turn, built):
+    warnings.simplefilter("ignore")
+    kernel, module = kernels.KERNELS[name], np if options.device == "cpu" else __import__("cupy")
+    made = kernel.arguments(kernel.sizes[options.device])
+    arguments = {key: module.asarray(value) if isinstance(value, np.ndarray) else value for key, value in made.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        calls, notes, start = {"array": interpreted(kernel.function, module)}, [], time.perf_counter()
+        try:
+            calls["shoal"] = shoal.compile(dace.program(kernel.function), devices=options.device)
+            notes.append(f"built in {time.perf_counter() - start:.0f} s")
+            if not options.without_dace:
+                calls["auto"] = auto_optimized(kernel.function, options.device, arguments, folder)
+        except Exception as error:
+            if "shoal" not in calls:
+                raise
+            notes.append(f"auto_optimize failed with {type(error).__name__}")
+        finally:
+            built()
+        with turn:
+            return compare(name, calls, arguments, module, options.seconds, notes)
+
+
+def compare(name, calls, arguments, module, seconds, notes):
+    expected, _ = outcome(calls["array"], arguments, module)
+    for key in [key for key in calls if key != "array"]:
+        found, _ = outcome(calls[key], arguments, module)
+        pairs = zip(found, expected, strict=True)
+        if not all(abs(a - b).max() <= 1e-9 * abs(b).max() for a, b in pairs):
+            if key == "shoal":
+                raise RuntimeError(f"Shoal is wrong on {name}")
+            notes.append("auto_optimize is wrong")
+            del calls[key]
+    samples, end = {key: [] for key in calls}, time.perf_counter() + seconds
+    while len(samples["shoal"]) < 3 or time.perf_counter() < end:
+        for key, call in calls.items():
+            samples[key].append(outcome(call, arguments, module)[1] * 1e3)
+    times = {key: statistics.median(found) for key, found in samples.items()}
+    ratios = {key: times[key] / times["shoal"] for key in times if key != "shoal"}
+    columns = "".join(f"{times.get(key, float('nan')):10.2f}" for key in ("array", "auto", "shoal"))
+    print(f"{name:22}{columns}{min(ratios.values()):8.2f}   {', '.join(notes)}", flush=True)
+    return ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernels", nargs="*", default=list(kernels.KERNELS))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each kernel")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="kernels that build at once")
+    parser.add_argument("--without-dace", action="store_true", help="leave out auto_optimize")
+    options = parser.parse_args()
+    peer, found, context = "NumPy" if options.device == "cpu" else "CuPy", [], multiprocessing.get_context("spawn")
+    print(f"{'Milliseconds':22}{peer:>10}{'auto':>10}{'Shoal':>10}{'Ratio':>8}")
+    with context.Manager() as manager:
+        for first in range(0, len(options.kernels), options.jobs):
+            names = options.kernels[first : first + options.jobs]
+            shared = options, manager.Lock(), manager.Barrier(len(names)).wait
+            with ProcessPoolExecutor(len(names), context) as pool:
+                found += [pool.submit(measure, name, *shared) for name in names]
+    failures = {
+        name: future.exception() for name, future in zip(options.kernels, found, strict=True) if future.exception()
+    }
+    found = [future.result() for future in found if not future.exception()]
+    for title, ratios in (
+        (peer, [one["array"] for one in found]),
+        ("auto_optimize", [one["auto"] for one in found if "auto" in one]),
+        ("the faster of them", [min(one.values()) for one in found]),
+    ):
+        if ratios:
+            print(f"Against {title}: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+    if failures:
+        raise ExceptionGroup(f"{', '.join(failures)} failed", list(failures.values()))
+
+
+if __name__ == "__main__":
+    main()

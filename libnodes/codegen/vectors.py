@@ -1,0 +1,151 @@
+"""Writes a formula as loops that a CPU's compiler can vectorize."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import sympy
+
+from libnodes import expression
+from libnodes.codegen.emit import Emitter, Pinned, accumulator
+from libnodes.codegen.lanes import stride_along
+from libnodes.codegen.nests import certain_loads
+from libnodes.expression import Expr
+from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import Operands
+
+#: The sums that run side by side along a row. They hide the latency of an addition.
+_SUMS = 16
+#: The most results that :meth:`VectorEmitter.columns` takes at once. Their totals stay in the first-level cache.
+COLUMNS = 512
+_INDEPENDENT = "#pragma GCC ivdep"
+
+
+class VectorEmitter(Emitter):
+    """``extents`` has those of the result's axes."""
+
+    def __init__(self, operands: Operands, pinned: Pinned, extents: Mapping[Size, Size]) -> None:
+        super().__init__(operands, pinned)
+        self._extents = {str(axis): extent for axis, extent in extents.items()}
+        self._symbols = functools.cache(expression.symbols)
+
+    def row(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str) -> None:
+        """Stores the results from ``first`` to before ``stop`` along ``axis``."""
+        self.lines.append(f"if (const int64_t _first = {first}, _stop = {stop}; _first < _stop) {{")
+        self._hoist(formula, str(axis))
+        plain, lows, highs = _without_wraps(formula, axis)
+        if plain is formula:
+            self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
+        else:  # only the few points at the ends wrap around
+            low, high = (sizes.to_cpp(extreme(*ends)) for extreme, ends in ((sympy.Max, lows), (sympy.Min, highs)))
+            self.lines.append(f"const int64_t _low = shoal::op::clip<int64_t>({low}, _first, _stop);")
+            self.lines.append(f"const int64_t _high = shoal::op::clip<int64_t>({high}, _low, _stop);")
+            self._loop(axis, "_low", "_high", lambda: self.store(target, plain))
+            self.lines.append("for (int _end = 0; _end < 2; ++_end)")
+            self._loop(axis, "_end ? _high : _first", "(_end ? _stop : _low)", lambda: self.store(target, formula), "")
+        self.lines.append("}")
+
+    def columns(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str) -> None:
+        """As :meth:`row`, but each step of a reduction goes along all those results."""
+        self.lines.append(f"const int64_t _first = {first}, _stop = {stop};")
+        totals = {}
+        for reduction in (part for part in expression.walk(formula) if part.op == "reduce"):
+            name, op, dtype = self.new_name(), reduction.value[0], accumulator(reduction)
+            total, ctype = f"{name}[{axis} - _first]", dtypes.to_cpp(dtype)
+            start = f"{total} = {self.emit(expression.identity(op, dtype))};"
+            self.lines.append(f"{ctype} {name}[{COLUMNS}];")
+            self._loop(axis, "_first", "_stop", functools.partial(self.lines.append, start))
+            self.lines += self.loop_heads(reduction)
+            self._known = self._known.new_child()
+            self._hoist(reduction.args[0], str(axis))
+            step = f"{total} = shoal::op::{op}<{ctype}>({total}, {{}});"
+            self._loop(axis, "_first", "_stop", functools.partial(self._in_block, reduction.args[0], step))
+            self._known = self._known.parents
+            self.lines += ["}"] * len(reduction.value[1])
+            totals[reduction] = f"{dtypes.to_cpp(reduction.dtype)}({total})"
+        self._known.update(totals)
+        self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
+
+    def _loop(self, axis: Size, first: str, stop: str, body: Callable[[], None], pragma: str = _INDEPENDENT) -> None:
+        self.lines += [pragma, f"for (int64_t {axis} = {first}; {axis} < {stop}; ++{axis}) {{"]
+        self._known = self._known.new_child()
+        body()
+        self._known = self._known.parents
+        self.lines.append("}")
+
+    def _hoist(self, formula: Expr, axis: str) -> None:
+        """Emits what ``formula`` needs in any case, and does not change along ``axis``."""
+        pending = [formula]
+        for part in pending:
+            if axis not in self._symbols(part):
+                self.emit(part)
+            elif part.op != "reduce":
+                is_lazy = part.op in ("select", "check") and not self._is_harmless(part)
+                pending += [arg for arg in part.args[: 1 if is_lazy else None] if arg not in pending]
+
+    def _is_harmless(self, root: Expr) -> bool:
+        """Whether it is cheap, and stays inside its arrays at any point."""
+
+        def is_inside(load: Expr) -> bool:
+            pairs = zip(load.args, self._operands[load.value].shape, strict=True)
+            return load in self._known or all(
+                i.op == "index" and ((i.value, n) == (0, 1) or sizes.same(self._extents.get(str(i.value), -1), n))
+                for i, n in pairs
+            )
+
+        unconditional = certain_loads(root)
+        parts = (part for branch in root.args[1:] for part in expression.walk(branch))
+        return root.op == "select" and all(
+            part.op not in ("check", "reduce") and (part.op != "load" or part in unconditional or is_inside(part))
+            for part in parts
+        )
+
+    def _branch(self, node: Expr, name: str) -> None:
+        if self._is_harmless(node):
+            condition, a, b = map(self.emit, node.args)
+            self.lines.append(f"const {dtypes.to_cpp(node.dtype)} {name} = {condition} ? {a} : {b};")
+        else:
+            super()._branch(node, name)
+
+    def _loops(self, node: Expr, name: str) -> None:
+        (op, axes, extents), body, outer = node.value, node.args[0], self._extents
+        self._extents = outer | dict(zip(axes, extents, strict=True))
+        loads = expression.loads(node)
+        gapless = {axis: sum(stride_along(x, sizes.symbol(axis), self._operands) == 1 for x in loads) for axis in axes}
+        inner = max(reversed(axes), key=gapless.__getitem__)
+        length, is_nested = self._extents[inner], any(part.op == "reduce" for part in expression.walk(body))
+        if is_nested or sizes.guess(length, 2 * _SUMS) < _SUMS - 1:
+            super()._loops(node, name)
+        else:
+            ctype, start = dtypes.to_cpp(accumulator(node)), self.emit(expression.identity(op, accumulator(node)))
+            total, sums, at, stop = f"{name}_total", f"{name}_sums", f"{name}_at", sizes.to_cpp(length)
+            others = [head for head, axis in zip(self.loop_heads(node), axes, strict=True) if axis != inner]
+            self.lines += [f"{ctype} {total} = {start};", *others, f"int64_t {at} = 0;", f"if ({stop} >= {_SUMS}) {{"]
+            self.lines += [f"{ctype} {sums}[{_SUMS}];", f"for (auto& _sum : {sums}) _sum = {start};"]
+            self.lines += [f"for (; {at} + {_SUMS} <= {stop}; {at} += {_SUMS}) {{", "#pragma omp simd"]
+            self.lines += [
+                f"for (int _lane = 0; _lane < {_SUMS}; ++_lane) {{",
+                f"const int64_t {inner} = {at} + _lane;",
+            ]
+            self._in_block(body, f"{sums}[_lane] = shoal::op::{op}<{ctype}>({sums}[_lane], {{}});")
+            fold = f"[]({ctype} a, {ctype} b) {{ return shoal::op::{op}(a, b); }}"
+            self.lines += ["}", "}", f"{total} = shoal::op::{op}({total}, shoal::fold_halves({sums}, {fold}));", "}"]
+            self.lines.append(f"for (int64_t {inner} = {at}; {inner} < {stop}; ++{inner}) {{")
+            self._in_block(body, f"{total} = shoal::op::{op}<{ctype}>({total}, {{}});")
+            self.lines += ["}"] * len(axes)
+            self.lines.append(f"const {dtypes.to_cpp(node.dtype)} {name} = {total};")
+        self._extents = outer
+
+
+def _without_wraps(formula: Expr, axis: Size) -> tuple[Expr, list[Size], list[Size]]:
+    """``formula`` with ``axis + c`` for each ``(axis + c) % n``, and from where and to before where each is so."""
+    lows, highs, plain = [], [], {}
+    for part in (part for part in expression.walk(formula) if part.op == "index" and not sizes.is_static(part.value)):
+        for wrap in sorted(part.value.atoms(sympy.Mod), key=str):
+            shift, length = sizes.substitute(wrap.args[0], {str(axis): axis}) - axis, wrap.args[1]
+            if not any(name.startswith(("_i", "_r")) for name in sizes.names(shift, length)):
+                shift -= length if sizes.is_static(shift, length) and 2 * shift > length else 0
+                lows.append(-shift)
+                highs.append(length - shift)
+                plain[part] = expression.index(plain.get(part, part).value.xreplace({wrap: axis + shift}))
+    return expression.replaced(formula, plain), lows, highs
