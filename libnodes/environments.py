@@ -39,6 +39,11 @@ class Primitives(Environment):
 
 
 @dace.library.environment
+class Persistent(Environment):
+    headers = {"cuda": headers("persistent.cuh")["cuda"]}
+
+
+@dace.library.environment
 class Maps(Environment):
     headers = headers("compiler.h", "maps.h")
 

@@ -102,7 +102,8 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
             desc, subset = state.sdfg.arrays[edge.data.data], edge.data.subset
             strides = tuple(sizes.plain(s * sizes.plain(r[2])) for s, r in zip(desc.strides, subset, strict=True))
             dtype = dtypes.from_dace(desc.dtype)
-            found[connector] = Operand(connector, dtype, extents_of(subset), strides, _stays(state, edge))
+            by_value = isinstance(desc, dace.data.Scalar) and edge.dst is self
+            found[connector] = Operand(connector, dtype, extents_of(subset), strides, _stays(state, edge), by_value)
         return found
 
     def formula(self, state: dace.SDFGState) -> Expr:

@@ -12,6 +12,7 @@ from transforms.layout.pack_patches import PackPatches
 from transforms.lifting.bound_temporaries import BoundTemporaries
 from transforms.lifting.call_libraries import CallLibraries
 from transforms.lifting.passes import FuseStatements, LiftStatements, ParallelizeLoops
+from transforms.lifting.persistent_loops import PersistentLoops
 from transforms.lifting.split_reductions import SplitReductions
 from transforms.multidevice import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
 from transforms.patterns.activations import RecognizeActivations
@@ -45,6 +46,7 @@ __all__ = [
     "Offload",
     "PackPatches",
     "ParallelizeLoops",
+    "PersistentLoops",
     "PlanMemory",
     "RecognizeActivations",
     "RecognizeAttention",

@@ -6,9 +6,18 @@ from typing import Any
 
 import dace
 from dace import Memlet, subsets
+from dace.properties import CodeBlock
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
-from dace.sdfg.state import LoopRegion
+from dace.sdfg.state import (
+    AbstractControlFlowRegion,
+    BreakBlock,
+    ConditionalBlock,
+    ContinueBlock,
+    ControlFlowRegion,
+    LoopRegion,
+    ReturnBlock,
+)
 
 from libnodes import dataflow
 from transforms.dace_faults import views
@@ -159,3 +168,23 @@ class Part:
                 ends = (access, "views", array, None) if writes else (array, None, access, "views")
                 self.new.add_edge(*ends, Memlet(data=array.data, subset=part))
         return self._accesses[node]
+
+
+def blocks_in(block: Any) -> list[Any]:
+    """``block`` itself, and all inside it."""
+    return [block, *block.all_control_flow_blocks()] if isinstance(block, AbstractControlFlowRegion) else [block]
+
+
+def is_left_early(block: Any) -> bool:
+    """Whether a break, a continue or a return may take control out of ``block``."""
+    inside = blocks_in(block)
+    jumps = [found for found in inside if isinstance(found, BreakBlock | ContinueBlock | ReturnBlock)]
+    return any(isinstance(jump, ReturnBlock) or loops_around(jump)[-1] not in inside for jump in jumps)
+
+
+def choose(block: Any, condition: str, first: Any, otherwise: Any = None) -> None:
+    """Puts a choice between two blocks in the place of ``block``, which may be one of them."""
+    put_in_place_of(block, choice := ConditionalBlock(f"{block.label}_choice"))
+    for test, branch in [(CodeBlock(condition), first), *[(None, otherwise)] * (otherwise is not None)]:
+        choice.add_branch(test, region := ControlFlowRegion(f"{choice.label}_{len(choice.branches)}"))
+        region.add_node(branch, is_start_block=True)

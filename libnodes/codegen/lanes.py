@@ -35,11 +35,11 @@ def stride_along(load: Expr, axis: Size, operands: Operands) -> Size | None:
 class LaneEmitter(Emitter):
     """An expression that depends on ``axis`` has a value for each lane. Lanes past the end repeat the last one.
 
-    On a GPU, ``team`` threads share each outermost reduction.
+    ``team`` threads share each outermost reduction. It is a number, or C++ that gives one.
     """
 
-    def __init__(self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: int = 1) -> None:
-        super().__init__(operands)
+    def __init__(self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: int | str = 1) -> None:
+        super().__init__(operands, {name: {0: 0} for name, operand in operands.items() if operand.by_value})
         self._axis, self._lanes, self._team = axis, lanes, team
         self._is_in_lane = self._is_shared = False
         self._varies = functools.cache(lambda node: axis is not None and str(axis) in expression.symbols(node))
@@ -59,12 +59,16 @@ class LaneEmitter(Emitter):
             ):
                 self.emit(load)
 
-    def store(self, target: Expr, formula: Expr) -> None:
+    def store(self, target: Expr, formula: Expr, by_all: bool = False) -> None:
+        """The first thread of the team stores, unless each has a result of its own."""
         ctype = dtypes.to_cpp(self._operands[RESULT].dtype)
         value, first = f"shoal::op::cast<{ctype}>({self.emit(formula)})", self._first(target)
-        leader = f"if (_thread % {self._team} == 0) " * (self._team > 1)
+        leader = f"if ((threadIdx.x & ({self._team} - 1)) == 0) " * (self._team != 1 and not by_all)
         if self._axis is None:
             self.lines.append(f"{leader}{first} = {value};")
+        elif (stride := stride_along(target, self._axis, self._operands)) != 1:
+            place = f"(&{first})[int64_t(_lane) * {sizes.to_cpp(stride)}]"
+            self.lines.append(f"{self._each} if (_lane < _valid) {leader}{place} = {value};")
         else:
             self.lines += [
                 f"shoal::Lanes<{ctype}, {self._lanes}> _result;",
@@ -112,7 +116,7 @@ class LaneEmitter(Emitter):
 
     def _loops(self, node: Expr, name: str) -> None:
         op, axes, extents = node.value
-        has_lanes, shares = self._varies(node) and not self._is_in_lane, self._team > 1 and not self._is_shared
+        has_lanes, shares = self._varies(node) and not self._is_in_lane, self._team != 1 and not self._is_shared
         wide, ctype = dtypes.to_cpp(accumulator(node)), dtypes.to_cpp(node.dtype)
         each, size, lane = (self._each, f"[{self._lanes}]", "[_lane]") if has_lanes else ("", "", "")
         total, identity = f"{name}_total{lane}", self.emit(expression.identity(op, accumulator(node)))
@@ -125,7 +129,8 @@ class LaneEmitter(Emitter):
             )
             step, length = f"{name}_step", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
             self.lines += [
-                f"for (int64_t {step} = _thread % {self._team}; {step} < {length}; {step} += {self._team}) {{",
+                *["#pragma unroll 4"] * isinstance(self._team, str),
+                f"for (int64_t {step} = threadIdx.x & ({self._team} - 1); {step} < {length}; {step} += {self._team}) {{",
                 f"uint64_t {name}_rest = {step};",
                 *digits(dict(order), f"{name}_rest", {}),
             ]
@@ -137,5 +142,5 @@ class LaneEmitter(Emitter):
         self.lines += ["}"] * (1 if shares else len(axes))
         if shares:
             fold = f"[]({wide} a, {wide} b) {{ return shoal::op::{op}(a, b); }}"
-            self.lines.append(f"{each} {total} = shoal::fold_team<{self._team}>({total}, {fold});")
+            self.lines.append(f"{each} {total} = shoal::fold_team({self._team}, {total}, {fold});")
         self.lines += [f"{ctype} {name}{size};", f"{each} {name}{lane} = {total};"]

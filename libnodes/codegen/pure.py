@@ -45,18 +45,24 @@ class Pure(Expansion):
         formula = expression.rewrite(node.define(operands), fixed)
         at = [axis if axis in loops else 0 for axis in axes]
 
-        if node.on_gpu(state) and not is_devicelevel_gpu(sdfg, state, node):
-            pinned: Pinned = {}
+        is_in_kernel = is_devicelevel_gpu(sdfg, state, node)
+        pinned: dict[str, Any] = {name: {0: 0} for name, operand in operands.items() if operand.by_value}
+        once = [new_map(node.label, {"_once": 1}, dace.ScheduleType.Sequential)]
+        if is_in_kernel and node.schedule == dace.ScheduleType.GPU_Persistent:
+            maps, code = once, threads.kernel(formula, at, loops, operands, node.block_size, is_own=False).code
+        elif is_in_kernel and node.schedule == dace.ScheduleType.GPU_ThreadBlock and not loops:
+            maps, code = once, threads.in_each_block(formula, at, operands)
+        elif node.on_gpu(state) and not is_in_kernel:
             kernel = threads.kernel(formula, at, loops, operands, node.block_size)
             maps, code = _gpu_maps(node.label, kernel), kernel.code
         else:
-            maps, code, pinned = _in_loops(node, formula, at, loops, operands, node.on_gpu(state))
+            maps, code, pinned = _in_loops(node, formula, at, loops, operands, is_in_kernel)
         _replace(state, node, maps, "\n".join(code), pinned, formula)
 
 
 def _in_loops(
     node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands, is_in_kernel: bool
-) -> tuple[list[nodes.Map], list[str], Pinned]:
+) -> tuple[list[nodes.Map], list[str], dict[str, Any]]:
     """On a CPU the tasklet runs the innermost loop, or a block of it, unless each point has a reduction of its own."""
     target, outer = operands[RESULT][tuple(at)], dict(loops)
     axis, extent = next(reversed(loops.items()), (None, 1))
@@ -101,7 +107,7 @@ def _reduces_columns(formula: Expr, reductions: list[Expr], loops: dict[Size, Si
     )
 
 
-def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> Pinned:
+def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> dict[str, Any]:
     indices = {**IterationSpace.of(formula, operands[RESULT].shape).indices, RESULT: tuple(at)}
     return {
         connector: {

@@ -1,22 +1,28 @@
 """Shares a formula out among a GPU's threads, and writes what each of them runs.
 
 A thread computes a few neighbouring elements, its *lanes*, so that it moves 16 bytes at a time. A long reduction is
-shared by a *team*, which is a warp or a block.
+shared by a *team*, which is a warp, a part of one or a block. If its length is open, the kernel chooses that as it runs.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import sympy
 
 from libnodes import expression
 from libnodes.codegen.lanes import LaneEmitter, digits, stride_along
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import RESULT, Operands
+from libnodes.formulas.space import RESULT, Operand, Operands, axes_in, is_axis
 from libnodes.operator import GPU_BLOCK
 
-_WARP, _LARGEST_BLOCK, _MOST_LANES = 32, 1024, 8
+#: The name and the threads in a block of a kernel that runs a whole loop.
+PERSISTENT_KERNEL, PERSISTENT_BLOCK = "shoal_persistent", 512
+
+_WARP, _LARGEST_BLOCK, _MOST_LANES, _ROWS, _MOST_BLOCKS = 32, 1024, 8, 4, 1 << 13
 #: What an open size is taken to be when choosing between layouts of threads. Any size gives the right result.
 _TYPICAL_SIZE = 256
 #: This many threads keep a large GPU busy.
@@ -32,24 +38,58 @@ class Kernel:
     code: list[str]
 
 
-def kernel(formula: Expr, at: Sequence[Size], loops: dict[Size, Size], operands: Operands, block_size: int) -> Kernel:
-    """Writes ``formula`` to the result at ``at``, for all of ``loops``, which are given outermost first."""
+def kernel(
+    formula: Expr, at: Sequence[Size], loops: dict[Size, Size], operands: Operands, block_size: int, is_own: bool = True
+) -> Kernel:
+    """Writes ``formula`` to the result at ``at``, for all of ``loops``, which are given outermost first.
+
+    Unless the kernel ``is_own``, the code is right for any number of blocks of any size.
+    """
     target = expression.load(RESULT, at, operands[RESULT].dtype)
     formula, target, loops = _merged(formula, target, dict(loops), operands)
-    axis, extent = next(reversed(loops.items()), (None, 1))
-    lanes = _lane_count(formula, target, loops, operands)
-    counts = loops | ({axis: sizes.ceil_div(extent, lanes)} if lanes > 1 else {})
-    total = sizes.product(counts.values())
-    team = _team_size(formula, total, operands)
-    block_size = team if team > _WARP else block_size
+    axis, lanes = _lanes(formula, target, loops, operands, is_own)
+    counts = {own: sizes.ceil_div(_natural(extent), lanes if own == axis else 1) for own, extent in loops.items()}
+    total, reductions = sizes.product(counts.values()), _reductions(formula)
+    lengths = [extent for node in reductions for extent in node.value[2]]
+    is_planned = is_own and sizes.is_static(*lengths)
+    team = _team_size(formula, total, operands) if is_planned else "_team" if reductions else 1
 
-    code = [f"uint64_t _rest = (uint64_t(_block) * {block_size} + _thread) / {team};"]
-    code.append(f"if (_rest < {sizes.to_cpp(total)}) {{")
-    code += digits(counts, "_rest", {axis: lanes})
-    emitter = LaneEmitter(operands, axis if lanes > 1 else None, extent, lanes, team)
+    emitter = LaneEmitter(operands, axis if lanes > 1 else None, loops.get(axis, 1), lanes, team)
     emitter.load_early(formula, loops)
     emitter.store(target, formula)
-    return Kernel(sizes.ceil_div(total * team, block_size), block_size, [*code, *emitter.lines, "}"])
+    body = [*digits(counts, "_rest", {axis: lanes}), *emitter.lines, "}"]
+    if isinstance(team, int) and is_planned:
+        block_size = team if team > _WARP else block_size
+        code = [f"uint64_t _rest = (uint64_t(_block) * {block_size} + _thread) / {team};"]
+        code.append(f"if (int64_t(_rest) < {sizes.to_cpp(total)}) {{")
+        return Kernel(sizes.ceil_div(total * team, block_size), block_size, code + body)
+
+    # A length that differs from result to result is taken at the middle one.
+    middle = {str(own): sizes.floor_div(extent, 2) for own, extent in loops.items()}
+    spans = (sizes.substitute(sizes.product(map(_natural, node.value[2])), middle) for node in reductions)
+    length = functools.reduce(sizes.maximum, (span for span in spans if not axes_in(span)), 1)
+    is_gapless = str(any(_is_gapless(node, operands) for node in reductions)).lower()
+    code = [
+        f"const int64_t _count = {sizes.to_cpp(total)};",
+        f"const int _team = {f'shoal::team_size({sizes.to_cpp(length)}, _count, {is_gapless})' if reductions else 1};",
+        "const int _teams = blockDim.x / _team;",
+        "for (int64_t _at = int64_t(blockIdx.x) * _teams + threadIdx.x / _team; _at < _count; _at += gridDim.x * _teams) {",
+        "uint64_t _rest = _at;",
+    ]
+    threads = total * sizes.minimum(length, block_size)
+    return Kernel(sizes.minimum(sizes.ceil_div(threads, block_size), _MOST_BLOCKS), block_size, code + body)
+
+
+def in_each_block(formula: Expr, at: Sequence[Size], operands: Operands) -> list[str]:
+    """Has the threads of a block work out a single value together, and gives it to each of them."""
+    emitter = LaneEmitter(operands, None, 1, 1, "int(blockDim.x)")
+    emitter.store(expression.load(RESULT, at, operands[RESULT].dtype), formula, by_all=True)
+    return emitter.lines
+
+
+def _natural(extent: Size) -> Size:
+    """An empty slice may have a negative length, and two of those a positive product."""
+    return extent if sympy.sympify(extent).is_nonnegative else sizes.maximum(extent, 0)
 
 
 def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands) -> tuple[Expr, Expr, dict]:
@@ -65,7 +105,7 @@ def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Oper
             a is not None and b is not None and sizes.same(a, b * loops[inner]) for a, b in pairs
         ):
             break
-        loops[inner] = sizes.plain(loops.pop(outer) * loops[inner])
+        loops[inner] = sizes.plain(_natural(loops.pop(outer)) * loops[inner])
         gone[str(outer)] = 0
     return expression.rewrite(formula, gone), expression.rewrite(target, gone), loops
 
@@ -74,29 +114,43 @@ def _reductions(formula: Expr) -> list[Expr]:
     return [node for node in expression.walk(formula) if node.op == "reduce"]
 
 
-def _lane_count(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands) -> int:
+def _lanes(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands, is_own: bool) -> tuple[Size, int]:
+    """The axis of the lanes, and their number."""
     if not loops:
-        return 1
-    axis, extent = next(reversed(loops.items()))
+        return None, 1
+    *outer, (axis, extent) = loops.items()
     reduced = [load for node in _reductions(formula) for load in expression.loads(node)]
-    if stride_along(target, axis, operands) != 1 or (
-        reduced and all(stride_along(x, axis, operands) != 1 for x in reduced)
-    ):
-        return 1
     gapless = [load for load in (target, *expression.loads(formula)) if stride_along(load, axis, operands) == 1]
-    lanes = min(_MOST_LANES, 16 // min(dtypes.to_numpy(operands[load.value].dtype).itemsize for load in gapless))
+    smallest = min((dtypes.to_numpy(operands[load.value].dtype).itemsize for load in gapless), default=8)
+    # Slices, as a stencil has, start anywhere. Threads are neighbours in a row then, and each takes a few rows.
+    slices = [x for x in (operands[load.value] for load in gapless) if not _is_dense(x)]
+    if outer and not reduced and (smallest >= 8 or (len(slices) > 1 and not sizes.is_static(extent))):
+        return outer[-1][0], max(min(_ROWS, sizes.guess(outer[-1][1], _TYPICAL_SIZE)), 1)
+    if target not in gapless or (reduced and (not is_own or all(load not in gapless for load in reduced))):
+        return axis, 1
+    lanes = min(_MOST_LANES, 16 // smallest)
     # Rows that do not start on a boundary would be moved element by element anyway.
-    return math.gcd(lanes, extent) if sizes.is_static(extent) and len(loops) > 1 else lanes
+    return axis, math.gcd(lanes, extent) if sizes.is_static(extent) and outer else lanes
+
+
+def _is_dense(x: Operand) -> bool:
+    return sizes.has_strides(x.shape, x.strides, sizes.dense_strides(x.shape, sizes.memory_order(x.strides)))
+
+
+def _is_gapless(reduction: Expr, operands: Operands) -> bool:
+    """Whether neighbouring terms lie side by side, in the operands that have the most axes."""
+    loads = {load: sum(map(is_axis, expression.symbols(load))) for load in expression.loads(reduction)}
+    largest = [load for load in loads if loads[load] == max(loads.values())]
+    return any(stride_along(load, sizes.symbol(axis), operands) == 1 for axis in reduction.value[1] for load in largest)
 
 
 def _team_size(formula: Expr, threads: Size, operands: Operands) -> int:
+    """For reductions of known lengths."""
     team = 1
     for node in _reductions(formula):
-        length = sizes.guess(sizes.product(node.value[2]), _TYPICAL_SIZE)
-        axes = map(sizes.symbol, node.value[1])
+        length, axes = sizes.product(node.value[2]), map(sizes.symbol, node.value[1])
         is_gapless = any(stride_along(load, axis, operands) == 1 for axis in axes for load in expression.loads(node))
-        is_open = not sizes.is_static(*node.value[2])
-        if sizes.guess(threads, _TYPICAL_SIZE) * _WARP < _ENOUGH_THREADS and (length >= 4 * _LARGEST_BLOCK or is_open):
+        if sizes.guess(threads, _TYPICAL_SIZE) * _WARP < _ENOUGH_THREADS and length >= 4 * _LARGEST_BLOCK:
             team = _LARGEST_BLOCK if sizes.guess(threads, _TYPICAL_SIZE) <= _WARP else max(team, GPU_BLOCK)
         elif length >= _WARP if is_gapless else length >= 4 * _WARP and sizes.guess(threads, 1) < _ENOUGH_THREADS:
             team = max(team, _WARP)

@@ -139,7 +139,7 @@ class VectorEmitter(Emitter):
 
 def _without_wraps(formula: Expr, axis: Size) -> tuple[Expr, list[Size], list[Size]]:
     """``formula`` with ``axis + c`` for each ``(axis + c) % n``, and from where and to before where each is so."""
-    lows, highs, plain = [], [], {}
+    lows, highs, plain = [], [], dict[Expr, Expr]()
     for part in (part for part in expression.walk(formula) if part.op == "index" and not sizes.is_static(part.value)):
         for wrap in sorted(part.value.atoms(sympy.Mod), key=str):
             shift, length = sizes.substitute(wrap.args[0], {str(axis): axis}) - axis, wrap.args[1]

@@ -49,6 +49,8 @@ class Operand:
     shape: Shape
     strides: Shape
     constant: bool = False
+    #: Whether it is a scalar, of which generated code gets the value and no address.
+    by_value: bool = False
 
     def __getitem__(self, indices: tuple) -> Expr:
         return expression.load(self.connector, indices, self.dtype)

@@ -129,7 +129,8 @@ class Builder:
             with transforming(architecture):
                 self._apply(parts[architecture][1], sdfg, report)
             library = self._link(sdfg, device, report)
-            codes[architecture] = Code(sdfg, compile_sdfg(sdfg, architecture, report), library, device.is_gpu)
+            folder = compile_sdfg(sdfg, architecture, report, has_short_loops=not unit.has_statements)
+            codes[architecture] = Code(sdfg, folder, library, device.is_gpu)
         report("Storing the weights")
         return Outcome(unit, plan, lowered, [codes[device.architecture()] for device in self.devices])
 

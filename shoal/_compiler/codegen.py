@@ -29,6 +29,7 @@ from libnodes.codegen import faults
 from libnodes.environments import VendorEnvironment
 from libnodes.errors import InputError, MachineError
 from libnodes.formulas import dtypes, sizes
+from libnodes.nodes.lapack import Lapack
 from shoal._compiler import identity
 from shoal._compiler.progress import Report, silent
 from shoal._compiler.requirements import processor_features
@@ -40,10 +41,13 @@ LIBRARY, DESCRIPTION = "program.so", "program.json"
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
-def compile_sdfg(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent) -> Path:
+def compile_sdfg(
+    sdfg: dace.SDFG, gpu_architecture: str | None = None, report: Report = silent, has_short_loops: bool = True
+) -> Path:
     """The cache folder that holds ``sdfg`` as a library, for :class:`Library`. ``sdfg`` is not changed.
 
-    Code is always generated, and compiled only if the cache has not seen it. No GPU need be present.
+    Code is always generated, and compiled only if the cache has not seen it. No GPU need be present. A CUDA graph
+    holds each step of a loop, so it is allowed only for loops of library nodes, and only if those are short.
     """
     on_gpu = gpu_architecture is not None
     toolchain.cxx()
@@ -53,14 +57,14 @@ def compile_sdfg(sdfg: dace.SDFG, gpu_architecture: str | None = None, report: R
     with dace_settings(gpu_architecture):
         report("Generating code")
         sdfg = copy.deepcopy(sdfg)
-        objects, description = _generate(sdfg)
+        objects, description = _generate(sdfg, has_short_loops)
         environments = sorted({name for code in objects for name in code.environments})
         key = cache.key(machine, description, environments, [code.clean_code for code in objects if code.linkable])
         return cache.entry("code", key, lambda folder: _compile(sdfg, objects, description, folder, report))
 
 
-def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
-    ranges, messages, has_time_loop = live_ranges(sdfg), faults.messages(sdfg), _has_time_loop(sdfg)
+def _generate(sdfg: dace.SDFG, has_short_loops: bool) -> tuple[list[CodeObject], dict[str, Any]]:
+    ranges, messages, suits_a_graph = live_ranges(sdfg), faults.messages(sdfg), _suits_a_graph(sdfg, has_short_loops)
     try:
         objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
@@ -85,15 +89,17 @@ def _generate(sdfg: dace.SDFG) -> tuple[list[CodeObject], dict[str, Any]]:
         "buffer_names": buffers,
         "persistent": entry.persistent,
         "faults": messages,
-        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and not has_time_loop and not entry.waits,
+        "capturable": uses_cuda and _is_all_on_gpu(sdfg) and suits_a_graph and not entry.waits,
     }
 
 
-def _has_time_loop(sdfg: dace.SDFG) -> bool:
-    """Whether a loop launches maps of the user's. A CUDA graph would hold each of its steps, and may be huge."""
+def _suits_a_graph(sdfg: dace.SDFG, has_short_loops: bool) -> bool:
+    """cuSOLVER does some of its work on the host."""
+    kinds = nodes.MapEntry if has_short_loops else nodes.MapEntry | nodes.LibraryNode
     loops = (found for found in sdfg.all_control_flow_regions(recursive=True) if isinstance(found, LoopRegion))
-    inside = (node for loop in loops for node, _ in loop.all_nodes_recursive())
-    return any(isinstance(node, nodes.MapEntry) and node.schedule == dace.ScheduleType.GPU_Device for node in inside)
+    inside = (node for loop in loops for node, _ in loop.all_nodes_recursive() if isinstance(node, kinds))
+    is_launching = any(node.schedule == dace.ScheduleType.GPU_Device for node in inside)
+    return not is_launching and not any(isinstance(node, Lapack) for node, _ in sdfg.all_nodes_recursive())
 
 
 def _is_all_on_gpu(sdfg: dace.SDFG) -> bool:

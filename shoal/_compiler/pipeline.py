@@ -31,6 +31,7 @@ def default_passes(
         transforms.FuseStatements(),
         transforms.SplitReductions(),
         transforms.BoundTemporaries(),
+        on_gpu and transforms.PersistentLoops(),
         transforms.CallLibraries(),
     ]
     passes = [

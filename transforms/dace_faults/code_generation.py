@@ -7,7 +7,7 @@
 - It writes the headers and fields of environments in the order of a set, so that the code, on which the cache is keyed,
   differs from process to process.
 - It gives a kernel's parameter the type of a value that was assigned to that symbol, and not the symbol's own.
-- It starts OpenMP's threads for a map of any size. For a generated kernel, that now depends on the size of its operands.
+- It starts OpenMP's threads for a map of any size. A generated kernel gets them only for large operands.
 - Once it has tiled kernels into thread blocks, it derives the memlets around them again, and then refuses those that
   came out wider than their array, as they do for partial tiles. No code is generated from them.
 """

@@ -10,6 +10,7 @@ from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
 
 from libnodes.build.support_library import SOURCES
+from libnodes.codegen.threads import PERSISTENT_KERNEL
 from libnodes.formulas import dtypes
 
 #: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
@@ -20,6 +21,8 @@ _ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_con
 _STREAMS_MADE = "new dace::cuda::Context(1, "
 #: DaCe gives a kernel's temporary a part for each iteration, and the number of those is negative for ``0:N - 1`` at 0.
 _ANY_BYTES, _NATURAL_BYTES = re.compile(r"(cudaMalloc\(\(void\*\*\)&[^,]+), (.*)\)\);"), r"\1, Max(0, int64_t(\2))));"
+_PERSISTENT_LAUNCH = re.compile(rf"cudaLaunchKernel(\(\(void\*\){PERSISTENT_KERNEL}_)")
+_PERSISTENT_HEAD = re.compile(rf"__global__ void .*\b{PERSISTENT_KERNEL}_.*")
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
@@ -29,7 +32,16 @@ def edit(objects: Sequence[CodeObject]) -> None:
         assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
+            code.code = _with_persistent_kernels(code.code)
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
+
+
+def _with_persistent_kernels(cuda: str) -> str:
+    """Their blocks must all run at once, and other threads write their arrays between two barriers."""
+    cuda, launches = _PERSISTENT_LAUNCH.subn(r"shoal::launch_persistent\1", cuda)
+    cuda, kernels = _PERSISTENT_HEAD.subn(lambda head: head[0].replace("__restrict__", ""), cuda)
+    assert launches == kernels
+    return cuda
 
 
 def shorten_view_edges(sdfg: dace.SDFG) -> None:

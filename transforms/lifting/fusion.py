@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
+
 from libnodes import expression
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.dtypes import INTEGERS
+from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import axes_in
 from transforms.lifting.statement import Arrays, Spans, Statement, linear
 
@@ -150,20 +153,18 @@ def _evaluations(reader: Statement, load: Expr) -> float:
     for part in reader.parts:
         if part.op == "reduce" and load in expression.walk(part):
             around.update(part.value[1])
-    for index in load.args:
-        own = {axis for axis in axes_in(index.value) if reader.spans.get(axis) != (0, 0)}
-        if (len(own) == 1 and (linear(index.value, min(own)) or _wraps(index.value))) or (len(own) > 1 and index.value.is_polynomial() and not _overlaps(index.value, own, reader)):
+    for index in (index.value for index in load.args):
+        own = {axis for axis in axes_in(index) if reader.spans.get(axis) != (0, 0)}
+        if _repeats_nothing(index, own, reader):
             around -= own
     spans = [reader.spans[axis] for axis in around]
     return math.prod(span[1] + 1 if span and sizes.is_static(span[1]) else math.inf for span in spans)
 
 
-def _wraps(index: Any) -> bool:
-    return type(index).__name__ == "Mod"
-
-
-def _overlaps(index: Any, axes: set[str], reader: Statement) -> bool:
-    """Whether several points may share a value of ``index``, as those of a sliding window do."""
+def _repeats_nothing(index: Size, axes: set[str], reader: Statement) -> bool:
+    """Whether each point of ``axes`` has a value of ``index`` to itself, unlike those of a sliding window."""
     steps = [found[1] for axis in axes if (found := linear(index, axis))]
+    if len(axes) == 1:
+        return bool(steps) or isinstance(index, sympy.Mod)
     extents = [span[1] + 1 for axis in axes if (span := reader.spans[axis])]
-    return len(steps) != 2 or len(extents) != 2 or not any(map(sizes.same, steps, reversed(extents)))
+    return len(axes) == len(steps) == len(extents) == 2 and any(map(sizes.same, steps, reversed(extents)))

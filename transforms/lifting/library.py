@@ -20,7 +20,7 @@ from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import axes_in, output_axes, size_symbols
 from transforms.lifting.scope import Operand
 from transforms.lifting.statement import Arrays, Statement, UnliftableError, linear, new_axes, reduced_axes, with_axes
-from transforms.multidevice.conflicts import KEEPING_NAN
+from transforms.multidevice import conflicts
 
 #: The inputs by their connectors.
 Inputs = Mapping[Any, Operand]
@@ -59,9 +59,9 @@ def assigning(result: Operand, element: Callable[..., Expr]) -> Statement:
 
 def fold_of(wcr: str, dtype: str) -> str:
     """The primitive for a conflict resolution. DaCe's own ``max`` and ``min`` of floats drop NaN."""
-    for op, text in KEEPING_NAN.items():
+    for extreme, text in conflicts.KEEPING_NAN.items():
         if ast.dump(ast.parse(text)) == ast.dump(ast.parse(wcr)):
-            return op
+            return extreme
     kind = detect_reduction_type(wcr)
     op = _FOLDS.get(kind) or (_EXTREMES.get(kind) if dtype in (*dtypes.INTEGERS, "bool") else None)
     if dtype == "bool":
@@ -119,9 +119,10 @@ def _reduce(node: Reduce, operands: Inputs, y: Operand) -> Statement:
 
 
 def _number(value: Any) -> Any:
+    infinities = {conflicts.literal(end): end for end in (math.inf, -math.inf)}
     try:
-        return ast.literal_eval(str(value))
-    except ValueError:
+        return infinities.get(str(value)) or ast.literal_eval(str(value))
+    except (ValueError, SyntaxError):
         raise UnliftableError from None
 
 

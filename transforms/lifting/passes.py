@@ -1,6 +1,7 @@
 """The passes that lift a DaCe program. Each leaves one statement in each state."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import dace
 from dace import data
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
-from dace.sdfg.state import BreakBlock, ContinueBlock, ControlFlowRegion, LoopRegion, ReturnBlock
+from dace.sdfg.state import ControlFlowRegion, LoopRegion
 
 from libnodes import Compute
 from transforms import flow
@@ -66,7 +67,7 @@ class FuseStatements(StatementPass):
 
     def rewrite(self, sdfg: dace.SDFG) -> int:
         reader, changes = Reader(sdfg), []
-        for line in _lines(sdfg):
+        for line in lines(sdfg):
             steps = [_step(reader, part) for part in line]
             counts, spans = reader.uses.of_all(line), reader.scope_of(line[0]).spans
             fused = Fusion(reader.arrays, spans, reader.is_temporary, reader.locals_of(counts))(steps)
@@ -129,12 +130,10 @@ def _step(reader: Reader, part: Any) -> Step:
         with contextlib.suppress(UnliftableError):
             if len(found := reader.whole(part)) == 1:
                 return found[0]
-    inner = [part, *part.all_control_flow_blocks()] if hasattr(part, "all_control_flow_blocks") else [part]
-    jumps = any(isinstance(block, BreakBlock | ContinueBlock | ReturnBlock) for block in inner)
-    return Other(part, set(reader.uses.of(part)), reader.uses.written(part), jumps)
+    return Other(part, set(reader.uses.of(part)), reader.uses.written(part), flow.is_left_early(part))
 
 
-def _lines(sdfg: dace.SDFG) -> Iterator[list[Any]]:
+def lines(sdfg: dace.SDFG) -> Iterator[list[Any]]:
     """The longest runs of blocks that follow each other in any case, with the assignments between them."""
     for region in (found for found in sdfg.all_control_flow_regions() if isinstance(found, ControlFlowRegion)):
         following = {
@@ -154,5 +153,5 @@ def _lines(sdfg: dace.SDFG) -> Iterator[list[Any]]:
 def _runs(parts: list[Any], steps: list[Step]) -> Iterator[tuple[list[Any], list[Statement]]]:
     """The statements before, between and after the other steps, each with their entries in ``parts``."""
     ends = [-1, *(n for n, step in enumerate(steps) if isinstance(step, Other)), len(steps)]
-    for before, after in zip(ends, ends[1:], strict=False):
+    for before, after in itertools.pairwise(ends):
         yield parts[before + 1 : after], steps[before + 1 : after]  # type: ignore[misc]

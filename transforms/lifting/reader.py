@@ -275,7 +275,7 @@ class _Walk:
         values = code.run(node.code.code, olds)
         first, last = list[Statement](), list[Statement]()
         for edge, y in zip(written, outputs, strict=True):
-            statement = library.assigning(y, lambda edge=edge: values[edge.src_conn])  # type: ignore[misc]
+            statement = library.assigning(y, lambda edge=edge: values[edge.src_conn])
             statement = replace(statement, is_widened=edge.data.dynamic and any(map(_is_if, node.code.code)))
             *made, statement = self._arrays.through_a_temporary(statement) if len(written) > 1 else [statement]
             first += made

@@ -1,5 +1,6 @@
 """What the names in a part of a program stand for, in the terms of the SDFG whose statements are being read."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,11 +91,7 @@ class Scope:
         first, last, step = map(self.size, (first, last, step))
         if not sizes.is_static(step) or step == 0:
             raise UnliftableError
-        return (
-            first,
-            step,
-            sizes.floor_div(sizes.plain(sympy.expand((last - first + step) * (step // abs(step)))), abs(step)),
-        )
+        return first, step, sizes.plain(_divided((last - first + step) * (step // abs(step)), abs(step)))
 
     def with_variable(self, name: str, variable: Size, first: Size, step: int, count: Size) -> "Scope":
         """Inside a map or a loop, in which ``variable`` counts the iterations."""
@@ -127,10 +124,17 @@ def _with_one_division(size: Size) -> Size:
     if sizes.is_static(size):
         return size
     size = sizes.with_integer_divisions(size)
-    size = size.replace(
-        symbolic.int_ceil, lambda a, b: sizes.ceil_div(a, b) if b.is_positive else symbolic.int_ceil(a, b)
-    )
-    return sizes.plain(size.replace(symbolic.int_floor, lambda a, b: sympy.sympify(sizes.floor_div(a, b) if b else 0)))
+    size = size.replace(symbolic.int_ceil, lambda a, b: _divided(a + b - 1, b) if b.is_positive else -_divided(-a, b))
+    return sizes.plain(size.replace(symbolic.int_floor, _divided))
+
+
+def _divided(a: Size, b: Size) -> Size:
+    """``a // b`` with all multiples of a known ``b`` outside, so that equal quotients look the same."""
+    if not sizes.is_static(b) or b <= 0:
+        return symbolic.int_floor(a, b)
+    terms = [term.as_coeff_Mul() for term in sympy.Add.make_args(sympy.expand(a))]
+    whole = sum(count // b * factor for count, factor in terms if count.is_Integer and (count % b == 0 or factor == 1))
+    return sympy.sympify(whole + sizes.floor_div(sizes.plain(sympy.expand(a - whole * b)), int(b)))
 
 
 @dataclass(frozen=True)
@@ -190,7 +194,7 @@ def _by_address(view: data.Data, array: data.Data, subset: subsets.Range, place:
     order = [dim for dim in sizes.memory_order(array.strides) if dim in free]
     is_dense = all(step == 1 for _, _, step in subset.ndrange()) and all(
         sizes.same(array.strides[outer], array.strides[inner] * free[inner])
-        for outer, inner in zip(order, order[1:], strict=False)
+        for outer, inner in itertools.pairwise(order)
     )
     if not is_dense or (rest != 0 and not order):
         raise UnliftableError

@@ -33,9 +33,10 @@ class SplitReductions(StatementPass):
         reader = Reader(sdfg)
         writer, count = Writer(sdfg, reader.arrays), 0
         for state, statement in statements_of(reader):
-            spans = reader.scope_of(state).spans
-            if not any(matmuls(statement)) and len(found := list(_split(statement, reader.arrays, set(spans)))) > 1:
-                writer.replace(state, found, spans)
+            scope = reader.scope_of(state)
+            changing = {*scope.spans, *scope.assigned}
+            if not any(matmuls(statement)) and len(found := list(_split(statement, reader.arrays, changing))) > 1:
+                writer.replace(state, found, scope.spans)
                 count += 1
         return count
 

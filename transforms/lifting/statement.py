@@ -191,7 +191,7 @@ def is_natural(value: Size, spans: Spans) -> bool:
         return bool(value >= 0)
     if value.is_nonnegative:
         return True
-    *outer, name = [name for name in spans] or [""]
+    *outer, name = spans or [""]
     found = intervals.sweep((value, value), name, spans[name], frozenset()) if name else None
     return found is not None and is_natural(found[0], {other: spans[other] for other in outer})
 

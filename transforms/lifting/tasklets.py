@@ -178,7 +178,7 @@ def _power(base: Value, exponent: Value) -> Value:
     if (dtype := _common(base, exponent)) in dtypes.INTEGERS:
         raise UnliftableError
     x, power = base.to(dtype), exponent.formula.value if exponent.formula.is_constant else None
-    if power in range(1, _LARGEST_MULTIPLIED_POWER + 1):
+    if power is not None and power in range(1, _LARGEST_MULTIPLIED_POWER + 1):
         return functools.reduce(functools.partial(_applied, "mul"), [Value.of(x)] * int(power.real))
     if dtype in dtypes.COMPLEX:
         raise UnliftableError

@@ -73,7 +73,7 @@ class Uses:
         if not isinstance(part, AbstractControlFlowRegion):
             return set()
         inner = [branch for _, branch in part.branches] if isinstance(part, ConditionalBlock) else part.nodes()
-        own = {part.loop_variable} if isinstance(part, LoopRegion) else set()
+        own = {part.loop_variable} if isinstance(part, LoopRegion) and part.loop_variable else set()
         return own.union(*map(self.written, [*inner, *(edge.data for edge in part.edges())]))
 
 

@@ -93,7 +93,7 @@ def _calls_library(node: nodes.Node) -> bool:
 
 
 def host_scalars(sdfg: dace.SDFG, by_value: set[str] | None = None) -> set[str]:
-    """The scalars that only lone tasklets write, from nothing but such scalars. Of the arguments, those ``by_value``."""
+    """The scalars that only lone tasklets write, from nothing but such scalars. Of arguments, those ``by_value``."""
     scalars = (name for name, desc in sdfg.arrays.items() if type(desc) is data.Scalar)
     found = {name for name in scalars if by_value is None or name in by_value or sdfg.arrays[name].transient}
     found -= {name for name in found if sdfg.arrays[name].storage in _GPU_STORAGE}

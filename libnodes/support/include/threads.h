@@ -57,14 +57,32 @@ template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes
   }
 }
 
-// Folds `value` over a team, which is a warp or a whole block. All members must call it, and all get the result.
-template <int team, class T, class Fold> __device__ __forceinline__ T fold_team(T value, Fold fold) {
+// How many threads share each of `count` reductions of `length` terms: a power of two up to a warp, or a whole block.
+// Terms that are `gapless` are best read by neighbouring threads. Others are shared only to keep the GPU busy.
+__device__ __forceinline__ int team_size(int64_t length, int64_t count, bool gapless) {
+  const unsigned blocks = op::min(gridDim.x, (1u << 17) / blockDim.x), warps = blocks * (blockDim.x / 32);
+  int team = 1;
+  while (team < 32 && team * 8 <= length && (gapless || count * team < warps * 32)) team *= 2;
+  if (team < 32 || count >= warps) return team;
+  // The steps of a block that takes its reductions in turn, each with a fold, against those of a warp that takes one.
+  return (unsigned(count) + blocks - 1) / blocks * (float(length) / blockDim.x + 6) < length / 32 ? blockDim.x : 32;
+}
+
+template <class T> __device__ __forceinline__ T from_lane(unsigned members, T value, int distance) {
   using Shuffled = std::conditional_t<sizeof(T) < 4, int, T>;
+  if constexpr (op::is_complex<T>) return T(from_lane(members, value.real(), distance), from_lane(members, value.imag(), distance));
+  else return T(__shfl_xor_sync(members, Shuffled(value), distance));
+}
+
+// Folds `value` over a team of that many threads. All members must call it, and all get the result.
+template <class T, class Fold> __device__ __forceinline__ T fold_team(int team, T value, Fold fold) {
+  const unsigned members = team < 32 ? ((1u << team) - 1) << (threadIdx.x % 32 & -team) : ~0u;
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2)
-    value = fold(value, T(__shfl_xor_sync(~0u, Shuffled(value), distance)));
-  if constexpr (team > 32) {
-    __shared__ T warps[team / 32];
+    if (distance < team) value = fold(value, from_lane(members, value, distance));
+  if (team > 32) {
+    __shared__ uint4 room[2 * sizeof(T)];
+    T* warps = reinterpret_cast<T*>(room);
     __syncthreads();  // an earlier fold may still be reading
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
