@@ -282,21 +282,6 @@ def damped_response(x: float64[N], y: float64[N], t: float64[N]):
     return np.where(t > 0.5, amplitude * (1 - y / x), amplitude + 0.5 * t * x)
 
 
-# Spectral methods
-
-
-def spectrum(n):
-    k = np.fft.fftfreq(n)
-    return {"u": noise(n, n) + 0j, "decay": np.exp(-1j * (k[:, None] ** 2 + k**2)), "steps": 5}
-
-
-@kernel(spectrum, cpu=512, cuda=2048)
-def split_step_fft(u: complex128[N, N], decay: complex128[N, N], steps: int64):
-    for _ in range(steps):
-        u[:] = np.fft.ifft2(np.fft.fft2(u) * decay)
-        u *= np.exp(0.1j * np.abs(u) ** 2)
-
-
 # Factorizations and products
 
 

@@ -93,6 +93,8 @@ class Vendor:
         text = path.read_text()
         if single := re.search(rf"#define {self.version_prefix} +(\d+)", text):  # CUDA's, as in 13000
             return [int(single[1]) // 1000, int(single[1]) % 1000 // 10]
+        if named := re.search(rf'#define {self.version_prefix}_VERSION "\D*(\d+)\.(\d+)\.(\d+)', text):  # OpenBLAS's
+            return list(map(int, named.groups()))
         return list(map(int, re.findall(rf"#define {self.version_prefix}_(?:MAJOR|MINOR|PATCH\w*) +(\d+)", text)))
 
     def find(self) -> Installation | None:

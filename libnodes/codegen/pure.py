@@ -27,8 +27,10 @@ from libnodes.operator import Expansion, Operator
 
 #: Below this many points, starting OpenMP threads costs more than it saves.
 _SMALLEST_PARALLEL_SPACE = 1 << 14
-#: The elements of a vector that a thread takes at a time, and the fewest that are worth reducing side by side.
-_BLOCK, _FEWEST_COLUMNS = 2048, 10
+#: The elements of a vector and the reductions along rows that a thread takes at a time.
+_BLOCK, _ROWS = 2048, 32
+#: Fewer columns are not worth reducing side by side.
+_FEWEST_COLUMNS = 8
 
 
 class Pure(Expansion):
@@ -63,48 +65,54 @@ class Pure(Expansion):
 def _in_loops(
     node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands, is_in_kernel: bool
 ) -> tuple[list[nodes.Map], list[str], dict[str, Any]]:
-    """On a CPU the tasklet runs the innermost loop, or a block of it, unless each point has a reduction of its own."""
+    """On a CPU the tasklet runs the innermost loop, or a block of it, unless that is best left to each reduction."""
     target, outer = operands[RESULT][tuple(at)], dict(loops)
     axis, extent = next(reversed(loops.items()), (None, 1))
     reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
-    by_columns = not is_in_kernel and _reduces_columns(formula, reductions, loops, operands)
-    if is_in_kernel or axis is None or (reductions and not by_columns):
+    are_flat = bool(loops) and _are_flat(formula, reductions)
+    by_columns = are_flat and _reduce_columns(reductions, axis, extent, operands)
+    if is_in_kernel or axis is None or (reductions and not by_columns and not (are_flat and _ends_slowly(formula))):
         pinned = _pinned(formula, at, operands, loops)
         emitter = Emitter(operands, pinned) if is_in_kernel else VectorEmitter(operands, pinned, loops)
         emitter.store(target, formula)
     else:
         del outer[axis]
         pinned = _pinned(formula, at, operands, outer)
-        emitter, block = VectorEmitter(operands, pinned, loops), COLUMNS if by_columns else _BLOCK
-        first, stop = "0", sizes.to_cpp(extent)
-        if (by_columns or not outer) and not (sizes.is_static(extent) and extent <= block):
+        emitter = VectorEmitter(operands, pinned, loops)
+        block, first, stop = COLUMNS if by_columns else _ROWS if reductions else _BLOCK, "0", sizes.to_cpp(extent)
+        if (reductions or not outer) and not (sizes.is_static(extent) and extent <= block):
             outer["_block"] = sizes.ceil_div(extent, block)
             first, stop = f"int64_t(_block) * {block}", f"shoal::op::min<int64_t>(_first + {block}, {stop})"
-        (emitter.columns if by_columns else emitter.row)(target, formula, axis, first, stop)
+        if reductions:
+            emitter.reduced_first(target, formula, axis, first, stop, by_columns)
+        else:
+            emitter.row(target, formula, axis, first, stop)
     whole = _cpu_map(node, outer, formula, operands[RESULT].shape)
     whole.collapse = max(1, len(outer) - (outer == loops))  # the batch alone is often too short to share out
     return [whole], emitter.lines, pinned
 
 
-def _reduces_columns(formula: Expr, reductions: list[Expr], loops: dict[Size, Size], operands: Operands) -> bool:
-    """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
-    if not loops or not reductions:
-        return False
-    *_, (axis, extent) = loops.items()
+def _are_flat(formula: Expr, reductions: list[Expr]) -> bool:
+    """Whether there are reductions, and none is inside another or under a condition."""
     lazy = (part for part in expression.walk(formula) if part.op in ("select", "check", "reduce"))
-    if any(
-        inner.op == "reduce"
-        for part in lazy
-        for arg in part.args[part.op != "reduce" :]
-        for inner in expression.walk(arg)
-    ):
-        return False
-    strides = [stride_along(load, axis, operands) for part in reductions for load in expression.loads(part)]
+    inner = (found for part in lazy for arg in part.args[part.op != "reduce" :] for found in expression.walk(arg))
+    return bool(reductions) and not any(part.op == "reduce" for part in inner)
+
+
+def _reduce_columns(reductions: list[Expr], axis: Size, extent: Size, operands: Operands) -> bool:
+    """Whether neighbouring results reduce neighbouring values. Alone, each would use little of a cache line."""
+    strides = {stride_along(load, axis, operands) for part in reductions for load in expression.loads(part)}
     return (
-        set(strides) - {0} == {1}
+        strides - {0} == {1}
         and not any(str(axis) in sizes.names(*part.value[2]) for part in reductions)
-        and sizes.guess(extent, _FEWEST_COLUMNS) >= _FEWEST_COLUMNS - 2
+        and sizes.guess(extent, 2 * _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
     )
+
+
+def _ends_slowly(formula: Expr) -> bool:
+    """Whether the reductions are followed by a function that is much faster in a vectorized loop."""
+    slow = (part for part in expression.walk(formula) if part.op in ("exp", "log", "tanh", "erf", "sigmoid"))
+    return any(inner.op == "reduce" for part in slow for inner in expression.walk(part))
 
 
 def _pinned(formula: Expr, at: list[Size], operands: Operands, loops: dict[Size, Size]) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from libnodes.formulas.space import Operands
 
 #: The sums that run side by side along a row. They hide the latency of an addition.
 _SUMS = 16
-#: The most results that :meth:`VectorEmitter.columns` takes at once. Their totals stay in the first-level cache.
-COLUMNS = 512
+#: The most results that :meth:`VectorEmitter.reduced_first` takes at once. Their totals stay in the first-level cache.
+COLUMNS = 1024
+#: The terms that each of those totals gains between its load and its store.
+_TERMS = 4
 _INDEPENDENT = "#pragma GCC ivdep"
 
 
@@ -45,26 +47,40 @@ class VectorEmitter(Emitter):
             self._loop(axis, "_end ? _high : _first", "(_end ? _stop : _low)", lambda: self.store(target, formula), "")
         self.lines.append("}")
 
-    def columns(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str) -> None:
-        """As :meth:`row`, but each step of a reduction goes along all those results."""
+    def reduced_first(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str, by_columns: bool) -> None:
+        """As :meth:`row`, but all reductions come before the rest. ``by_columns``, each step goes along all results."""
         self.lines.append(f"const int64_t _first = {first}, _stop = {stop};")
         totals = {}
         for reduction in (part for part in expression.walk(formula) if part.op == "reduce"):
-            name, op, dtype = self.new_name(), reduction.value[0], accumulator(reduction)
-            total, ctype = f"{name}[{axis} - _first]", dtypes.to_cpp(dtype)
-            start = f"{total} = {self.emit(expression.identity(op, dtype))};"
-            self.lines.append(f"{ctype} {name}[{COLUMNS}];")
-            self._loop(axis, "_first", "_stop", functools.partial(self.lines.append, start))
-            self.lines += self.loop_heads(reduction)
-            self._known = self._known.new_child()
-            self._hoist(reduction.args[0], str(axis))
-            step = f"{total} = shoal::op::{op}<{ctype}>({total}, {{}});"
-            self._loop(axis, "_first", "_stop", functools.partial(self._in_block, reduction.args[0], step))
-            self._known = self._known.parents
-            self.lines += ["}"] * len(reduction.value[1])
+            name, dtype = self.new_name(), accumulator(reduction)
+            total, start = f"{name}[{axis} - _first]", expression.identity(reduction.value[0], dtype)
+            self.lines.append(f"{dtypes.to_cpp(dtype)} {name}[{COLUMNS}];")
+            fill = functools.partial(self._in_block, start if by_columns else reduction, f"{total} = {{}};")
+            self._loop(axis, "_first", "_stop", fill, _INDEPENDENT * by_columns)
+            if by_columns:
+                self._down_columns(reduction, axis, total)
             totals[reduction] = f"{dtypes.to_cpp(reduction.dtype)}({total})"
         self._known.update(totals)
         self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
+
+    def _down_columns(self, reduction: Expr, axis: Size, total: str) -> None:
+        op, (*_, inner), (*_, length) = reduction.value
+        function = f"{op}<{dtypes.to_cpp(accumulator(reduction))}>"
+        self.lines += [*self.loop_heads(reduction)[:-1], "{", f"int64_t {inner} = 0;"]
+        for count in (_TERMS, 1):
+            terms = [expression.rewrite(reduction.args[0], {inner: sizes.symbol(inner) + n}) for n in range(count)]
+            self.lines.append(f"for (; {inner} + {count} <= {sizes.to_cpp(length)}; {inner} += {count}) {{")
+            self._known = self._known.new_child()
+            for term in terms:
+                self._hoist(term, str(axis))
+            self._loop(axis, "_first", "_stop", functools.partial(self._fold, total, function, terms))
+            self._known = self._known.parents
+            self.lines.append("}")
+        self.lines += ["}"] * len(reduction.value[1])
+
+    def _fold(self, total: str, function: str, terms: list[Expr]) -> None:
+        value = functools.reduce(lambda a, b: f"shoal::op::{function}({a}, {b})", map(self.emit, terms), total)
+        self.lines.append(f"{total} = {value};")
 
     def _loop(self, axis: Size, first: str, stop: str, body: Callable[[], None], pragma: str = _INDEPENDENT) -> None:
         self.lines += [pragma, f"for (int64_t {axis} = {first}; {axis} < {stop}; ++{axis}) {{"]

@@ -230,10 +230,11 @@ def to_cpp(size: Size) -> str:
         return "INT64_MIN" if size == -(2**63) else str(size) if size >= 0 else f"({size})"
     if size.is_Symbol:
         return size.name
-    if size.is_Add or size.is_Mul:
-        return "(" + (" + " if size.is_Add else " * ").join(map(to_cpp, size.args)) + ")"
-    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
-        return "(" + " * ".join([to_cpp(size.base)] * int(size.exp)) + ")"
+    if size.is_Add:
+        return f"({' + '.join(map(to_cpp, size.args))})"
+    if size.is_Mul or (size.is_Pow and size.exp.is_Integer and size.exp > 0):  # a program's symbols may have 32 bits
+        first, *others = map(to_cpp, size.args if size.is_Mul else [size.base] * int(size.exp))
+        return f"({' * '.join([f'int64_t({first})', *others])})"
     if name := _PRIMITIVES.get(type(size).__name__):
         return functools.reduce(lambda a, b: f"shoal::op::{name}<int64_t>({a}, {b})", map(to_cpp, size.args))
     return f"({symbolic.symstr(size, cpp_mode=True)})"

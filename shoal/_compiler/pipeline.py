@@ -32,7 +32,7 @@ def default_passes(
         transforms.SplitReductions(),
         transforms.BoundTemporaries(),
         on_gpu and transforms.PersistentLoops(),
-        transforms.CallLibraries(),
+        transforms.CallLibraries(on_gpu),
     ]
     passes = [
         # Find what exporters spell out.

@@ -13,6 +13,7 @@ import transforms
 from libnodes.build import files
 from libnodes.errors import InputError
 from transforms.base import GraphPass
+from transforms.lifting.passes import StatementPass
 from transforms.placement.choices import ChooseExpansions, ScheduleMaps
 
 VERSION = 1
@@ -20,7 +21,7 @@ VERSION = 1
 
 def optional_passes() -> list[str]:
     """The passes that only make a program faster, so that it runs without them too."""
-    kinds = [GraphPass]
+    kinds = [GraphPass, StatementPass]
     for kind in kinds:
         kinds += kind.__subclasses__()
     needed = (transforms.FoldConstants, transforms.LowerPrecision)

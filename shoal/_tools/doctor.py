@@ -15,8 +15,10 @@ from shoal import _devices
 
 _PURPOSES = {
     toolchain.ONEDNN: "fast CPU kernels",
+    toolchain.OPENBLAS: "float64 matmuls and factorizations on CPUs",
     toolchain.CUDNN: "fast GPU convolutions",
     toolchain.CUBLASLT: "fast GPU products",
+    toolchain.CUSOLVER: "factorizations on GPUs",
     toolchain.NCCL: "several GPUs",
 }
 

@@ -46,11 +46,11 @@ def nodes_of(sdfg, kind):
 # README.md and docs/commands.md
 
 
-def test_without_onednn_products_use_plain_loops(monkeypatch):
+def test_without_onednn_matmuls_use_openblas(monkeypatch):
     search = toolchain._search
     monkeypatch.setattr(toolchain, "_search", lambda header, *rest: None if "dnnl" in header else search(header, *rest))
     with shoal.compile(MODEL, devices="cpu") as program:
-        assert [node.implementation for node in nodes_of(program.sdfg, Gemm)] == ["pure"]
+        assert [node.implementation for node in nodes_of(program.sdfg, Gemm)] == ["OpenBLAS"]
         assert_close(program.run(inputs(3))["y"], expected(inputs(3)))
 
 

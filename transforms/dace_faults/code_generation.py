@@ -14,6 +14,8 @@
 
 import contextlib
 import functools
+import itertools
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -67,16 +69,17 @@ def _with_declared_types(edge: dace.InterstateEdge, sdfg: Any, symbols: Mapping[
     return {name: symbols.get(name) or dtype for name, dtype in _dace_new_symbols(edge, sdfg, symbols).items()}
 
 
-def _with_a_threshold(
-    generator: Any, sdfg: Any, cfg: Any, scope: Any, state_id: int, entry: Any, *streams: Any
-) -> None:
-    state, write = cfg.state(state_id), streams[1].write
+def _with_a_threshold(generator: Any, sdfg: Any, cfg: Any, scope: Any, state_id: int, entry: Any, *streams: Any) -> Any:
+    """The generated function has no symbol that only a memlet names."""
+    state, write, clause = cfg.state(state_id), streams[1].write, _PARALLEL
     tasklets = (node for node in state.scope_children()[entry] if isinstance(node, dace.nodes.Tasklet))
-    if not any(Primitives.full_class_path() in tasklet.environments for tasklet in tasklets):
-        return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
-    edges = (edge for edge in (*state.in_edges(entry), *state.out_edges(state.exit_node(entry))) if edge.data.data)
-    counts = (" * ".join(f"double({sizes.to_cpp(n)})" for n in extents_of(edge.data.subset)) for edge in edges)
-    clause = f"{_PARALLEL} if({' + '.join(dict.fromkeys(counts))} > {_FEWEST_SHARED})"
+    if code := " ".join(t.code.as_string for t in tasklets if Primitives.full_class_path() in t.environments):
+        known = {*re.findall(r"\w+", code), *entry.map.range.free_symbols}
+        edges = (*state.in_edges(entry), *state.out_edges(state.exit_node(entry)))
+        shapes = [extents_of(edge.data.subset) for edge in edges if edge.data.data]
+        if sizes.names(*itertools.chain(*shapes)) <= known:
+            counts = (" * ".join(f"double({sizes.to_cpp(extent)})" for extent in shape) for shape in shapes)
+            clause += f" if({' + '.join(dict.fromkeys(counts))} > {_FEWEST_SHARED})"
     with mock.patch.object(streams[1], "write", lambda text, *rest: write(text.replace(_PARALLEL, clause), *rest)):
         return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
 

@@ -36,6 +36,7 @@ from transforms.dace_faults import (
     strides,
     unit_products,
     unit_slices,
+    vector_solves,
 )
 from transforms.dace_faults.source import Source
 from transforms.multidevice.local_copies import remove_local_copies
@@ -107,6 +108,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     comparisons.hide_floats(sdfg)
     reductions.expand_conversions(sdfg)
     library_operands.pass_through_temporaries(sdfg)
+    vector_solves.solve_for_two_columns(sdfg)
     unit_products.turn_into_maps(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
 

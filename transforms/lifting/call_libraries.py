@@ -38,16 +38,28 @@ class CallLibraries(StatementPass):
     It also takes over ``np.linalg.cholesky``, ``solve`` and ``inv``, which then fail where NumPy's do.
     """
 
+    def __init__(self, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
+
     def rewrite(self, sdfg: dace.SDFG) -> int:
         reader = Reader(sdfg)
         writer, count = Writer(sdfg, reader.arrays), 0
         for state, statement in statements_of(reader):
             if any(matmuls(statement)):
-                spans, last = reader.scope_of(state).spans, state
+                spans, last = (scope := reader.scope_of(state)).spans, state
+                # The other libraries make a plan for each shape.
+                varies = sizes.names(*(span[1] for span in statement.spans.values() if span)) & {
+                    *spans,
+                    *scope.assigned,
+                }
+                library_name = ("cuBLAS" if self._on_gpu else "OpenBLAS") if varies else None
                 state.remove_nodes_from(state.nodes())
                 for step in _with_matmuls(statement, reader.arrays):
                     last = flow.state_after(last)
-                    writer.write(last, step, spans) if isinstance(step, Statement) else step.write(last, writer)
+                    if isinstance(step, Statement):
+                        writer.write(last, step, spans)
+                    else:
+                        step.write(last, writer).implementation = library_name
                 count += 1
         for state in list(sdfg.states()):
             steps = [node for node in state.nodes() if not isinstance(node, dace.nodes.AccessNode)]
@@ -67,12 +79,13 @@ class _Matmul:
     y: Expr
     axes: dict[str, Size]
 
-    def write(self, state: dace.SDFGState, writer: Writer) -> None:
+    def write(self, state: dace.SDFGState, writer: Writer) -> Gemm:
         *batch, row, column, inner = self.axes
         state.add_node(node := Gemm(self.y.value.partition(":")[0]))
         for connector, load, own in (("_x", self.x, (row, inner)), ("_w", self.w, (inner, column))):
             dataflow.connect(state, node, connector, self._view(state, writer, load, [*batch, *own], False))
         dataflow.connect(state, node, RESULT, self._view(state, writer, self.y, [*batch, row, column], True))
+        return node
 
     def _view(self, state: dace.SDFGState, writer: Writer, load: Expr, axes: list[str], writes: bool) -> Any:
         name, used = writer.name(load.value), expression.symbols(load)

@@ -18,6 +18,7 @@ from libnodes import Compute, expression
 from libnodes.expression import Expr, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import output_axes
 from libnodes.operator import GPU_BLOCK
 from transforms import flow
 from transforms.dace_faults import views
@@ -25,7 +26,7 @@ from transforms.graph import in_dependency_order
 from transforms.lifting import library, loops
 from transforms.lifting.fusion import Fusion
 from transforms.lifting.scope import Operand, Scope, dtype_of
-from transforms.lifting.statement import Arrays, Statement, Temporary, UnliftableError, is_inside, new_variable
+from transforms.lifting.statement import Arrays, Statement, Temporary, UnliftableError, is_inside, leaves, new_variable
 from transforms.lifting.tasklets import Code, Value
 from transforms.lifting.uses import Uses
 from transforms.multidevice.accesses import loop_span
@@ -65,13 +66,13 @@ class Reader:
         """With the spans of the loops around ``block``."""
         spans = dict(self._scope.spans)
         for loop in flow.loops_around(block):
-            if span := self._span(loop, self._scope):
+            if span := self.span(loop, self._scope):
                 first, step, count = span
                 spans.pop(loop.loop_variable, None)
                 spans[loop.loop_variable] = (first, first + step * (count - 1))[:: 1 if step > 0 else -1]
         return replace(self._scope, spans=spans)
 
-    def _span(self, loop: LoopRegion, scope: Scope) -> tuple[Size, int, Size] | None:
+    def span(self, loop: LoopRegion, scope: Scope) -> tuple[Size, int, Size] | None:
         """The first value, the step and the count of a loop that only counts."""
         span = loop_span(loop) if loop.loop_variable else None
         changed = set().union(*map(self.uses.written, [*loop.nodes(), *(edge.data for edge in loop.edges())]))
@@ -96,6 +97,8 @@ class Reader:
         for statement in found:
             shape, spans = self.arrays[statement.array].shape, {**scope.spans, **statement.spans}
             if statement.is_widened and not all(is_inside(statement.target, shape, spans)):
+                raise UnliftableError
+            if any(leaves(statement.target, shape, statement.spans)):  # DaCe would refuse it, though it may never run
                 raise UnliftableError
         return [replace(statement, is_widened=False) for statement in found]
 
@@ -194,7 +197,7 @@ class _Walk:
         ]
 
     def _loop(self, loop: LoopRegion, scope: Scope) -> list[Statement]:
-        span = self._reader._span(loop, scope)
+        span = self._reader.span(loop, scope)
         if span is None or self._uses.everywhere[loop.loop_variable] or loop.unroll:
             raise UnliftableError
         variable, before = new_variable(), len(self._arrays.new)
@@ -304,7 +307,9 @@ class _Walk:
         body = self._fused(body, scopes[-1], self._locals(counts, scope, before))
         moving = [str(variable) for variable, _ in variables if variable != 0]
         is_accumulating = any(not expression.symbols(statement.target) >= set(moving) for statement in body)
-        if (len(body) > 1 and not is_accumulating) or (not _is_of_the_parser(own) and not _follows(body, moving)):
+        has_inner_map = any(isinstance(node, nodes.MapEntry) and not _is_of_the_parser(node.map) for node in members)
+        is_in_order = (_is_of_the_parser(own) and not has_inner_map) or _follows(body, moving, has_inner_map)
+        if (len(body) > 1 and not is_accumulating) or not is_in_order:
             raise UnliftableError
         for (variable, count), outer in zip(reversed(variables), reversed(scopes[:-1]), strict=True):
             if variable != 0:
@@ -362,7 +367,12 @@ def _is_of_the_parser(own: nodes.Map) -> bool:
     return all(name.startswith("__") for name in own.params) and own.params == sorted(own.params)
 
 
-def _follows(body: Sequence[Statement], variables: Sequence[str]) -> bool:
-    """Whether the variables come in the order of the dimensions that they write. Another order is someone's choice."""
-    orders = ([n for i in s.target.args for n in variables if n in sizes.names(i.value)] for s in body)
-    return all(order == [name for name in variables if name in order] for order in orders)
+def _follows(body: Sequence[Statement], variables: Sequence[str], has_inner_map: bool) -> bool:
+    """Whether the loops come in the order of the dimensions that they write. Another order is someone's choice."""
+    for statement in body:
+        inner = list(map(str, output_axes(len(statement.extents)))) if has_inner_map else []
+        nest = [*variables, *inner]
+        order = [name for index in statement.target.args for name in nest if name in sizes.names(index.value)]
+        if order != [name for name in nest if name in order]:
+            return False
+    return True

@@ -204,6 +204,15 @@ def is_inside(load: Expr, shape: Shape, spans: Spans) -> list[bool]:
     ]
 
 
+def leaves(load: Expr, shape: Shape, spans: Spans) -> list[bool]:
+    """For each dimension, whether the index provably gets outside the array, unless it takes no value at all."""
+    found = (swept(i.value, spans) if i.op == "index" else None for i in load.args)
+    return [
+        span is not None and (is_natural(-1 - span[0], {}) or is_natural(span[1] - extent, {}))
+        for span, extent in zip(found, shape, strict=True)
+    ]
+
+
 def are_apart(one: Expr, spans: Spans, other: Expr, other_spans: Spans, outer: Spans) -> bool:
     """Whether two loads of one array provably meet nowhere, as the axes of each run over their spans."""
     for a, b in zip(one.args, other.args, strict=True):

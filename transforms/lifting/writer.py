@@ -15,7 +15,7 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, axes_in, reduction_axes
 from transforms import flow
-from transforms.lifting.statement import Arrays, Spans, Statement, is_inside, linear, reduced_axes, with_axes
+from transforms.lifting.statement import Arrays, Spans, Statement, is_inside, leaves, linear, reduced_axes, with_axes
 
 
 class Writer:
@@ -55,6 +55,7 @@ class Writer:
                 continue
             shape = self._arrays[part.value].shape
             inside = [True] * len(shape) if part in certain else is_inside(part, shape, spans)
+            inside = [fits and not out for fits, out in zip(inside, leaves(part, shape, statement.spans), strict=True)]
             boxes = [_box(i, statement) if fits else None for i, fits in zip(part.args, inside, strict=True)]
             ranges = tuple(box[0] if box else (0, n - 1, 1) for box, n in zip(boxes, shape, strict=True))
             connector = inputs.setdefault((part.value, ranges), f"_x{len(inputs)}")

@@ -12,7 +12,7 @@ from transforms.base import Pass
 class SelectExpansions(Pass):
     """Sets the ``implementation`` of each operator that has none to the fastest one that applies.
 
-    Warns if a vendor's library would have been used but is not installed. Run it after :class:`Offload`.
+    Warns if a node gets plain loops because a vendor's library is not installed. Run it after :class:`Offload`.
     """
 
     ensures = ("set on its expansions",)
@@ -23,7 +23,8 @@ class SelectExpansions(Pass):
             if isinstance(node, Operator) and node.implementation is None:
                 node.implementation = node.choose_expansion(state)
                 count += 1
-                for name, expansion in node.implementations.items():
+                is_generated = not issubclass(node.implementations[node.implementation], VendorExpansion)
+                for name, expansion in node.implementations.items() if is_generated else ():
                     if name == node.implementation:
                         break
                     if issubclass(expansion, VendorExpansion) and (
