@@ -1,4 +1,4 @@
-"""Writes a formula for a few neighbouring elements at once, its *lanes*."""
+"""Writes a formula for a thread of a GPU, which computes a few elements at once, its *lanes*."""
 
 import functools
 
@@ -41,6 +41,7 @@ class LaneEmitter(Emitter):
     def __init__(self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: int | str = 1) -> None:
         super().__init__(operands, {name: {0: 0} for name, operand in operands.items() if operand.by_value})
         self._axis, self._lanes, self._team = axis, lanes, team
+        self._member = f"(threadIdx.x & ({team} - 1))"
         self._is_in_lane = self._is_shared = False
         self._varies = functools.cache(lambda node: axis is not None and str(axis) in expression.symbols(node))
         self._each = f"SHOAL_EACH_LANE({lanes})"
@@ -63,7 +64,7 @@ class LaneEmitter(Emitter):
         """The first thread of the team stores, unless each has a result of its own."""
         ctype = dtypes.to_cpp(self._operands[RESULT].dtype)
         value, first = f"shoal::op::cast<{ctype}>({self.emit(formula)})", self._first(target)
-        leader = f"if ((threadIdx.x & ({self._team} - 1)) == 0) " * (self._team != 1 and not by_all)
+        leader = f"if ({self._member} == 0) " * (self._team != 1 and not by_all)
         if self._axis is None:
             self.lines.append(f"{leader}{first} = {value};")
         elif (stride := stride_along(target, self._axis, self._operands)) != 1:
@@ -130,7 +131,7 @@ class LaneEmitter(Emitter):
             step, length = f"{name}_step", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
             self.lines += [
                 *["#pragma unroll 4"] * isinstance(self._team, str),
-                f"for (int64_t {step} = threadIdx.x & ({self._team} - 1); {step} < {length}; {step} += {self._team}) {{",
+                f"for (int64_t {step} = {self._member}; {step} < {length}; {step} += {self._team}) {{",
                 f"uint64_t {name}_rest = {step};",
                 *digits(dict(order), f"{name}_rest", {}),
             ]

@@ -105,7 +105,7 @@ def _reduce_columns(reductions: list[Expr], axis: Size, extent: Size, operands: 
     return (
         strides - {0} == {1}
         and not any(str(axis) in sizes.names(*part.value[2]) for part in reductions)
-        and sizes.guess(extent, 2 * _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
+        and not (sizes.is_static(extent) and extent < _FEWEST_COLUMNS)
     )
 
 

@@ -1,7 +1,7 @@
 """Shares a formula out among a GPU's threads, and writes what each of them runs.
 
 A thread computes a few neighbouring elements, its *lanes*, so that it moves 16 bytes at a time. A long reduction is
-shared by a *team*, which is a warp, a part of one or a block. If its length is open, the kernel chooses that as it runs.
+shared by a *team*, which is a warp, a part of one or a block. For an open length, the kernel chooses as it runs.
 """
 
 import functools
@@ -73,7 +73,8 @@ def kernel(
         f"const int64_t _count = {sizes.to_cpp(total)};",
         f"const int _team = {f'shoal::team_size({sizes.to_cpp(length)}, _count, {is_gapless})' if reductions else 1};",
         "const int _teams = blockDim.x / _team;",
-        "for (int64_t _at = int64_t(blockIdx.x) * _teams + threadIdx.x / _team; _at < _count; _at += gridDim.x * _teams) {",
+        "const int64_t _start = int64_t(blockIdx.x) * _teams + threadIdx.x / _team;",
+        "for (int64_t _at = _start; _at < _count; _at += gridDim.x * _teams) {",
         "uint64_t _rest = _at;",
     ]
     threads = total * sizes.minimum(length, block_size)
@@ -125,7 +126,7 @@ def _lanes(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Opera
     # Slices, as a stencil has, start anywhere. Threads are neighbours in a row then, and each takes a few rows.
     slices = [x for x in (operands[load.value] for load in gapless) if not _is_dense(x)]
     if outer and not reduced and (smallest >= 8 or (len(slices) > 1 and not sizes.is_static(extent))):
-        return outer[-1][0], max(min(_ROWS, sizes.guess(outer[-1][1], _TYPICAL_SIZE)), 1)
+        return outer[-1][0], max(min(_ROWS, outer[-1][1]), 1) if sizes.is_static(outer[-1][1]) else _ROWS
     if target not in gapless or (reduced and (not is_own or all(load not in gapless for load in reduced))):
         return axis, 1
     lanes = min(_MOST_LANES, 16 // smallest)

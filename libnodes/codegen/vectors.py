@@ -130,7 +130,7 @@ class VectorEmitter(Emitter):
         gapless = {axis: sum(stride_along(x, sizes.symbol(axis), self._operands) == 1 for x in loads) for axis in axes}
         inner = max(reversed(axes), key=gapless.__getitem__)
         length, is_nested = self._extents[inner], any(part.op == "reduce" for part in expression.walk(body))
-        if is_nested or sizes.guess(length, 2 * _SUMS) < _SUMS - 1:
+        if is_nested or (sizes.is_static(length) and length < _SUMS):
             super()._loops(node, name)
         else:
             ctype, start = dtypes.to_cpp(accumulator(node)), self.emit(expression.identity(op, accumulator(node)))

@@ -1,4 +1,4 @@
-"""Says which threads of a persistent kernel run each statement, and has all wait wherever one needs what another does."""
+"""Says which threads of a persistent kernel run each statement, and where they wait for each other."""
 
 from collections.abc import Iterator
 from typing import Any

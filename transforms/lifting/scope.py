@@ -69,7 +69,8 @@ class Scope:
         if sizes.is_static(size):
             return expression.index(size)
         size = sizes.plain(size)
-        if not can_evaluate(size):
+        # SymPy would expand a power with an open exponent into fractions.
+        if not can_evaluate(size) or not all(power.exp.is_Integer and power.exp > 0 for power in size.atoms(sympy.Pow)):
             raise UnliftableError
         found = {name: self.symbol(name) for name in sizes.names(size)}
         if not any(isinstance(value, Expr) for value in found.values()):

@@ -19,6 +19,8 @@ from transforms.multidevice.intervals import Interval
 #: The first and the last value of each variable, outermost first. Those of one may depend on the ones before it.
 Spans = Mapping[str, Interval | None]
 
+#: The bounds of a longer index, as a reshape gives, could take minutes to work out.
+_LONGEST_SWEPT = 40
 _numbers = itertools.count()
 
 
@@ -181,18 +183,22 @@ def is_same(a: Expr, b: Expr) -> bool:
 def swept(index: Size, spans: Spans) -> Interval | None:
     found: Interval | None = (index, index)
     for name, span in reversed(list(spans.items())):
+        if found and name in sizes.names(*found) and max(map(sizes.length, found)) > _LONGEST_SWEPT:
+            return None
         found = intervals.sweep(found, name, span, frozenset())
     return found
 
 
 def is_natural(value: Size, spans: Spans) -> bool:
     """Whether ``value`` is provably not negative wherever the variables of ``spans`` have values."""
+    if sizes.length(value) > _LONGEST_SWEPT:
+        return False
     if sizes.is_static(value := sizes.plain(sympy.expand(value))):
         return bool(value >= 0)
     if value.is_nonnegative:
         return True
     *outer, name = spans or [""]
-    found = intervals.sweep((value, value), name, spans[name], frozenset()) if name else None
+    found = swept(value, {name: spans[name]}) if name else None
     return found is not None and is_natural(found[0], {other: spans[other] for other in outer})
 
 

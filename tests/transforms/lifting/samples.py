@@ -156,4 +156,8 @@ def triangular_solve(a: Square, x: Vector):
         x[i] = (x[i] - np.dot(a[i, :i], x[:i])) / (a[i, i] + N)
 
 
+def reshaped(a: Matrix, b: Matrix):
+    b[:] = np.reshape(np.reshape(a, (M, N)).T * 2, (N, M)) + np.sum(np.reshape(a, (N * M,)))
+
+
 ALL = [value for value in list(globals().values()) if getattr(value, "__module__", "") == __name__]

@@ -144,7 +144,8 @@ def set_on_the_map(name, value):
     ],
 )
 def test_a_map_that_someone_has_tuned_stays(function, choose):
-    assert not found(optimized(sdfg := copy.deepcopy(parsed(function))), dace.nodes.MapEntry)
+    sdfg = copy.deepcopy(parsed(function))
+    assert not found(optimized(sdfg), dace.nodes.MapEntry)
     choose(sdfg)
     before = [entry.map.params for entry in found(sdfg, dace.nodes.MapEntry)]
     assert [entry.map.params for entry in found(optimized(sdfg), dace.nodes.MapEntry)] == before
