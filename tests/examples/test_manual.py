@@ -71,6 +71,14 @@ def test_the_snippets_on_segments_work(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_snippet_on_optimizing_leaves_one_kernel(tmp_path):
+    (script := tmp_path / "optimized.py").write_text("".join(blocks(ROOT / "docs" / "optimizing.md", "python")))
+    sdfg = runpy.run_path(str(script), run_name=script.stem)["program"].sdfg
+    assert sum(isinstance(node, dace.nodes.CodeNode) for node, _ in sdfg.all_nodes_recursive()) == 1
+    assert not any(desc.transient for desc in sdfg.arrays.values())
+
+
+@pytest.mark.slow
 def test_the_snippets_on_tuning_work(command):
     graph = "(float[n, 2, 6, 6] images) => (float[n, 3, 4, 4] y) { a = Conv(images, w)  y = Relu(a) }"
     onnx.save(model := parse(graph, **randoms(0, w=(3, 2, 3, 3))), "model.onnx")

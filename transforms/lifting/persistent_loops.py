@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import dace
 from dace import Memlet, ScheduleType, data, symbolic
+from dace.properties import CodeBlock
 from dace.sdfg.replace import replace_datadesc_names
 from dace.sdfg.state import LoopRegion
 
@@ -143,6 +145,9 @@ class _Kernel:
             writer.replace(state, statements, spans)
         drop_unused(self._sdfg)
         Barriers(self._sdfg).place()
+        for name, desc in list(self._sdfg.arrays.items()):
+            if type(desc) is data.Scalar and not desc.transient and name in self._written:
+                _as_an_array(self._sdfg, name)
         self._sdfg.symbols.update(_block=dace.int64, _thread=dace.int64)
 
     def launch(self) -> None:
@@ -193,6 +198,17 @@ class _Kernel:
         for path, is_connected in (([*entries, node], names), ([node, *exits], written)):
             if not is_connected:
                 dataflow.add_path(state, path, None, None, Memlet())
+
+
+def _as_an_array(sdfg: dace.SDFG, name: str) -> None:
+    """DaCe passes a scalar that is written by its address, and has conditions compare that address."""
+    sdfg.arrays[name] = data.Array(sdfg.arrays[name].dtype, [1], may_alias=True)
+    indexed = functools.partial(re.compile(rf"(?<![\w.]){name}\b(?!\[)").sub, f"{name}[0]")
+    for edge in (edge.data for edge in sdfg.all_interstate_edges()):
+        edge.assignments = {symbol: indexed(str(text)) for symbol, text in edge.assignments.items()}
+        edge.condition = CodeBlock(indexed(edge.condition.as_string))
+    for code in (code for region in sdfg.all_control_flow_regions() for code in region.get_meta_codeblocks()):
+        code.as_string = indexed(code.as_string)
 
 
 def _assigners(region: Any) -> Iterator[Any]:

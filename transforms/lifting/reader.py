@@ -27,7 +27,7 @@ from transforms.lifting import library, loops
 from transforms.lifting.fusion import Fusion
 from transforms.lifting.scope import Operand, Scope, dtype_of
 from transforms.lifting.statement import Arrays, Statement, Temporary, UnliftableError, is_inside, leaves, new_variable
-from transforms.lifting.tasklets import Code, Value
+from transforms.lifting.tasklets import Code, Value, resolved
 from transforms.lifting.uses import Uses
 from transforms.multidevice.accesses import loop_span
 
@@ -271,6 +271,9 @@ class _Walk:
             return x.at(indices) if len(indices) == len(x.shape) else x.at_squeezed(indices)
 
         code = Code(lambda name: Value.of(element(name, [])) if name in inputs else scope.value(name), element)
+        if node.label == "copy" and written[0].data.wcr and written[0].data.wcr_nonatomic:  # as of ``a /= row``
+            updated = resolved(written[0].data.wcr, outputs[0].at_squeezed([]), element("__inp", []))
+            return self._safe(library.assigning(outputs[0], lambda: updated), None, scope)
         olds = {}
         for edge, y in zip(written, outputs, strict=True):
             old, wcr = y.at_squeezed([]), edge.data.wcr

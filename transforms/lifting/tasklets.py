@@ -116,6 +116,8 @@ class Code:
                 return _applied("neg", self.value(node.operand))
             case ast.UnaryOp(op=ast.Invert()):
                 return _applied("bit_not", _of_kind(self.value(node.operand), "iu"))
+            case ast.BinOp(op=ast.FloorDiv()):
+                return _called("int_floor", [self.value(node.left), self.value(node.right)])
             case ast.BinOp(op=ast.Pow()):
                 return _power(self.value(node.left), self.value(node.right))
             case ast.BinOp(op=op) if type(op) in _OPERATORS:
@@ -141,6 +143,17 @@ class Code:
 
     def _truth(self, node: ast.expr) -> Expr:
         return self.value(node).to("bool")
+
+
+def resolved(wcr: str, old: Expr, new: Expr) -> Expr:
+    """The value of a conflict resolution."""
+    function: Any = ast.parse(wcr, mode="eval").body
+    values = {parameter.arg: Value.of(value) for parameter, value in zip(function.args.args, (old, new), strict=True)}
+
+    def unknown(*arguments: Any) -> Any:
+        raise UnliftableError
+
+    return Code(lambda name: values.get(name) or unknown(), unknown).value(function.body).formula
 
 
 def _joined(op: ast.boolop, a: Expr, b: Expr) -> Expr:

@@ -144,6 +144,15 @@ def until_it_settles(x: Vector, y: Vector):
     y[0] = count
 
 
+def steered_by_a_sum(x: Vector, y: Vector):
+    total = np.sum(x)
+    for _ in range(4):
+        if total > 1:
+            x /= 3
+        total = np.sum(x)
+    y[0] = total
+
+
 def serial_inside_vectors(a: Matrix):
     for i in range(1, N):
         a[i] += a[i - 1] / 4

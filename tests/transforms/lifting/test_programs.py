@@ -206,3 +206,17 @@ def test_dace_still_cannot_solve_for_a_vector():
 
     with pytest.raises(dace.sdfg.InvalidSDFGError):
         dace.program(solve).to_sdfg(simplify=False).validate()
+
+
+def test_an_update_that_broadcasts_is_computed_in_the_wider_type(device):
+    def divide(a: dace.uint8[N, 3], row: dace.uint64[3], b: dace.float64[N, 3]):
+        a //= row
+        b /= row
+
+    given, expected = ([np.full((2, 3), 200, np.uint8), np.uint64([7, 256, 257]), np.ones((2, 3))] for _ in range(2))
+    with shoal.compile(dace.program(divide), devices=device) as program:
+        program(*given)
+        assert not found(program.sdfg, dace.nodes.MapEntry)
+    divide(*expected)
+    for result, value in zip(given, expected, strict=True):
+        np.testing.assert_array_equal(result, value)
