@@ -99,21 +99,32 @@ def measure(name, options, turn, built):
             return compare(name, calls, arguments, module, options.seconds, notes)
 
 
-def compare(name, calls, arguments, module, seconds, notes):
-    expected, _ = outcome(calls["array"], arguments, module)
-    for key in [key for key in calls if key != "array"]:
-        found, _ = outcome(calls[key], arguments, module)
-        pairs = zip(found, expected, strict=True)
-        if not all(abs(a - b).max() <= 1e-9 * abs(b).max() for a, b in pairs):
-            if key == "shoal":
-                raise RuntimeError(f"Shoal is wrong on {name}")
-            notes.append("auto_optimize is wrong")
-            del calls[key]
+def is_right(call, expected, arguments, module):
+    pairs = zip(outcome(call, arguments, module)[0], expected, strict=True)
+    return all(abs(a - b).max() <= 1e-9 * abs(b).max() for a, b in pairs)
+
+
+def milliseconds(calls, arguments, module, seconds):
     samples, end = {key: [] for key in calls}, time.perf_counter() + seconds
     while len(samples["shoal"]) < 3 or time.perf_counter() < end:
         for key, call in calls.items():
             samples[key].append(outcome(call, arguments, module)[1] * 1e3)
-    times = {key: statistics.median(found) for key, found in samples.items()}
+    return {key: statistics.median(found) for key, found in samples.items()}
+
+
+def compare(name, calls, arguments, module, seconds, notes):
+    """The others are measured once without ``auto_optimize``, whose faults can leave the GPU unusable."""
+    expected, _ = outcome(calls["array"], arguments, module)
+    if not is_right(calls["shoal"], expected, arguments, module):
+        raise RuntimeError(f"Shoal is wrong on {name}")
+    times = milliseconds({key: calls[key] for key in ("array", "shoal")}, arguments, module, seconds)
+    try:
+        if "auto" in calls and is_right(calls["auto"], expected, arguments, module):
+            times = milliseconds(calls, arguments, module, seconds)
+        elif "auto" in calls:
+            notes.append("auto_optimize is wrong")
+    except RuntimeError:
+        notes.append("auto_optimize fails as it runs")
     ratios = {key: times[key] / times["shoal"] for key in times if key != "shoal"}
     columns = "".join(f"{times.get(key, float('nan')):10.2f}" for key in ("array", "auto", "shoal"))
     print(f"{name:22}{columns}{min(ratios.values()):8.2f}   {', '.join(notes)}", flush=True)

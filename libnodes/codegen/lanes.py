@@ -9,7 +9,7 @@ from libnodes.codegen.emit import Emitter, accumulator
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import RESULT, Operands
+from libnodes.formulas.space import RESULT, Operands, axes_in
 
 
 def digits(extents: dict[Size, Size], flat: str, steps: dict[Size, int]) -> list[str]:
@@ -29,7 +29,7 @@ def stride_along(load: Expr, axis: Size, operands: Operands) -> Size | None:
             if named is None or not named.is_polynomial(axis):
                 return None
             total += sympy.diff(named, axis) * stride
-    return None if any(name.startswith("_") for name in sizes.names(total)) else sizes.plain(total)
+    return None if axes_in(total) else sizes.plain(total)
 
 
 class LaneEmitter(Emitter):

@@ -75,13 +75,13 @@ __global__ __launch_bounds__(team > 32 ? team : threads) void layer_norm(const _
     if constexpr (is_plain) values[n] = unpack<Half>(stored[n]);
     SHOAL_EACH_LANE(8) total += _lane < valid(n) ? values[n][_lane] : 0;
   }
-  const float mean = p.centered ? fold_team<team>(total, add) / p.width : 0;
+  const float mean = p.centered ? fold_team(team, total, add) / p.width : 0;
 #pragma unroll
   for (int n = 0; n < held; ++n) {
     SHOAL_EACH_LANE(8) values[n][_lane] -= mean;
     SHOAL_EACH_LANE(8) squares += _lane < valid(n) ? values[n][_lane] * values[n][_lane] : 0;
   }
-  const float factor = 1 / sqrtf(fold_team<team>(squares, add) / p.width + p.epsilon);
+  const float factor = 1 / sqrtf(fold_team(team, squares, add) / p.width + p.epsilon);
 #pragma unroll
   for (int n = 0; n < held; ++n) {
     if (valid(n) <= 0) break;

@@ -12,6 +12,8 @@ import shoal
 import transforms
 from libnodes import Gemm
 from libnodes.build import toolchain
+from libnodes.build.settings import dace_settings
+from libnodes.environments import VendorEnvironment
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
 from shoal import _devices
@@ -167,6 +169,16 @@ def test_cuda_compiles_without_a_gpu():
     folder = cuda_folder_of(residual_network()[0], precision="fp16")
     assert "__global__" in next((folder / "src" / "cuda").iterdir()).read_text()
     assert Library(folder).capturable
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
+@pytest.mark.parametrize("library", [e.library for e in VendorEnvironment.__subclasses__()], ids=lambda x: x.namespace)
+def test_each_support_library_compiles_without_a_gpu(library):
+    if reason := library.missing():
+        pytest.skip(reason)
+    with dace_settings("90"):
+        assert library.build().stat().st_size > 0
 
 
 @pytest.mark.slow

@@ -88,9 +88,8 @@ def test_tune_mends_a_poor_schedule_and_can_be_resumed(command):
     expected = 2 * arrays["a"] + arrays["b"]
     with shoal.compile(sdfg, devices="cpu", recipe="recipe.json") as program:
         program(**arrays)
-        assert ["i", "j"] in [
-            n.params for n, _ in program.sdfg.all_nodes_recursive() if isinstance(n, dace.nodes.MapEntry)
-        ]
+        # In the order of its arrays, the map is lifted.
+        assert not any(isinstance(n, dace.nodes.MapEntry) for n, _ in program.sdfg.all_nodes_recursive())
     assert_close(arrays["b"], expected)
     status, _, error = command(*options, "--symbol", "N=64")
     assert status == 2 and "tuned for another" in error
