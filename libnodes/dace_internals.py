@@ -23,3 +23,12 @@ class KeepsItsExpansion:
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "implementation" or sys._getframe(1).f_code is not set_fast_implementations.__code__:
             super().__setattr__(name, value)
+
+
+def as_symbol(visitor: Any, scalar: str) -> dace.symbol:
+    """A new symbol that has the value of ``scalar`` from here on, in the program that ``visitor`` is parsing."""
+    sdfg, dtype = visitor.sdfg, visitor.sdfg.arrays[scalar].dtype
+    name = sdfg.add_symbol(f"_value_of_{scalar.lstrip('_')}", dtype, find_new_name=True)
+    state = visitor._add_state(name)
+    state.parent_graph.in_edges(state)[0].data.assignments = {name: scalar}
+    return dace.symbol(name, dtype)

@@ -11,10 +11,13 @@ from dace.frontend.common import op_repository
 from dace.frontend.python.common import StringLiteral
 from dace.sdfg import nodes
 
-from libnodes import dataflow
+from libnodes import dace_internals, dataflow
 from libnodes.errors import InputError
 from libnodes.formulas.sizes import Shape
 from libnodes.operator import Operator
+
+#: The parameters that name a rank. Only these may be variables, since no shape depends on them.
+_RANKS = ("root", "dest", "source")
 
 
 class Call(NamedTuple):
@@ -44,6 +47,8 @@ def _register(arrays: tuple[str, ...], make: Callable[..., Call]) -> Callable[..
     def replacement(visitor: Any, sdfg: dace.SDFG, state: dace.SDFGState, /, *args: Any, **kwargs: Any) -> str | None:
         try:
             given = signature.bind(*args, **kwargs).arguments
+            for key in (key for key in _RANKS if _is_integer_variable(sdfg, given.get(key))):
+                given[key], state = dace_internals.as_symbol(visitor, given[key]), visitor.last_block
             call = make(**{key: _desc(sdfg, key, x) if key in arrays else _value(key, x) for key, x in given.items()})
         except (InputError, TypeError) as error:
             reason = str(error).rstrip(".")
@@ -64,6 +69,11 @@ def _register(arrays: tuple[str, ...], make: Callable[..., Call]) -> Callable[..
     for depth in range(len(parts)):  # each package above the function may export it
         op_repository.replaces(".".join([*parts[: depth + 1], name]))(replacement)
     return outside_a_program
+
+
+def _is_integer_variable(sdfg: dace.SDFG, argument: Any) -> bool:
+    desc = sdfg.arrays.get(argument) if isinstance(argument, str) else None
+    return isinstance(desc, dace.data.Scalar) and desc.dtype.as_numpy_dtype().kind in "iu"
 
 
 def _desc(sdfg: dace.SDFG, parameter: str, argument: Any) -> dace.data.Data:

@@ -25,6 +25,7 @@ from transforms.placement.plan_memory import PlanMemory
 from transforms.placement.select_expansions import SelectExpansions
 from transforms.placement.sequence import Sequence
 from transforms.sharding import Shard
+from transforms.splitting.split import SplitStatements
 
 __all__ = [
     "BoundTemporaries",
@@ -55,6 +56,7 @@ __all__ = [
     "Sequence",
     "Shard",
     "SplitReductions",
+    "SplitStatements",
     "infer_multidevice",
     "validate_multidevice",
 ]

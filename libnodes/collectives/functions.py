@@ -6,15 +6,18 @@ on the number of ranks, ``ranks`` is that number: :data:`RANKS`, or the size of 
 
 from typing import Any
 
+import sympy
+
 from libnodes.collectives.collective import Collective
 from libnodes.collectives.messages import Recv, Send
 from libnodes.collectives.node import RANKS
+from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.parsing import Call, in_programs
 
 
 def _collective(kind: str, x: Any, **options: Any) -> Call:
-    node = Collective(kind, x.shape, **options)
+    node = Collective(kind, tuple(sizes.plain(sympy.expand(extent)) for extent in x.shape), **options)
     return Call(node, {"_in": "x"}, node.result_shape, node.result_type(x.dtype))
 
 

@@ -23,7 +23,7 @@ from shoal._compiler.progress import Report, silent
 from shoal._compiler.recipe import Recipe
 from shoal._compiler.sources import Source, Unit
 from shoal._devices import Device
-from transforms import Shard
+from transforms import Shard, SplitStatements
 from transforms.dace_faults import typed_numbers
 from transforms.multidevice.lowering import Lowered
 from transforms.sharding import Hardware, Plan
@@ -121,6 +121,8 @@ class Builder:
                 self.watch("import", unit.sdfg)
             self._apply(shared := parts[self._first.architecture()][0], unit.sdfg, report)
         plan = next((step.plan for step in reversed(shared) if isinstance(step, Shard)), None)
+        if outcome := next((step.outcome for step in shared if isinstance(step, SplitStatements)), None):
+            unit.interface["split"] = outcome
         lowered = dataclasses.replace(shared[-1].lowered, derived={**unit.derived, **shared[-1].lowered.derived})
         self._check_messages(unit.sdfg, lowered)
         codes = {}

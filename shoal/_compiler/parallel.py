@@ -46,7 +46,7 @@ class Parallel:
 
     def planner(self, unit: Unit, machine: Hardware | None, keeps: bool) -> Planner:
         """Call it before any pass. Unless it ``keeps`` its plan, the planner only raises InputError if none fits."""
-        if machine is None:
+        if machine is None or unit.has_statements:
             return lambda sdfg: None
         if unit.planner:
             return unit.planner
@@ -60,11 +60,6 @@ class Parallel:
                         "The graph has multi-device maps already. Leave out `parallel` and `memory_limit`."
                     )
                 return None
-            if unit.interface["kind"] == "program":
-                raise InputError(
-                    f"{sdfg.name} has no GPU_Multidevice map, so it cannot use {ranks} devices. Apply "
-                    "transforms.GPUMultiTransformMap to it; GPUMultiTransformMap.explain(sdfg) says where that works."
-                )
             if isinstance(self.parallel, Plan):
                 plan = self._checked(self.parallel, ranks)
             else:

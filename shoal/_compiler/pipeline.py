@@ -19,16 +19,12 @@ def default_passes(
 ) -> list[Pass]:
     """The passes for those of ``devices`` that are GPUs, or for the others."""
     weights, training, ranks = unit.weights, unit.training, len(devices)
+    any_gpu = any(device.is_gpu for device in devices)
     # After these, the graph is the program of one rank.
-    sharding = [
-        transforms.Shard(planner),
-        transforms.LowerMultidevice(ranks, any(device.is_gpu for device in devices), bool(weights)),
-    ]
+    sharding = [transforms.Shard(planner), transforms.LowerMultidevice(ranks, any_gpu, bool(weights))]
+    splitting = [*_lifting(), transforms.SplitStatements(ranks, any_gpu)]
     statements = [
-        transforms.LiftStatements(),
-        transforms.FuseStatements(),
-        transforms.ParallelizeLoops(),
-        transforms.FuseStatements(),
+        *_lifting(),
         transforms.SplitReductions(),
         transforms.BoundTemporaries(),
         on_gpu and transforms.PersistentLoops(),
@@ -56,6 +52,7 @@ def default_passes(
         training and precision == "bf16" and NarrowActivations(),
         training and SplitColumnSums(),
         training and AddUpdate(training),
+        *(splitting if unit.has_statements and ranks > 1 else []),
         *([] if training else sharding),
         transforms.MakeViews(),
         # Make the same kernels of a DaCe program's statements.
@@ -68,6 +65,11 @@ def default_passes(
         not (unit.is_placed and on_gpu) and transforms.PlanMemory(),
     ]
     return [step for step in passes if isinstance(step, Pass)]
+
+
+def _lifting() -> list[Pass]:
+    lift, fuse = transforms.LiftStatements, transforms.FuseStatements
+    return [lift(), fuse(), transforms.ParallelizeLoops(), fuse()]
 
 
 def in_two_parts(chosen: Sequence[Pass], default: Sequence[Pass]) -> tuple[list[Pass], list[Pass]]:

@@ -38,6 +38,7 @@ class Recipe:
     block_sizes: dict[str, int] = field(default_factory=dict)
     fuse_maps: bool = False
     maps: dict[str, dict[str, Any]] = field(default_factory=dict)
+    split: dict[str, int | None] = field(default_factory=dict)
     search: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -68,6 +69,9 @@ class Recipe:
 
     def applied_to(self, default: list[Pass]) -> list[Pass]:
         passes = [step for step in default if type(step).__name__ not in self.skip]
+        for step in passes:
+            if isinstance(step, transforms.SplitStatements):
+                step.dims = dict(self.split)
         if self.expansions or self.block_sizes:
             at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
             passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))

@@ -149,5 +149,5 @@ class ProgramSource:
     def load(self, ranks: int) -> Unit:
         sdfg = copy.deepcopy(self.sdfg)
         interface = {"kind": "program", "sdfg": sdfg.to_json(), "renamed": names.make_safe(sdfg)}
-        is_placed = uses_gpu(sdfg) and not multidevice_maps(sdfg)
+        is_placed = ranks == 1 and uses_gpu(sdfg) and not multidevice_maps(sdfg)
         return Unit(sdfg, interface=interface, is_placed=is_placed, has_statements=True)

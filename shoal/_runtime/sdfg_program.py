@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from shoal._devices import Device
 from shoal._runtime.call import Call, new_arrays
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.parameters import Parameters
+from shoal._runtime.program_plan import ProgramPlan, complaint, plan_of
 from shoal._runtime.ranks import launch
 from transforms.dace_faults.reach import Reach
 
@@ -53,6 +55,9 @@ class SdfgProgram(Closing):
         self._build = own if isinstance(own, Build) else builder.build(own, report)
         self._renamed = self._build.interface["renamed"]
         self._call = functools.lru_cache(64)(functools.partial(_checked_call, self._parameters, reach, self._build))
+        self._last: Call | None = None
+        if found := complaint(self._build):
+            warnings.warn(found, stacklevel=3)
         report("Starting the ranks")
         self._executor = launch(self._build, devices, timeout)
 
@@ -66,6 +71,14 @@ class SdfgProgram(Closing):
         """The bytes that each rank gave to messages and collectives in the last call."""
         with self._lock:
             return list(self._executor.bytes_sent)
+
+    @property
+    def plan(self) -> ProgramPlan | None:
+        """What is split and what runs whole, with each array's bytes in the last call. None on one device."""
+        if len(self._devices) == 1:
+            return None
+        with self._lock:
+            return plan_of(self._build, self._last.symbols if self._last else None, self._executor.sent_by_array())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program to its end, writing to its arrays in place, and gives what it returns.
@@ -86,6 +99,7 @@ class SdfgProgram(Closing):
             arrays |= new_arrays(call, parameters.returned, arrays)
         given = (_under(self._renamed, arrays), _under(self._renamed, values)) if self._renamed else (arrays, values)
         with self._lock:
+            self._last = call
             self._executor.run(call, *given)
         if parameters.returned in ([], ["__return"]):
             return arrays.get("__return")

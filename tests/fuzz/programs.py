@@ -12,7 +12,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import dace
 import numpy as np
 from dace.sdfg.replace import replace_datadesc_names
 
@@ -23,16 +22,15 @@ from tests.fuzz.driver import REFUSED
 from tests.fuzz.programs_case import Case
 from tests.fuzz.programs_statements import Statements
 from tests.ranks import one_after_another
-from transforms import GPUMultiTransformMap
+from transforms import GPUMultiTransformMap, SplitStatements
 from transforms.dace_faults import repairs
 from transforms.dace_faults.reach import Reach
-from transforms.multidevice.schedule import multidevice_maps
 
 CASES_IN_A_BUILD = 20
 
 
 def draw(seed, ranks):
-    """The symbolic cases of a build share their sizes, so that a call runs them all."""
+    """The symbolic cases of a build share their sizes, so that a call runs them all. Shoal splits half the builds."""
     choices = random.Random(f"programs {seed} {ranks}")
     near = [1, 2, ranks - 1, ranks, ranks + 1, ranks + 1, 2 * ranks + 1] + [0, 0] * (choices.random() < 0.3)
     sizes = [(choices.randint(5, 9), choices.randint(4, 7))]
@@ -45,7 +43,7 @@ def draw(seed, ranks):
             if (case := _pruned(_draw_case(choices, ranks, own, is_fixed))).is_sound():
                 cases.append(case)
                 break
-    return cases
+    return [replace(case, options=None) for case in cases] if ranks > 1 and seed % 8 >= 4 else cases
 
 
 def _fixed_sizes(choices, near):
@@ -97,14 +95,31 @@ def run(cases, devices):
         }
         verdicts = dict.fromkeys(graphs)
         if graphs:
-            whole, returned = _joined(list(graphs.values()), len(devices))
-            with shoal.compile(whole, devices=devices, timeout=60) as program:
+            whole, returned = _joined(list(graphs.values()))
+            with shoal.compile(whole, devices=devices, timeout=60, passes=_with_drawn_dims(cases)) as program:
                 for call in range(max(len(cases[number].sizes) for number in graphs)):
                     given = {f"{n}{end}": v for s, end in symbols.items() for n, v in _named(s, call).items()}
                     given = {name: value for name, value in given.items() if name in whole.free_symbols}
                     for number, found in _call(program, {n: cases[n] for n in graphs}, call, given, returned).items():
                         verdicts[number] = verdicts[number] or found
     return [verdicts.get(number, REFUSED) for number in range(len(cases))]
+
+
+def _with_drawn_dims(cases):
+    """A value for ``passes``. Two in three cases fix dimensions at random, so that poor splits are tried too."""
+
+    class Drawn(SplitStatements):
+        def _fixed(self, reader, costs):
+            fixed = super()._fixed(reader, costs)
+            for name in reader.sdfg.arrays.keys() - fixed.keys():
+                found = re.fullmatch(r"case(\d+)_(.*)", name)
+                if found and (seed := cases[int(found[1])].seed) % 3:
+                    choices = random.Random(f"{seed} {found[2]}")
+                    if choices.random() < seed % 3 / 2:
+                        fixed[name] = choices.randrange(len(reader.sdfg.arrays[name].shape))
+            return fixed
+
+    return lambda default: [Drawn(p.machine.ranks) if isinstance(p, SplitStatements) else p for p in default]
 
 
 def _named(sizes, call):
@@ -154,15 +169,8 @@ def _as_the_user(function, **options):
         raise InputError(f"DaCe refuses it: {error!r}") from error
 
 
-def _joined(graphs, ranks):
+def _joined(graphs):
     """One graph for all, and the names of the cases whose results it returns."""
-    if ranks > 1 and not any(map(multidevice_maps, graphs)):
-        idle = dace.SDFG("idle")
-        idle.add_transient("x", [2], dace.int32)
-        outputs = {"y": dace.Memlet("x[i]")}
-        idle.add_state().add_mapped_tasklet("idle", {"i": "0:2"}, {}, "y = 0", outputs, external_edges=True)
-        idle.apply_transformations(GPUMultiTransformMap)
-        graphs = [*graphs, idle]
     types = {}
     for graph in graphs:
         clashing = [name for name, dtype in graph.symbols.items() if types.setdefault(name, dtype) != dtype]

@@ -46,6 +46,11 @@ def test_programs_agree_with_numpy(devices):
     assert_clean(Trial("programs", len(devices), tuple(devices), limit=10))
 
 
+@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda"))
+def test_programs_that_shoal_splits_agree_with_numpy(devices):
+    assert_clean(Trial("programs", len(devices) + 4, tuple(devices), limit=10))
+
+
 def test_a_seed_gives_the_same_graphs_again_and_they_shrink_to_valid_ones():
     first, again = (graphs.draw(7, 3) for _ in range(2))
     assert list(map(str, first)) == list(map(str, again))

@@ -10,6 +10,8 @@
 - It starts OpenMP's threads for a map of any size. A generated kernel gets them only for large operands.
 - Once it has tiled kernels into thread blocks, it derives the memlets around them again, and then refuses those that
   came out wider than their array, as they do for partial tiles. No code is generated from them.
+- It interleaves the threads' copies of a large local array, but leaves the strides of its views as they were.
+- It saves reports of instrumentation in the folder of the build, under one name for all ranks.
 """
 
 import contextlib
@@ -29,6 +31,8 @@ from dace.codegen import codegen, common
 from dace.codegen.codeobject import CodeObject
 from dace.codegen.targets.cpu import CPUCodeGen
 from dace.codegen.targets.framecode import DaCeCodeGenerator
+from dace.sdfg.scope import is_devicelevel_gpu
+from dace.transformation.passes.move_array_out_of_kernel import MoveArrayOutOfKernel
 
 from libnodes.build.support_library import SOURCES
 from libnodes.environments import Primitives
@@ -43,6 +47,8 @@ _dace_new_symbols = dace.InterstateEdge.new_symbols
 _PARALLEL, _FEWEST_SHARED = "#pragma omp parallel for", 1 << 12
 _dace_map_entry = CPUCodeGen._generate_MapEntry
 _dace_environments = dace.library.get_environments_and_dependencies
+_dace_move_arrays = MoveArrayOutOfKernel.apply_pass
+_SAVE = re.compile(r"__state->report\.save\(.*\);")
 _unvalidated = functools.partialmethod(dace.SDFG.apply_transformations_once_everywhere, validate=False)
 
 
@@ -84,6 +90,21 @@ def _with_a_threshold(generator: Any, sdfg: Any, cfg: Any, scope: Any, state_id:
         return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
 
 
+def _with_valid_views(mover: MoveArrayOutOfKernel, sdfg: dace.SDFG, results: Any) -> Any:
+    for node, state in sdfg.all_nodes_recursive():
+        is_view = isinstance(node, dace.nodes.AccessNode) and isinstance(node.desc(state.sdfg), dace.data.View)
+        if is_view and is_devicelevel_gpu(state.sdfg, state, node):
+            mover.layout = "contiguous"
+    return _dace_move_arrays(mover, sdfg, results)
+
+
+def _with_reports_by_rank(code: str, sdfg: dace.SDFG) -> str:
+    rank = "shoal::ranks::this_rank()" if "shoal_ranks.h" in code else "0"
+    code, count = _SAVE.subn(f'shoal::save_report(__state->report, "{sdfg.name}", __HASH_{sdfg.name}, {rank});', code)
+    assert "report.save(" not in code
+    return f'#include "{SOURCES / "include" / "reports.h"}"\n' * bool(count) + code
+
+
 def _forget_printed_sizes() -> None:
     symbolic.symstr.cache_clear()
     common._sym2cpp.cache_clear()
@@ -97,6 +118,7 @@ def _replaced_parts() -> Iterator[None]:
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(CPUCodeGen, "_generate_MapEntry", _with_a_threshold),
+        mock.patch.object(MoveArrayOutOfKernel, "apply_pass", _with_valid_views),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
         mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
         mock.patch.object(dace.SDFG, "apply_transformations_once_everywhere", _unvalidated),
@@ -116,5 +138,6 @@ def generate_code(sdfg: dace.SDFG) -> list[CodeObject]:
     for code in (code for code in objects if code.linkable):
         assert _DACE_HEADER in code.code
         code.code = code.code.replace(_DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "include" / "sizes.h"}"', 1)
+        code.code = _with_reports_by_rank(code.code, sdfg)
     cuda_code.edit(objects)
     return objects

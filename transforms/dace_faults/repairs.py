@@ -34,6 +34,7 @@ from transforms.dace_faults import (
     stored_divisions,
     stray_states,
     strides,
+    symbolic_arguments,
     unit_products,
     unit_slices,
     vector_solves,
@@ -43,6 +44,7 @@ from transforms.multidevice.local_copies import remove_local_copies
 
 
 @periodic_indices.covering_whole_arrays()
+@symbolic_arguments.as_numbers()
 def parse(program: DaceProgram) -> dace.SDFG:
     """The graph of ``program``. Its statements are repaired before DaCe simplifies it, which would blur them."""
     try:

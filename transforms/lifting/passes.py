@@ -25,7 +25,7 @@ from transforms.placement.offload import host_scalars
 class StatementPass(Pass):
     """A pass over the statements of a DaCe program. It leaves a program with multi-device maps to its author."""
 
-    forbids = ("offloaded", "sequenced")
+    forbids: tuple[str, ...] = ("offloaded", "sequenced")
 
     def transform(self, sdfg: dace.SDFG) -> int:
         hides_uses = any(isinstance(desc, data.Reference) for desc in sdfg.arrays.values())

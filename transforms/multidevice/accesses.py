@@ -12,7 +12,7 @@ import dace
 from dace import data, subsets, symbolic
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
-from dace.sdfg.state import LoopRegion
+from dace.sdfg.state import ConditionalBlock, LoopRegion
 from dace.transformation.passes.analysis import loop_analysis
 
 from libnodes.collectives.node import Communication
@@ -22,7 +22,7 @@ from libnodes.formulas.sizes import Size
 from libnodes.operator import Operator
 from transforms.dace_faults import views
 from transforms.flow import assigned_symbols, read_by_control_flow
-from transforms.multidevice import intervals
+from transforms.multidevice import guards, intervals
 from transforms.multidevice.intervals import Interval, unify
 from transforms.multidevice.schedule import is_multidevice
 
@@ -207,8 +207,11 @@ class Footprints:
             fixed = {name: sizes.substitute(value, steady) for name, value in fixed.items()}
         steady = {name: value for name, value in fixed.items() if not sizes.names(value) & assigned.keys()}
 
-        region = state.parent_graph
+        region, signed = state.parent_graph, (dace.int32, dace.int64)
+        integers = {name for name in given if self.sdfg.symbols.get(name) in signed and name not in assigned}
         while region is not self.sdfg:
+            if isinstance(choice := region.parent_graph, ConditionalBlock):
+                access = replace(access, conditions=(*access.conditions, *guards.positive_in(region, choice, integers)))
             if isinstance(region, LoopRegion) and not any(assigned.get(region.loop_variable, ["no variable"])):
                 access = self._sweep(access, region.loop_variable, loop_span(region))
             region = region.parent_graph

@@ -12,7 +12,7 @@ import dace
 import numpy as np
 from dace import Memlet, data
 from dace.libraries.standard import Reduce
-from dace.sdfg.state import ReturnBlock
+from dace.sdfg.state import LoopRegion, ReturnBlock
 
 from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
@@ -58,15 +58,40 @@ class Coherence:
     def add_nodes(self, results: Collection[str]) -> None:
         """``results`` names the arrays that go back to the caller."""
         self._add(self.sdfg.start_block, [self._fetch_whole(name) for name in sorted(self.steering)], after=False)
+        settled = {pair for loop in _loops_without_maps(self.sdfg) for pair in self._settle(loop)}
         for state, accesses in self.accesses.items():
             before: list[Synchronize] = []
             after: list[Synchronize] = []
-            for name in sorted({access.array for access in accesses} & self.ids.keys()):
+            for name in sorted({a.array for a in accesses if (state, a.array) not in settled} & self.ids.keys()):
                 self._plan(name, state, before, after)
             self._add(state, before, after=False)
             self._add(state, after, after=True)
         for block, after_block in self._exits():
             self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
+
+    def _settle(self, loop: LoopRegion) -> list[tuple[dace.SDFGState, str]]:
+        """Fetches arrays once for all of a loop that every rank runs, and gives them with the states in it.
+
+        An array that the ranks share out and the loop only reads is left, since it may need little of that.
+        """
+        states, changing = list(loop.states()), assigned_symbols(self.sdfg).keys()
+        inside = [access for state in states for access in self.accesses[state] if access.array in self.ids]
+        split = {a.array for state, found in self.accesses.items() if map_of(state) for a in found if a.writes}
+        names = {access.array for access in inside if access.writes or access.array not in split} - self.steering
+        names.difference_update(*(unrepeatable(state, self.accesses[state]) for state in states))
+        names = {name for name in names if not sizes.names(*self.sdfg.arrays[name].shape) & changing}
+        nodes = []
+        for name in sorted(names):
+            swept = [
+                Access(name, a.writes, tuple(None if not dim or sizes.names(*dim) & changing else dim for dim in a.box))
+                for a in inside
+                if a.array == name
+            ]
+            nodes.append(self._node("fetch", name, swept))
+            if writes := [access for access in swept if access.writes]:
+                nodes.append(self._node("replicate", name, writes))
+        self._add(loop, nodes, after=False)
+        return [(state, name) for state in states for name in names]
 
     def _plan(self, name: str, state: dace.SDFGState, before: list, after: list) -> None:
         accesses, is_split = [a for a in self.accesses[state] if a.array == name], map_of(state) is not None
@@ -136,7 +161,8 @@ class Coherence:
             accesses = [access for found in self.accesses.values() for access in found if access.array == name]
             if not accesses or sizes.names(*desc.shape) & changing:
                 continue
-            box = [dim if dim and _is_own(sizes.names(*dim), changing) else None for dim in box_around(desc, accesses)]
+            accesses = [replace(a, box=tuple(intervals.without(dim, changing) for dim in a.box)) for a in accesses]
+            box = [dim if dim and PEER.name in sizes.names(*dim) else None for dim in box_around(desc, accesses)]
             if not any(box):
                 continue
             ends = [dim and tuple(sizes.substitute(end, {PEER.name: RANK}) for end in dim) for dim in box]
@@ -157,15 +183,17 @@ class Coherence:
                             edge.data.subset = dace.subsets.Range.from_array(self.sdfg.arrays[name])
 
 
+def _loops_without_maps(sdfg: dace.SDFG) -> list[LoopRegion]:
+    """The outermost of them."""
+    loops = (found for found in sdfg.all_control_flow_regions() if isinstance(found, LoopRegion))
+    plain = [loop for loop in loops if not any(map(map_of, loop.states()))]
+    return [loop for loop in plain if not any(outer in plain for outer in flow.loops_around(loop))]
+
+
 def _follows_shape(shard: ShardLayout, desc: data.Data) -> bool:
     """Whether ``shard`` changes from call to call just when the shape of its array does."""
     ranks, own = {RANK.name, RANKS.name}, sizes.names(*desc.shape)
     return sizes.names(*shard.shape) - ranks == own - ranks and sizes.names(*shard.origin) <= own | ranks
-
-
-def _is_own(symbols: set[str], changing: Collection[str]) -> bool:
-    """Whether an interval differs from rank to rank, but not during a call."""
-    return PEER.name in symbols and not symbols.intersection(changing)
 
 
 def _joined(accesses: Sequence[Access]) -> list[Access]:

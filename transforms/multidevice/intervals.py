@@ -1,6 +1,6 @@
 """Bounds of index expressions. They may be too wide, but never too narrow."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import sympy
 from dace import symbolic
@@ -90,6 +90,19 @@ def sweep(interval: Interval | None, name: str, span: Interval | None, extents: 
         return None
     first, last = (bounds(end, name, span, extents) for end in interval)
     return None if first is None or last is None else (first[0], last[1])
+
+
+def without(interval: Interval | None, names: Collection[str]) -> Interval | None:
+    """An interval around this one whatever the values of ``names``, where they only clip it. Otherwise None."""
+    if interval is None or sizes.names(*interval).isdisjoint(names):
+        return interval
+    ends = []
+    for end, clip in zip(map(sympy.sympify, interval), (sympy.Max, sympy.Min), strict=True):
+        terms = (term for term in sympy.Add.make_args(end) if isinstance(term, clip))
+        found = (end, *(unify(sympy.expand(end - term + arg)) for term in terms for arg in term.args))
+        steady = [value for value in found if sizes.names(value).isdisjoint(names)]
+        ends += [max(steady, key=sizes.length)] if steady else []
+    return (ends[0], ends[1]) if len(ends) == 2 else None
 
 
 def are_apart(interval: Interval | None, name: str) -> bool:

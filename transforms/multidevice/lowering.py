@@ -116,6 +116,7 @@ class LowerMultidevice(Pass):
             return Lowered()
         for nested in sdfg.all_sdfgs_recursive():
             local_copies.remove_local_copies(nested)
+        steps.turn_sequential_maps_into_loops(sdfg)
         steps.inline_holders(sdfg)
         steps.make_zeroing_explicit(sdfg)
         steps.isolate(sdfg)

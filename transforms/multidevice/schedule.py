@@ -1,11 +1,14 @@
 """The ``GPU_Multidevice`` schedule: iteration *g* of such a map runs on rank *g*."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import dace
-from dace import dtypes
+from dace import dtypes, registry
+from dace.codegen.target import TargetCodeGenerator
 from dace.sdfg import nodes
 
+from libnodes.errors import InputError
 from libnodes.formulas import sizes
 
 if not hasattr(dace.ScheduleType, "GPU_Multidevice"):
@@ -22,6 +25,26 @@ RANK = sizes.symbol("__rank")
 
 def is_multidevice(node: object) -> bool:
     return isinstance(node, nodes.MapEntry) and node.map.schedule == MULTIDEVICE
+
+
+def is_sequential(node: object) -> bool:
+    """Whether it is a map that can be a loop in rising order."""
+    is_chosen = isinstance(node, nodes.MapEntry) and node.map.schedule == dace.ScheduleType.Sequential
+    return is_chosen and all(sizes.is_static(step) and step > 0 for _, _, step in node.map.range)  # type: ignore[attr-defined]
+
+
+@registry.autoregister_params(name="shoal_multidevice")
+class _NeedsShoal(TargetCodeGenerator):
+    """Tells someone who calls DaCe's compiler that it cannot start ranks."""
+
+    def __init__(self, frame: Any, sdfg: dace.SDFG) -> None:
+        frame.dispatcher.register_map_dispatcher(MULTIDEVICE, self)
+
+    def preprocess(self, sdfg: dace.SDFG) -> None:
+        raise InputError(
+            f"{sdfg.name} has a GPU_Multidevice map, which DaCe alone cannot run. "
+            "Compile it with shoal.compile(sdfg, devices=[...]), and call what that gives."
+        )
 
 
 def multidevice_maps(sdfg: dace.SDFG) -> list[tuple[nodes.MapEntry, dace.SDFGState]]:

@@ -8,11 +8,29 @@ from dace import Memlet, data, subsets
 from dace.sdfg import dealias
 from dace.sdfg import utils as sdfg_utils
 from dace.sdfg.replace import replace_datadesc_names
+from dace.transformation.dataflow import MapExpansion, MapToForLoop
 from dace.transformation.interstate import InlineMultistateSDFG, InlineSDFG
 
+from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
 from transforms import flow
-from transforms.multidevice.schedule import map_of, multidevice_maps
+from transforms.multidevice.schedule import enclosing_scopes, is_multidevice, is_sequential, map_of, multidevice_maps
+
+
+def turn_sequential_maps_into_loops(sdfg: dace.SDFG) -> None:
+    """Those around a multi-device map, or around a call to other ranks."""
+    while True:
+        talking = (
+            pair for pair in sdfg.all_nodes_recursive() if is_multidevice(pair[0]) or isinstance(pair[0], Communication)
+        )
+        entry = next(
+            (scope for node, state in talking for scope in enclosing_scopes(state, node) if is_sequential(scope)), None
+        )
+        if entry is None:
+            return
+        home = next(state.sdfg for node, state in sdfg.all_nodes_recursive() if node is entry)
+        change = MapExpansion if len(entry.map.params) > 1 else MapToForLoop
+        change.apply_to(home, map_entry=entry, verify=False, annotate=False, save=False)
 
 
 def inline_holders(sdfg: dace.SDFG) -> None:

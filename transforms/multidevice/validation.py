@@ -1,5 +1,6 @@
 """Rejects multi-device programs that cannot be right."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import dace
@@ -14,7 +15,13 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from transforms.multidevice import conflicts, intervals
 from transforms.multidevice.accesses import Access, Footprints
-from transforms.multidevice.schedule import enclosing_scopes, is_multidevice, is_resident, multidevice_maps
+from transforms.multidevice.schedule import (
+    enclosing_scopes,
+    is_multidevice,
+    is_resident,
+    is_sequential,
+    multidevice_maps,
+)
 
 
 def validate_multidevice(sdfg: dace.SDFG) -> None:
@@ -30,9 +37,9 @@ def validate_multidevice(sdfg: dace.SDFG) -> None:
 
 
 def _of(state: dace.SDFGState, entry: nodes.MapEntry) -> Iterator[str]:
-    if outer := next(enclosing_scopes(state, entry), None):
+    if outer := next(itertools.filterfalse(is_sequential, enclosing_scopes(state, entry)), None):
         kind = "multi-device map" if is_multidevice(outer) else "map"
-        yield f"is inside the {kind} {outer.label}. Only an outermost map can be split over the ranks"
+        yield f"is inside the {kind} {outer.label}. Only loops and Sequential maps may lie around it"
     elif len(entry.map.params) != 1:
         yield "has several dimensions, but ranks have one. Split it with MapExpansion, or use GPUMultiTransformMap"
     elif sdfg_utils.has_dynamic_map_inputs(state, entry):
@@ -94,7 +101,7 @@ def _meets_next_rank(access: Access, step: int) -> bool:
 
 
 def _of_collective(state: dace.SDFGState, node: Collective | Message) -> Iterator[str]:
-    scopes = list(enclosing_scopes(state, node))
+    scopes = list(itertools.filterfalse(is_sequential, enclosing_scopes(state, node)))
     arrays = [state.sdfg.arrays[edge.data.data] for edge in state.all_edges(node) if not edge.data.is_empty()]
     if not scopes and all(map(is_resident, arrays)):  # every rank runs it, on arrays of its own
         return

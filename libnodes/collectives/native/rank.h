@@ -9,10 +9,13 @@
 
 namespace shoal::ranks {
 
+constexpr int kCountedArrays = 512;
+
 // Shared with the launcher, which reads it as `Status` in shoal/_runtime/ranks/watch.py.
 struct Status {
   std::atomic<int64_t> entered, left, bytes_sent;
   char waiting_in[96];
+  int64_t sent_by_array[kCountedArrays];
 };
 
 class Rank {

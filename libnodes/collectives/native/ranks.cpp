@@ -62,13 +62,16 @@ void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t,
   array.attach(here.rank, shard);
   Collector found(array.whole());
   for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
+  Status& status = here.rank.status;
+  const int64_t before = status.bytes_sent;
   switch (action) {
-    case Action::fetch: return array.fetch(found.boxes);
-    case Action::prepare: return array.prepare(found.boxes);
-    case Action::publish: return array.publish(found.boxes);
-    case Action::replicate: return array.replicate(found.boxes);
-    case Action::store: return array.store();
+    case Action::fetch: array.fetch(found.boxes); break;
+    case Action::prepare: array.prepare(found.boxes); break;
+    case Action::publish: array.publish(found.boxes); break;
+    case Action::replicate: array.replicate(found.boxes); break;
+    case Action::store: array.store(); break;
   }
+  if (shard.id < kCountedArrays) status.sent_by_array[shard.id] += status.bytes_sent - before;
 }
 
 int64_t enter(const char* name, int64_t elements, int64_t itemsize, int group) {
@@ -163,6 +166,7 @@ void shoal_ranks_set_argument(void* context, int id, void* data, int on_gpu, int
 void shoal_ranks_begin(void* context) {
   running = static_cast<Context*>(context);
   running->rank.status.bytes_sent = 0;
+  std::fill_n(running->rank.status.sent_by_array, kCountedArrays, 0);
   for (auto& [id, array] : running->arrays) array.begin_call();
 }
 

@@ -27,6 +27,10 @@ class Executor:
         """Runs to the end, writing to ``arrays`` in place: NumPy's or CuPy's with any strides, or residents."""
         raise NotImplementedError
 
+    def sent_by_array(self) -> list[list[int]]:
+        """For each rank, what it sent of each array that is kept coherent, by the array's number."""
+        return [[] for _ in self.bytes_sent]
+
     def allocate(self, block: str, size: int) -> list[Any]:
         """``size`` bytes on the device of each of ``ranks``, in place of an earlier block of that name."""
         raise NotImplementedError

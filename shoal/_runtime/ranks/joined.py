@@ -46,6 +46,7 @@ class JoinedRanks(InProcess):
                 "names. Give srun that MPI's interface, as in --mpi=pmi2 for MPICH."
             )
         self._failed = False
+        self._counts: list[bytes] = []
         device, uses_nccl = devices[world.rank], all(device.is_gpu for device in devices)
         places = world.allgather((socket.gethostname(), _bus_of(device), sorted(os.sched_getaffinity(0))))
         host, _, cores = places[world.rank]
@@ -83,7 +84,8 @@ class JoinedRanks(InProcess):
                 fault = None
             except InputError as error:
                 fault = str(error)
-            outcomes = self._share((self.rank.status.bytes_sent, fault), "the end of a call")
+            status = self.rank.status
+            outcomes = self._share((status.bytes_sent, bytes(status.sent_by_array), fault), "the end of a call")
         except InputError:  # every rank raises it
             raise
         except BaseException as error:
@@ -91,9 +93,12 @@ class JoinedRanks(InProcess):
             if isinstance(error, MachineError):
                 raise MachineError(f"Rank {self.rank.index} ({self.rank.device}) failed. {error}") from error
             raise
-        self.bytes_sent = [sent for sent, _ in outcomes]
-        if faults := [fault for _, fault in outcomes if fault]:
-            raise InputError(faults[0])
+        self.bytes_sent, self._counts, faults = map(list, zip(*outcomes, strict=True))
+        if fault := next(filter(None, faults), None):
+            raise InputError(fault)
+
+    def sent_by_array(self) -> list[list[int]]:
+        return [np.frombuffer(counts, np.int64).tolist() for counts in self._counts] or super().sent_by_array()
 
     def _share(self, value: Any, where: str) -> list:
         with self._waiting(where):

@@ -113,6 +113,9 @@ class LocalRanks(Executor):
             if self.processes.closed:
                 self._forget_memory()
 
+    def sent_by_array(self) -> list[list[int]]:
+        return [list(status.sent_by_array) for status in self._statuses]
+
     def _home(self, name: str, array: Any) -> Resident | bool:
         """Where it lies already, or else whether it is shared on the GPU."""
         if isinstance(array, Resident):

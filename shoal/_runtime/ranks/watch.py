@@ -21,6 +21,7 @@ class Status(ctypes.Structure):
         ("left", ctypes.c_int64),
         ("bytes_sent", ctypes.c_int64),
         ("waiting_in", ctypes.c_char * 96),
+        ("sent_by_array", ctypes.c_int64 * 512),
     ]
 
 

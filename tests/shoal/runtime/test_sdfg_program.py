@@ -106,7 +106,6 @@ def test_what_cannot_be_compiled_is_named():
     )
     for source, options, message in [
         (lost, {}, r"Give it the shape \[1\]"),
-        (scaled, {"devices": ["cpu"] * 2}, "has no GPU_Multidevice map"),
         (scaled, {"precision": "fp16"}, "is for ONNX models"),
         (scaled, {"timeout": 0}, "positive number of seconds"),
         (dace.program(arrays), {}, "DaCe cannot use"),

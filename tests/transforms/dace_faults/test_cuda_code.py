@@ -18,7 +18,7 @@ from shoal._compiler.sources import ProgramSource
 from shoal._devices import Device
 from tests.libnodes.codegen import rewrites
 from tests.sdfg_frontend.cases import node, normal
-from transforms import Offload
+from transforms import GPUMultiTransformMap, Offload
 from transforms.dace_faults import code_generation
 
 N, M = dace.symbol("N"), dace.symbol("M")
@@ -117,3 +117,30 @@ def test_a_kernel_multiplies_complex_numbers_by_integers(device):
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
 def test_that_kernel_compiles_without_a_gpu():
     assert list(Builder([Device(0, "90")]).build(ProgramSource(scaled_product)).folder.rglob("*.cu"))
+
+
+def test_large_local_storage_keeps_the_strides_that_its_copy_reads_it_with():
+    sdfg = import_onnx(node("Relu", normal(4, 2, 3)).model).sdfg
+    rewrites.expand(sdfg)
+    assert rewrites.copy_out(sdfg)
+    with dace_settings("90"):
+        Offload().apply_pass(sdfg, {})
+        plain, edited = (
+            "".join(code.code for code in generate(copy.deepcopy(sdfg)))
+            for generate in (codegen.generate_code, code_generation.generate_code)
+        )
+    assert all("_cpy_in[(((9 * __i0) + (3 * __i1)) + __i2)]" in code for code in (plain, edited))
+    assert [re.search(r"trans_\w+\[\(+(\d+) \* _i0", code)[1] for code in (plain, edited)] == ["72", "9"]
+
+
+@dace.program
+def doubled(x: dace.float64[N, M], y: dace.float64[N, M]):
+    y[:] = 2 * x
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (toolchain.find_nvcc() and toolchain.NCCL.find()), reason="needs nvcc and NCCL")
+def test_a_shard_whose_strides_depend_on_the_rank_compiles_without_a_gpu():
+    sdfg = doubled.to_sdfg()
+    assert sdfg.apply_transformations(GPUMultiTransformMap, {"dim_idx": -1})
+    assert list(Builder([Device(0, "90")] * 2).build(ProgramSource(sdfg)).folder.rglob("*.cu"))

@@ -1,0 +1,89 @@
+"""How the indices of a statement follow one of its axes, and the pieces in which they all follow it evenly."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import sympy
+
+from libnodes import expression
+from libnodes.codegen.nests import certain_loads
+from libnodes.expression import Expr
+from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
+from libnodes.formulas.space import axes_in, output_axes
+from transforms.lifting.statement import Arrays, Statement, linear
+from transforms.multidevice.intervals import static_difference
+
+#: The most rows in a halo, and at each end of a statement that is cut into pieces.
+NEAR = 8
+
+
+def rising(index: Expr, axis: str) -> tuple[Size, int] | None:
+    """The first value and the step of an index that rises evenly with ``axis``, and with no other."""
+    if index.op != "index" or axes_in(index.value) != {axis}:
+        return None
+    found = linear(index.value, axis)
+    return found if found and sizes.is_static(found[1]) and found[1] > 0 else None
+
+
+def is_fixed(index: Expr) -> bool:
+    return index.op == "index" and not axes_in(index.value)
+
+
+def is_near(row: Size, other: Size) -> bool:
+    distance = static_difference(row, other)
+    return distance is not None and abs(distance) <= NEAR
+
+
+def unwrapped(index: Expr, axis: str, extent: Size) -> tuple[Expr, int, int]:
+    """A periodic ``index`` as it is away from the ends of ``axis``, and how many values at each end that leaves out."""
+    before = after = 0
+    value = index.value
+    for wrap in value.atoms(sympy.Mod) if index.op == "index" and axis in sizes.names(value) else ():
+        position, period = map(sizes.plain, wrap.args)
+        excess = static_difference(extent, period)
+        for turns in (0, 1, -1) if excess is not None and abs(excess) <= NEAR else ():
+            shift = static_difference(position - turns * period, sizes.symbol(axis))
+            if shift is not None and abs(shift) <= NEAR:
+                value = value.xreplace({wrap: sizes.symbol(axis) + shift})
+                before, after = max(before, -shift), max(after, shift + excess)  # type: ignore[operator]
+                break
+    return index if value is index.value else expression.index(value), before, after
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a statement. One of a single row happens only if ``exists`` is positive."""
+
+    statement: Statement
+    exists: Size = 1
+
+
+def pieces(statement: Statement, dim: int, dims: Mapping[str, int], arrays: Arrays) -> Iterator[Piece]:
+    """Cuts off the rows along ``dim`` in which a load wraps around its array's split dimension, or may leave it."""
+    axis, extent = str(output_axes(dim + 1)[dim]), statement.extents[dim]
+    certain, inner, before, after = certain_loads(statement.body), dict[Expr, Expr](), 0, 0
+    for load in (load for load in statement.loads if load.value in dims and extent != 1):
+        at = dims[load.value]
+        index, left, right = unwrapped(load.args[at], axis, extent)
+        if not (found := rising(index, axis)):
+            continue
+        if load not in certain and found[1] == 1 and sizes.is_static(found[0]):
+            overshoot = static_difference(found[0] + extent, arrays[load.value].shape[at]) or 0
+            left, right = max(left, -found[0]), max(right, overshoot)
+        if max(left, right) <= 2 * NEAR:
+            inner[load.args[at]], before, after = index, max(before, left), max(after, right)
+
+    def moved(body: Expr, value: Size, count: Size) -> Statement:
+        extents = (*statement.extents[:dim], sizes.plain(count), *statement.extents[dim + 1 :])
+        return Statement(
+            expression.rewrite(statement.target, {axis: value}), extents, expression.rewrite(body, {axis: value})
+        )
+
+    body = expression.replaced(statement.body, inner)
+    if not before and not after:
+        yield Piece(replace(statement, body=body))
+        return
+    yield Piece(moved(body, sizes.symbol(axis) + before, extent - before - after))
+    yield from (Piece(moved(statement.body, row, 1), extent - row) for row in range(before))
+    yield from (Piece(moved(statement.body, extent - 1 - row, 1), extent - row - before) for row in range(after))
