@@ -9,7 +9,7 @@ from libnodes.errors import Error, InputError
 from shoal._cli import checking, machine, running, studying
 
 app = typer.Typer(
-    help="Compile ONNX models to native code, run them, and study how they run.",
+    help="Compile ONNX models and DaCe programs to native code, run them, and study how they run.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -21,7 +21,7 @@ from shoal._tools.checking import Check, Verdict
 @options.compiling()
 def check(
     how: options.Compiling,
-    model: options.Onnx,
+    model: options.Model,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     reference: Annotated[
@@ -45,9 +45,13 @@ def check(
         return given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
 
     try:
+        options.refuse_saved(model)
         with reporting(None) as report:
-            checker = Check(model, _expected(model, reference), tolerance, arguments, report)
-            verdict = checker.run(inputs_for, reproducer)
+            if subject := how.sdfg_subject(model, inputs, seed):
+                verdict = subject.check(reference, tolerance, how.recipe)
+            else:
+                checker = Check(model, _expected(model, reference), tolerance, arguments, report)
+                verdict = checker.run(inputs_for, reproducer)
     except Error as error:
         if junit:
             files.write_text(junit, _junit(model.name, error))

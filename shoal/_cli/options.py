@@ -17,13 +17,18 @@ from rich.text import Text
 import shoal
 from libnodes.errors import InputError
 from shoal._compiler import saved
-from shoal._compiler.builder import Builder
+from shoal._compiler.builder import Builder, transforming
 from shoal._compiler.parallel import Parallel
 from shoal._compiler.recipe import Recipe
+from shoal._compiler.sources import ModelSource, ProgramSource, Source
 from shoal._devices import parse_devices
+from shoal._tools.sdfg_subject import SdfgSubject, is_sdfg, read_sdfg
+from shoal._tools.subjects import OnnxSubject, Subject
 
-Onnx = Annotated[Path, typer.Argument(help="An ONNX file.", metavar="MODEL")]
-OnnxOrSaved = Annotated[Path, typer.Argument(help="An ONNX file, or one that `shoal compile` wrote.", metavar="MODEL")]
+Model = Annotated[Path, typer.Argument(help="An ONNX file, or an SDFG (.sdfg or .sdfgz).", metavar="MODEL")]
+ModelOrSaved = Annotated[
+    Path, typer.Argument(help="An ONNX file, an SDFG, or what `shoal compile` wrote.", metavar="MODEL")
+]
 Devices = Annotated[
     str | None,
     typer.Option(help="cpu, cuda or cuda:N, with commas between ranks. Default: the first GPU, else the CPU."),
@@ -50,6 +55,7 @@ class Compiling:
         list[str] | None, typer.Option("--shape", help="Fixes an input's shape: NAME=1,3,224,224. Repeatable.")
     ] = None
     recipe: Annotated[Path | None, typer.Option(help="Choices that `shoal tune` wrote.")] = None
+    symbol: Annotated[list[str] | None, typer.Option(help="An SDFG's symbol or scalar: N=1024. Repeatable.")] = None
 
     @property
     def shapes(self) -> dict[str, list[int]] | None:
@@ -70,17 +76,58 @@ class Compiling:
         devices, parallel = parse_devices(self.devices, architecture), Parallel(self.arguments()["parallel"])
         return Builder(devices, self.precision, parallel, recipe=Recipe.read(self.recipe))
 
+    def source(self, model: Path) -> Source:
+        if not is_sdfg(model):
+            return ModelSource.of(model, self.shapes)
+        self._refuse_options_of_models()
+        with transforming():
+            return ProgramSource(read_sdfg(model))
+
+    def sdfg_subject(self, model: Path, sources: Sequence[str] | None, seed: int | None) -> SdfgSubject | None:
+        """The DaCe program at ``model`` with its arguments, or None if that is no such program."""
+        signature = None
+        if saved.is_saved(model):
+            self._refuse_options_of_builds(model)
+            stored = saved.Saved.open(model)
+            ranks = parse_devices(self.devices or [name for name, _ in stored.devices])
+            signature = stored.unpack(ranks).interface.get("sdfg")
+        if not signature and not is_sdfg(model):
+            if self.symbol:
+                raise InputError("--symbol is for SDFGs. Give a model its sizes with --shape.")
+            return None
+        self._refuse_options_of_models()
+        subject = SdfgSubject(model, self.devices, signature)
+        subject.take(self.symbol or [], sources or [], seed)
+        return subject
+
+    def subject(self, model: Path, sources: Sequence[str] | None, seed: int) -> Subject:
+        """Something that can be built again."""
+        refuse_saved(model)
+        return self.sdfg_subject(model, sources, seed) or OnnxSubject(model, sources or [], seed, self.arguments())
+
     def program(self, model: Path) -> shoal.Program:
         """The saved model at ``model``, or else the ONNX file there, compiled."""
-        if not saved.is_saved(model):
-            return shoal.compile(model, **self.arguments())
+        return (
+            shoal.load(model, devices=self.devices)
+            if saved.is_saved(model)
+            else shoal.compile(model, **self.arguments())
+        )
+
+    def _refuse_options_of_models(self) -> None:
+        if (self.parallel, self.precision, self.shape) != ("auto", None, None):
+            raise InputError(
+                "--parallel, --precision and --shape are for ONNX models. Give an SDFG its sizes with --symbol."
+            )
+
+    def _refuse_options_of_builds(self, model: Path) -> None:
         for name in ("precision", "recipe", "parallel"):
             if getattr(self, name) != getattr(Compiling, name):
                 raise InputError(f"'{model}' is compiled already. Give --{name} to `shoal compile` instead.")
-        if not isinstance(program := shoal.load(model, devices=self.devices), shoal.Program):
-            program.close()
-            raise InputError(f"'{model}' is a DaCe program, not a model. Call it from Python, through shoal.load.")
-        return program
+
+
+def refuse_saved(model: Path) -> None:
+    if saved.is_saved(model):
+        raise InputError(f"'{model}' is compiled already. Give the ONNX file or the SDFG that it was made from.")
 
 
 def compiling(*without: str) -> Callable[[Callable], Callable]:

@@ -1,8 +1,9 @@
 """``shoal run``, ``shoal compile`` and ``shoal bench``."""
 
+import functools
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import dace
 import typer
@@ -12,7 +13,6 @@ from libnodes.errors import InputError
 from shoal._cli import options
 from shoal._compiler import saved
 from shoal._compiler.progress import reporting
-from shoal._compiler.sources import ModelSource
 from shoal._tools import inputs as given_inputs
 from shoal._tools import latency, streaming
 
@@ -20,7 +20,7 @@ from shoal._tools import latency, streaming
 @options.compiling()
 def run(
     how: options.Compiling,
-    model: options.OnnxOrSaved,
+    model: options.ModelOrSaved,
     inputs: options.Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The .npz file for the outputs.")] = None,
     random: Annotated[bool, typer.Option("--random", help="Give random values to inputs that have none.")] = False,
@@ -30,18 +30,27 @@ def run(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model once, or over a data set in batches."""
+    """Run a model or a DaCe program once, or over a data set in batches."""
     options.check_writable(output)
     if batch and (random or output is None):
         raise InputError("--batch streams files to a file. Give --input and --output, and not --random.")
     shapes = how.shapes
-    with how.program(model) as program:
+    subject = how.sdfg_subject(model, inputs, seed if random else None)
+    if subject and batch:
+        raise InputError("--batch is for ONNX models. A DaCe program takes its arrays whole.")
+    with subject.compile(recipe=how.recipe) if subject else how.program(model) as opened:
+        program: Any = opened
         if batch and output:
             with reporting(None) as report:
                 forms = streaming.run(program, inputs or [], output, batch, report)
         else:
-            arrays = given_inputs.read(inputs or [], program.inputs)
-            results = program.run(given_inputs.completed(arrays, program.inputs, shapes, seed) if random else arrays)
+            if subject:
+                results = subject.results(program)
+            else:
+                arrays = given_inputs.read(inputs or [], program.inputs)
+                results = program.run(
+                    given_inputs.completed(arrays, program.inputs, shapes, seed) if random else arrays
+                )
             if output is not None:
                 files.write_arrays(output, results)
             forms = {name: (array.dtype.name, list(array.shape)) for name, array in results.items()}
@@ -51,10 +60,10 @@ def run(
         print("\n".join(f"{name}: {dtype}{sizes}" for name, (dtype, sizes) in forms.items()))
 
 
-@options.compiling()
+@options.compiling("symbol")
 def compile(
     how: options.Compiling,
-    model: options.Onnx,
+    model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, such as model.shoal.")],
     architecture: options.Architecture = None,
     cpu: Annotated[str, typer.Option(help="The oldest processor to run on, as for GCC's -march.")] = "native",
@@ -66,7 +75,7 @@ def compile(
     flags = dace.Config.get("compiler", "cpu", "args").replace("-march=native", f"-march={cpu}")
     builder = how.builder(architecture)
     with dace.config.set_temporary("compiler", "cpu", "args", value=flags), reporting(None) as report:
-        build = builder.build(ModelSource.of(model, how.shapes), report)
+        build = builder.build(how.source(model), report)
         report("Saving")
         saved.write(output, build, builder.devices)
 
@@ -74,7 +83,7 @@ def compile(
 @options.compiling()
 def bench(
     how: options.Compiling,
-    model: options.OnnxOrSaved,
+    model: options.ModelOrSaved,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 3.0,
@@ -82,15 +91,21 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure the latency and the throughput of whole calls."""
-    shapes = how.shapes
-    with how.program(model) as program:
-        arrays = given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
-        rows = next((len(array) for array in arrays.values() if array.ndim), 1)
-        if not from_host:
-            arrays = given_inputs.on_device(arrays, program._devices[0])
+    shapes, subject = how.shapes, how.sdfg_subject(model, inputs, seed)
+    with subject.compile(recipe=how.recipe) if subject else how.program(model) as opened:
+        program: Any = opened
+        if subject:
+            call, rows = subject.caller(program, from_host), 1
+        else:
+            arrays = given_inputs.read(inputs or [], program.inputs)
+            arrays = given_inputs.completed(arrays, program.inputs, shapes, seed)
+            rows = next((len(array) for array in arrays.values() if array.ndim), 1)
+            call = functools.partial(
+                program.run, arrays if from_host else given_inputs.on_device(arrays, program._devices[0])
+            )
         with reporting(None) as report:
             report("Measuring")
-            found = latency.measure(lambda: program.run(arrays), seconds, rows)
+            found = latency.measure(call, seconds, rows)
     if as_json:
         options.print_json(found)
     else:

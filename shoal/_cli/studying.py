@@ -12,14 +12,13 @@ from libnodes.errors import InputError
 from shoal._cli import options
 from shoal._compiler.builder import transforming
 from shoal._compiler.progress import reporting
-from shoal._compiler.sources import ModelSource
-from shoal._tools import inspecting, page, profiling, subjects, tuning
+from shoal._tools import inspecting, page, profiling, tuning
 
 
-@options.compiling()
+@options.compiling("symbol")
 def inspect(
     how: options.Compiling,
-    model: options.Onnx,
+    model: options.Model,
     html: Annotated[Path | None, typer.Option(help="Write a page that draws the graph by rank.")] = None,
     sdfg: Annotated[Path | None, typer.Option(help="Write the graph, for DaCe's viewer.")] = None,
     after: Annotated[str | None, typer.Option(help="The pass after which --sdfg is taken, or `import`.")] = None,
@@ -32,7 +31,7 @@ def inspect(
     if after and not sdfg:
         raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
     with reporting(None) as report:
-        found, graph = inspecting.inspect(ModelSource.of(model, how.shapes), how.builder(architecture), after, report)
+        found, graph = inspecting.inspect(how.source(model), how.builder(architecture), after, report)
     if sdfg:
         with files.replacing(sdfg) as partial, transforming():
             graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
@@ -62,7 +61,7 @@ def inspect(
 @options.compiling()
 def profile(
     how: options.Compiling,
-    model: options.Onnx,
+    model: options.Model,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     calls: Annotated[int, typer.Option(min=1, help="How many calls to take the median of.")] = 10,
@@ -71,8 +70,7 @@ def profile(
 ) -> None:
     """Time each node, and compare its rates with this machine's peaks. Nodes are NVTX ranges for Nsight too."""
     options.check_writable(trace)
-    subject = subjects.OnnxSubject(model, inputs or [], seed, how.arguments())
-    found, timeline = profiling.profile(subject, calls, how.recipe)
+    found, timeline = profiling.profile(how.subject(model, inputs, seed), calls, how.recipe)
     if trace:
         files.write_text(trace, json.dumps(timeline))
     if as_json:
@@ -99,27 +97,16 @@ def profile(
 @options.compiling("recipe")
 def tune(
     how: options.Compiling,
-    model: Annotated[Path, typer.Argument(help="An ONNX file, or an SDFG (.sdfg or .sdfgz).")],
+    model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe. If it is there, tuning goes on from it.")],
     budget: Annotated[float, typer.Option(min=0, help="The seconds after which no new candidate is started.")] = 120,
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
-    symbol: Annotated[list[str] | None, typer.Option(help="An SDFG's symbol or scalar: N=1024. Repeatable.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Search for faster expansions, fusions, schedules, and block and tile sizes, and write them as a recipe."""
+    """Search for faster expansions, fusions, splits, schedules and sizes of blocks and tiles, and write a recipe."""
     options.check_writable(output)
-    subject: subjects.Subject
-    if model.suffix in (".sdfg", ".sdfgz"):
-        if how != options.Compiling(how.devices):
-            raise InputError(
-                "--parallel, --precision and --shape are for ONNX models. Give an SDFG its sizes with --symbol."
-            )
-        subject = subjects.SdfgSubject(model, how.devices, symbol or [], inputs or [], seed)
-    elif symbol:
-        raise InputError("--symbol is for SDFGs. Give a model its sizes with --shape.")
-    else:
-        subject = subjects.OnnxSubject(model, inputs or [], seed, how.arguments())
+    subject = how.subject(model, inputs, seed)
     with reporting(None) as report:
         outcome = tuning.tune(subject, output, budget, report)
     if as_json:

@@ -1,10 +1,11 @@
-"""``shoal inspect``: watches a model go through the passes, and describes what comes out."""
+"""``shoal inspect``: watches a model or a program go through the passes, and describes what comes out."""
 
 import copy
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import dace
@@ -16,10 +17,13 @@ from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes
 from libnodes.formulas.space import RESULT
-from sdfg_frontend.model import Port, Signature
-from shoal._compiler.builder import Builder
+from sdfg_frontend.model import Signature
+from shoal._compiler.build import Build
+from shoal._compiler.builder import Builder, transforming
 from shoal._compiler.progress import Report
 from shoal._compiler.sources import Source
+from shoal._runtime.parameters import Parameters
+from shoal._runtime.program_plan import plan_of
 from transforms.dace_faults import views
 from transforms.graph import in_dependency_order
 
@@ -90,12 +94,7 @@ def inspect(source: Source, builder: Builder, after: str | None, report: Report)
     build = dataclasses.replace(builder, watch=log.note).build(source, report)
     if after not in (None, *log.runs):
         raise InputError(f"There is no pass {after!r} here. Name one of: {', '.join(log.runs)}.")
-    folder, sdfg, plan = build.folder, build.sdfg, str(build.plan) if build.plan else None
-    signature = Signature.from_json(build.interface["signature"])
-
-    def described(ports: dict[str, Port]) -> dict[str, str]:
-        return {name: f"{port.dtype}{list(port.shape)}" for name, port in ports.items()}
-
+    folder, sdfg, (inputs, outputs, plan) = build.folder, build.sdfg, _interface(build)
     with dace_settings(ranks[0].architecture()):
         steps = list(_steps(sdfg, {}, []))
     code = sorted(
@@ -103,14 +102,33 @@ def inspect(source: Source, builder: Builder, after: str | None, report: Report)
     )
     found = Inspection(
         list(map(str, ranks)),
-        described(signature.inputs),
-        described(signature.outputs),
+        {name: f"{port.dtype}{list(port.shape)}" for name, port in inputs.items()},
+        {name: f"{port.dtype}{list(port.shape)}" for name, port in outputs.items()},
         list(log.runs.values()),
         steps,
-        plan,
+        str(plan) if plan else None,
         code,
     )
     return found, log.kept or sdfg
+
+
+def _interface(build: Build) -> tuple[Mapping[str, Any], Mapping[str, Any], object]:
+    """The inputs and the outputs, each with a type and a shape, and the plan if there is one."""
+    if build.interface["kind"] == "model":
+        signature = Signature.from_json(build.interface["signature"])
+        return signature.inputs, signature.outputs, build.plan
+    with transforming():
+        sdfg, ranks = dace.SDFG.from_json(build.interface["sdfg"]), len(build.parts)
+    parameters = Parameters(sdfg, ranks)
+    inputs, outputs = (
+        {
+            name: SimpleNamespace(dtype=dtypes.from_dace(desc.dtype), shape=desc.shape)
+            for name, desc in sdfg.arrays.items()
+            if name in names
+        }
+        for names in ({*parameters.arrays, *parameters.scalars}, parameters.written)
+    )
+    return inputs, outputs, ranks > 1 and plan_of(build, None, [[]] * ranks)
 
 
 def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[NodeRow]) -> Iterator[NodeRow]:

@@ -22,9 +22,8 @@ from libnodes.formulas.space import RESULT
 from sdfg_frontend import sample
 from shoal._compiler.codegen import variables_set
 from shoal._devices import Device
-from shoal._runtime import shapes
 from shoal._tools import inputs, latency
-from shoal._tools.subjects import OnnxSubject
+from shoal._tools.subjects import Subject
 from transforms.multidevice.schedule import RANK
 from transforms.placement.mark_steps import MARK, MarkSteps
 from transforms.sharding.network import count_flops
@@ -56,21 +55,20 @@ class _Work:
     bytes: int
 
 
-def profile(subject: OnnxSubject, calls: int, recipe: Path | None) -> tuple[Profile, dict[str, Any]]:
+def profile(subject: Subject, calls: int, recipe: Path | None) -> tuple[Profile, dict[str, Any]]:
     """Also gives a timeline of the last call, in the Trace Event Format."""
     with tempfile.TemporaryDirectory() as folder, variables_set({"SHOAL_TRACE_FOLDER": folder}):
         with subject.compile(recipe=recipe, passes=_marking) as program:
-            given = subject.inputs_for(program)
+            call = subject.caller(program)
             for _ in range(1 + calls):
-                program.run(given)
-            symbols = shapes.solve(program._latest().signature, {name: a.shape for name, a in given.items()})[0]
-            steps = _steps(program.sdfg, symbols | {RANK.name: 0, RANKS.name: len(subject.ranks)})
+                call()
+            steps = _steps(program.sdfg, {**subject.symbols(program), RANK.name: 0, RANKS.name: len(subject.ranks)})
         runs = _runs(Path(folder))
 
     times: dict[int, list[list[float]]] = defaultdict(lambda: [[] for _ in range(calls)])
-    for call, run in enumerate(runs[0][-calls:]):
+    for number, run in enumerate(runs[0][-calls:]):
         for step, _, duration in run:
-            times[step][call].append(duration)
+            times[step][number].append(duration)
     found = []
     for step, by_call in times.items():
         micros, repeats = statistics.median(map(sum, by_call)), statistics.median(map(len, by_call))
@@ -80,7 +78,7 @@ def profile(subject: OnnxSubject, calls: int, recipe: Path | None) -> tuple[Prof
 
 
 def _marking(passes: list[Pass]) -> list[Pass]:
-    at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.PlanMemory))
+    at = next((n for n, step in enumerate(passes) if isinstance(step, transforms.PlanMemory)), len(passes))
     return [
         *(p for p in passes[:at] if not isinstance(p, transforms.Sequence)),
         transforms.Sequence(1),

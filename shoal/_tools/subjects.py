@@ -1,10 +1,8 @@
-"""A model or an SDFG with its inputs: something that can be built in different ways and run."""
+"""A model with its inputs: something that can be built in different ways and run."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,21 +11,19 @@ from typing import Any, Protocol
 
 import dace
 import numpy as np
-from dace.sdfg import nodes
 
 import shoal
 from libnodes import Operator
 from libnodes.build import cache
-from libnodes.errors import InputError
-from libnodes.formulas import dtypes, sizes
+from libnodes.formulas import sizes
 from sdfg_frontend.reading import loading
 from shoal._compiler.pipeline import default_passes
 from shoal._compiler.recipe import Recipe, optional_passes
 from shoal._compiler.sources import Unit
-from shoal._devices import parse_devices
+from shoal._devices import Device, parse_devices
 from shoal._runtime.arrays import on_host
+from shoal._runtime.shapes import solve
 from shoal._tools import inputs
-from transforms.placement.choices import ScheduleMaps, named_maps
 
 #: A change in words, and what it makes of a recipe.
 Change = tuple[str, Callable[[Recipe], Recipe]]
@@ -42,10 +38,21 @@ class Built:
     call: Callable[[], object]
     results: Callable[[], dict[str, np.ndarray]]
     sdfg: dace.SDFG
+    #: The dimension in which each array of a DaCe program is split.
+    dims: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 class Subject(Protocol):
     precision: str | None
+    ranks: list[Device]
+
+    def compile(self, **options: Any) -> Any: ...
+
+    def caller(self, program: Any) -> Callable[[], object]:
+        """Calls ``program`` on arrays that are on its device."""
+
+    def symbols(self, program: Any) -> Mapping[str, int]:
+        """The sizes in that call, once it has been made."""
 
     def identity(self) -> str:
         """Differs whenever earlier timings would no longer hold."""
@@ -56,7 +63,7 @@ class Subject(Protocol):
         """What is worth trying, from ``recipe`` and its build, the likeliest first."""
 
 
-def _setting(field: str, key: str, value: Any) -> Callable[[Recipe], Recipe]:
+def setting(field: str, key: str, value: Any) -> Callable[[Recipe], Recipe]:
     return lambda recipe: dataclasses.replace(recipe, **{field: getattr(recipe, field) | {key: value}})
 
 
@@ -81,15 +88,23 @@ class OnnxSubject:
             self._inputs = inputs.on_device(given, self.ranks[0])
         return self._inputs
 
+    def caller(self, program: shoal.Program) -> Callable[[], Any]:
+        return functools.partial(program.run, self.inputs_for(program))
+
+    def symbols(self, program: shoal.Program) -> Mapping[str, int]:
+        return solve(program._latest().signature, self._shapes_of_inputs)[0]
+
+    @property
+    def _shapes_of_inputs(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in (self._inputs or {}).items()}
+
     def identity(self) -> str:
-        shapes = {name: array.shape for name, array in (self._inputs or {}).items()}
-        return cache.key(loading.fingerprint(self.path), self.ranks, self._options, shapes)
+        return cache.key(loading.fingerprint(self.path), self.ranks, self._options, self._shapes_of_inputs)
 
     @contextlib.contextmanager
     def built(self, recipe: Recipe) -> Iterator[Built]:
         with self.compile(recipe=recipe, progress=False) as program:
-            call = functools.partial(program.run, self.inputs_for(program))
-            call()
+            (call := self.caller(program))()
             yield Built(call, lambda: {name: on_host(array) for name, array in call().items()}, program.sdfg)
 
     def changes(self, recipe: Recipe, built: Built) -> Iterator[Change]:
@@ -109,87 +124,13 @@ class OnnxSubject:
             if self._options["parallel"] == "auto":
                 yield f"parallel: {name}", functools.partial(dataclasses.replace, parallel=name)
         for kind, name in dict.fromkeys((type(n).__name__, name) for n, state in found for name in others(n, state)):
-            yield f"{kind}: {name}", _setting("expansions", kind, name)
+            yield f"{kind}: {name}", setting("expansions", kind, name)
         default = default_passes(Unit(built.sdfg), self.ranks, self.ranks[0].is_gpu, self.precision)
         for name in filter(optional_passes().__contains__, (type(step).__name__ for step in default)):
             yield f"skip {name}", lambda recipe, name=name: dataclasses.replace(recipe, skip=[*recipe.skip, name])  # type: ignore[misc]
         generated = Counter(type(n).__name__ for n, state in found if n.implementation == "pure" and n.on_gpu(state))
         for kind, size in itertools.product(generated, (128, 512)):
-            yield f"{kind}: blocks of {size}", _setting("block_sizes", kind, size)
+            yield f"{kind}: blocks of {size}", setting("block_sizes", kind, size)
         for node, state in sorted(found, key=work, reverse=True)[:_LARGEST_NODES]:
             for name in others(node, state):
-                yield f"{node.origin}: {name}", _setting("expansions", node.origin, name)
-
-
-class SdfgSubject:
-    precision: str | None = None
-
-    def __init__(
-        self, path: Path, devices: str | None, symbols: Sequence[str], sources: Sequence[str], seed: int
-    ) -> None:
-        self.path, self.ranks = path, parse_devices(devices)
-        try:
-            self.sdfg = dace.SDFG.from_file(str(path))
-        except Exception as error:  # DaCe reports a malformed file with many kinds of exception
-            raise InputError(f"Cannot read the SDFG '{path}': {error}. Write it with sdfg.save().") from error
-        self._values = dict(map(_assignment, symbols))
-        arguments = self.sdfg.arglist()
-        arrays = {n: d for n, d in arguments.items() if isinstance(d, dace.data.Array) and not n.startswith("__return")}
-        self._arrays, rng = inputs.read(sources, arrays), np.random.default_rng(seed)
-        for name in sorted(arrays.keys() - self._arrays.keys()):
-            if missing := sizes.names(*arrays[name].shape) - self._values.keys():
-                raise InputError(
-                    f"The size of {name!r} depends on {min(missing)}. Give it, as in --symbol {min(missing)}=1024."
-                )
-            shape = [int(sizes.evaluate(size, self._values)) for size in arrays[name].shape]
-            self._arrays[name] = inputs.random_array(rng, shape, dtypes.from_dace(arrays[name].dtype))
-
-    def identity(self) -> str:
-        shapes = {name: array.shape for name, array in self._arrays.items()}
-        return cache.key(hashlib.sha256(self.path.read_bytes()).hexdigest(), self.ranks, self._values, shapes)
-
-    @contextlib.contextmanager
-    def built(self, recipe: Recipe) -> Iterator[Built]:
-        with shoal.compile(self.sdfg, devices=list(map(str, self.ranks)), recipe=recipe, progress=False) as program:  # type: ignore[arg-type]
-
-            def results() -> dict[str, np.ndarray]:
-                arrays = inputs.on_device(self._arrays, self.ranks[0])
-                returned = program(**arrays, **self._values)
-                parts = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
-                return {
-                    name: on_host(a) for name, a in (arrays | {f"result {n}": a for n, a in enumerate(parts)}).items()
-                }
-
-            scratch = inputs.on_device(self._arrays, self.ranks[0])
-            yield Built(functools.partial(program, **scratch, **self._values), results, program.sdfg)
-
-    def changes(self, recipe: Recipe, built: Built) -> Iterator[Change]:
-        if not recipe.maps:
-            yield "fuse maps", lambda recipe: dataclasses.replace(recipe, fuse_maps=True)
-        ScheduleMaps({}, recipe.fuse_maps).apply_pass(sdfg := copy.deepcopy(self.sdfg), {})
-        for name, (entry, _) in named_maps(sdfg).items():
-            for key, value in self._schedules(entry):
-
-                def change(recipe: Recipe, name: str = name, choice: dict = {key: value}) -> Recipe:  # noqa: B006
-                    return _setting("maps", name, recipe.maps.get(name, {}) | choice)(recipe)
-
-                yield f"{name}: {key} {value}", change
-
-    def _schedules(self, entry: nodes.MapEntry) -> Iterator[tuple[str, Any]]:
-        params = list(entry.map.params)
-        for inner in params[:-1]:
-            yield "order", [*(name for name in params if name != inner), inner]
-        if self.ranks[0].is_gpu:
-            blocks = [[64, 1, 1], [256, 1, 1], [1024, 1, 1], *[[32, 8, 1], [16, 16, 1]] * (len(params) > 1)]
-            yield from (("block", block) for block in blocks)
-        else:
-            yield "schedule", "CPU_Multicore" if entry.schedule == dace.ScheduleType.Sequential else "Sequential"
-            yield from (("tile", [size] * len(params)) for size in (16, 64) if len(params) > 1)
-
-
-def _assignment(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return name, kind(value)
-    raise InputError(f"Cannot read --symbol {text!r}. Write it as NAME=1024.")
+                yield f"{node.origin}: {name}", setting("expansions", node.origin, name)

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from libnodes.formulas import dtypes
-
 _BY_TYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_BY_TYPE |= {"complex128": _BY_TYPE["float64"], "complex64": _BY_TYPE["float32"]}
 _BY_PRECISION = {None: 0.0, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 
 
@@ -22,9 +21,11 @@ def error(found: np.ndarray, expected: np.ndarray) -> float:
     """
     if found.shape != expected.shape:
         return math.inf
-    if expected.dtype.name not in dtypes.FLOATS:
+    if expected.dtype.name not in _BY_TYPE:
         return 0.0 if np.array_equal(found, expected) else math.inf
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    found, expected = (
+        array.astype(np.complex128 if np.iscomplexobj(array) else np.float64) for array in (found, expected)
+    )
     finite = np.isfinite(expected)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True) or not np.isfinite(found[finite]).all():
         return math.inf
