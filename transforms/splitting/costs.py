@@ -154,11 +154,13 @@ class Costs:
         return Job(statement, work * runs, options, is_partial)
 
     def _add_target(self, option: Option, statement: Statement, points: int, sharers: int, runs: int) -> None:
+        """Ranks that write rows of others must hold all of the array."""
         latency, dims = self.machine.latency, len(statement.extents)
-        costs = [latency + _MOVE * points] * dims + [0.0]
+        holding = _MOVE * max(_number(sizes.product(self._arrays[statement.array].shape), self.assumed), 0) / runs
+        costs = [latency + _MOVE * points + holding] * dims + [0.0]
         if option.axis:
             at = int(option.axis.removeprefix("_i"))
-            costs = [latency + _MOVE * points / sharers] * dims + [latency + _MOVE * points]
+            costs = [latency + _MOVE * points / sharers + holding] * dims + [latency + _MOVE * points]
             costs = [math.inf] * (dims + 1) if statement.extents[at] == 1 else costs  # only its owner can run a row
             costs[at] = 0
         _add(option, statement.array, costs, runs)

@@ -103,10 +103,15 @@ class _Log:
         self.split, self._whole = Counter[str](), Counter[tuple[str, str]]()
 
     def to_json(self) -> dict[str, Any]:
+        """It leaves out the edges of an array that is otherwise split."""
         total = sum(self.split.values()) + sum(self._whole.values()) or 1
         return {
             "split": [[what, work / total] for what, work in self.split.most_common()],
-            "whole": [[what, work / total, why] for (what, why), work in self._whole.most_common()],
+            "whole": [
+                [what, work / total, why]
+                for (what, why), work in self._whole.most_common()
+                if work * 100 > self.split[what]
+            ],
         }
 
     def _why_small(self, state: dace.SDFGState, work: float) -> str | None:
