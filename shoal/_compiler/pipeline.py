@@ -1,5 +1,6 @@
 """The one list of passes, for models, DaCe programs and training steps."""
 
+import itertools
 from collections.abc import Sequence
 
 from dace.transformation.pass_pipeline import Pass
@@ -8,6 +9,7 @@ import transforms
 from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
 from shoal._devices import Device
+from transforms.lifting.passes import StatementPass
 from transforms.placement.offload import StayOnHost
 from transforms.sharding.shard import Planner
 from transforms.training.passes import NarrowActivations, SplitColumnSums
@@ -91,9 +93,19 @@ def in_two_parts(chosen: Sequence[Pass], default: Sequence[Pass]) -> tuple[list[
     passes = [step for step in passes if step is not shard]
     at = next((n for n in range(at, len(passes)) if passes[n] in default), len(passes))
     passes.insert(min([at, *(n for n, step in enumerate(passes) if "sharded" in _contract(step, "requires"))]), shard)
+    _split_last(passes, default, shard)
     check_order(passes)
     end = passes.index(lowering) + 1
     return passes[:end], passes[end:]
+
+
+def _split_last(passes: list[Pass], default: Sequence[Pass], shard: Pass) -> None:
+    """Lifts and splits a DaCe program after the passes that the user put just before ``shard``, which may split it."""
+    end = passes.index(shard)
+    last = next((n for n in reversed(range(end)) if passes[n] in default), 0)
+    if isinstance(passes[last], transforms.SplitStatements):
+        lifting = list(itertools.takewhile(lambda step: isinstance(step, StatementPass), passes[last::-1]))[::-1]
+        passes[last + 1 - len(lifting) : end] = [*passes[last + 1 : end], *lifting]
 
 
 def _contract(step: Pass, part: str) -> Sequence[str]:

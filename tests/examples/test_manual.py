@@ -55,6 +55,13 @@ def test_the_commands_work(page, command, images):
 
 
 @pytest.mark.slow
+def test_the_example_of_a_split_prints_the_plan_that_the_manual_shows(tmp_path, capsys):
+    (script := tmp_path / "relaxed.py").write_text("".join(blocks(ROOT / "docs" / "splitting.md", "python")))
+    runpy.run_path(str(script), run_name=script.stem)
+    assert [capsys.readouterr().out] == blocks(ROOT / "docs" / "splitting.md", "text")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
 def test_the_snippets_work(page, images):
     snippets = blocks(ROOT / page, "python")

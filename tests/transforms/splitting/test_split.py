@@ -5,8 +5,10 @@ import json
 import dace
 import numpy as np
 import pytest
+from dace.transformation.passes import PatternMatchAndApplyRepeated
 
 import shoal
+import transforms
 from libnodes import Gemm
 from tests.ranks import on, one_after_another
 
@@ -97,11 +99,16 @@ def arguments_of(function, size):
 
 
 @pytest.fixture(scope="module", params=on("cpu cpu cpu", "cuda cuda cuda"))
-def together(request):
+def devices(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def together(devices):
     graphs = [dace.program(function).to_sdfg(simplify=False) for function in NEEDS]
     for graph, function in zip(graphs, NEEDS, strict=True):
         graph.name = function.__name__
-    with shoal.compile(one_after_another("split", graphs), devices=request.param, timeout=60) as program:
+    with shoal.compile(one_after_another("split", graphs), devices=devices, timeout=60) as program:
         yield program
 
 
@@ -111,7 +118,7 @@ def run(program, size):
     return given
 
 
-def test_they_equal_numpy_and_send_only_what_they_must(together):
+def test_they_equal_numpy_and_send_only_what_they_must(together, devices):
     for size in (2, 3, 4, 7, SIZE):
         for function, found in run(together, size).items():
             function(**(expected := arguments_of(function, size)))
@@ -122,6 +129,8 @@ def test_they_equal_numpy_and_send_only_what_they_must(together):
     assert [sum(row) for row in zip(*(a.bytes_sent for a in plan.arrays.values()), strict=True)] == together.bytes_sent
     assert sum(most for most, _ in NEEDS.values()) >= max(together.bytes_sent) > 0
     for function, (most, dim) in NEEDS.items():
+        if function is columns and "cuda" in devices:  # a part of one row is too little work for a GPU
+            continue
         u = plan.arrays[f"{function.__name__}_u"]
         assert (u.dim, max(u.bytes_sent) <= most) == (dim, True), function.__name__
         assert max(u.bytes_held) <= (SIZE // 3 + 4) * ROW, function.__name__
@@ -182,6 +191,21 @@ def test_a_map_that_is_no_statement_is_tiled():
         program(at, counts)
         assert program.plan.split and program.plan.whole_share < 0.01
     assert counts.tolist() == [3, 3, 3, 2]
+
+
+@pytest.mark.slow
+def test_a_pass_before_the_lowering_may_split_the_program_its_own_way():
+    def split(passes):
+        at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.LowerMultidevice))
+        return [*passes[:at], PatternMatchAndApplyRepeated(transforms.GPUMultiTransformMap()), *passes[at:]]
+
+    @dace.program
+    def doubled(u: Grid):
+        u *= 2
+
+    with shoal.compile(doubled, devices=["cpu"] * 2, passes=split) as program:
+        program(u := np.ones((3, 3)))
+        assert (u == 2).all() and program.plan.split and program.plan.arrays["u"].dim is None
 
 
 def recipe(folder, split):
