@@ -1,5 +1,6 @@
 """``program.plan`` of a DaCe program: what is split, what runs whole, and what each array costs each rank."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,7 +95,9 @@ def plan_of(build: Build, symbols: Mapping[str, int] | None, sent: Sequence[Sequ
     def number(size: sizes.Size, known: Mapping[str, int]) -> int:
         values = {name: known.get(name, _ASSUMED) for name in sizes.names(size)}
         shown.update({users.get(name, name): value for name, value in values.items() if name not in own})
-        return int(sizes.evaluate(size, values)) if can_evaluate(size) else 0
+        with contextlib.suppress(OverflowError):  # of an assumed exponent
+            return int(sizes.evaluate(size, values)) if can_evaluate(size) else 0
+        return 0
 
     each = [{**given, RANK.name: rank, RANKS.name: ranks} for rank in range(ranks)]
     for known in each:

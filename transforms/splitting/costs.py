@@ -1,5 +1,6 @@
 """What each way to run a statement costs, in simple operations, for each way to split its arrays."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dace
+import sympy
 
 from libnodes import expression
 from libnodes.expression import Expr
@@ -200,7 +202,7 @@ def _assumed(sdfg: dace.SDFG, elements: int) -> dict[str, int]:
     """The rows of the first argument are taken to outnumber the rest, as samples outnumber features."""
     changing = flow.assigned_symbols(sdfg).keys()
     arrays = [sdfg.arrays[name] for name in (*sdfg.arg_names, *sdfg.arrays) if name in sdfg.arrays]
-    shapes = [desc.shape for desc in arrays if all(map(can_evaluate, desc.shape))]
+    shapes = [desc.shape for desc in arrays if all(map(_can_guess, desc.shape))]
     totals = [n for n in map(sizes.product, shapes) if sizes.names(n) and not sizes.names(n) & changing]
     first = next((sizes.names(shape[0]) for shape in shapes if sizes.names(shape[0])), set())
     for power in range(elements.bit_length(), 5, -1):
@@ -217,7 +219,16 @@ def _add(option: Option, name: str, costs: list[float], times: int) -> None:
 
 def _number(size: Size, values: Mapping[str, int]) -> int:
     known = {name: values.get(name, _UNKNOWN) for name in sizes.names(size)}
-    return int(sizes.evaluate(size, known)) if can_evaluate(size) else _UNKNOWN
+    with contextlib.suppress(OverflowError):
+        if _can_guess(size):
+            return int(sizes.evaluate(size, known))
+    return _UNKNOWN
+
+
+def _can_guess(size: Size) -> bool:
+    """A guess for an exponent would give a number with millions of digits."""
+    powers = (part for part in sympy.preorder_traversal(size) if type(part).__name__ in ("Pow", "ipow"))
+    return all(sizes.is_static(power.args[1]) for power in powers) and can_evaluate(size)
 
 
 def _touched(index: Expr, length: int, extents: Mapping[str, float]) -> float:

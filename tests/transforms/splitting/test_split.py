@@ -208,6 +208,22 @@ def test_a_pass_before_the_lowering_may_split_the_program_its_own_way():
         assert (u == 2).all() and program.plan.split and program.plan.arrays["u"].dim is None
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:About")
+def test_a_size_may_have_an_open_exponent():
+    base, exponent = dace.symbol("base"), dace.symbol("exponent")
+
+    @dace.program
+    def stages(x: dace.float64[base**exponent]):
+        for n in range(exponent):
+            x[: base**n] += 1
+
+    with shoal.compile(stages, devices=["cpu"] * 2) as program:
+        assert program.plan.ranks == 2
+        program(x := np.zeros(8), base=2, exponent=3)
+    assert x.tolist() == [3, 2, 1, 1, 0, 0, 0, 0]
+
+
 def recipe(folder, split):
     (path := folder / "recipe.json").write_text(json.dumps({"version": 1, "split": split}))
     return path
