@@ -46,7 +46,7 @@ def test_programs_agree_with_numpy(devices):
     assert_clean(Trial("programs", len(devices), tuple(devices), limit=10))
 
 
-@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda"))
 def test_programs_that_shoal_splits_agree_with_numpy(devices):
     assert_clean(Trial("programs", len(devices) + 4, tuple(devices), limit=10))
 

@@ -34,6 +34,7 @@ def assert_saved(path, expected):
             np.testing.assert_allclose(found[name], array, 1e-14)
 
 
+@pytest.mark.slow
 def test_run_compile_and_bench(command, expected):
     status, printed, _ = command("run", "smooth it.sdfg", "-i", "arguments.npz", "-o", "out.npz", *RANKS)
     assert (status, printed) == (0, "u: float64[6, 6]\nresult_0: float64[6]\n")

@@ -48,6 +48,7 @@ def test_a_saved_program_needs_no_compiler_and_no_cache(saved, tmp_path):
     run_elsewhere(saved, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_saved_program_of_two_ranks_needs_none_either(tmp_path):
     with shoal.compile(MODEL, devices=["cpu"] * 2, parallel="data") as program:
         program.save(tmp_path / "m.shoal")

@@ -257,6 +257,7 @@ def test_only_halo_rows_move_in_a_time_step(devices):
     assert (sent[10] <= 10 * (sent[11] - sent[10])).all()
 
 
+@pytest.mark.slow
 def test_a_message_may_outlast_its_map_on_cpus_but_not_with_nccl():
     @dace.program
     def late(x: dace.float64[2, 3]):

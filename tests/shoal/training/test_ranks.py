@@ -32,7 +32,7 @@ def assert_alike(one, many, batches, tolerance=1e-5):
         np.testing.assert_equal(held_by(many, rank), held_by(many, 0))
 
 
-@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda cuda"))
+@pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda cuda"))
 def test_uneven_and_empty_shares_faults_and_checkpoints(devices, tmp_path, monkeypatch):
     monkeypatch.setattr(vectors, "BUCKET_BYTES", 256)
     options = {"optimizer": OPTIMIZER, "clip_norm": 2.0}

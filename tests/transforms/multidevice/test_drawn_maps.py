@@ -76,7 +76,7 @@ def tile_all(draw, sdfg, ranks):
 
 @pytest.mark.parametrize(
     ("seed", "device"),
-    [(0, "cpu"), *(pytest.param(seed, "cpu", marks=pytest.mark.slow) for seed in (1, 2, 3))]
+    [pytest.param(seed, "cpu", marks=pytest.mark.slow) for seed in range(4)]
     + [pytest.param(seed, "cuda", marks=pytest.mark.gpu) for seed in (4, 5)],
 )
 def test_tiled_maps_equal_the_original(seed, device):

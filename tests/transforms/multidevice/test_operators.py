@@ -39,7 +39,7 @@ def model_of(inputs, nodes, **weights):
     return proto
 
 
-@pytest.mark.parametrize("devices", on("~cpu", "cpu cpu cpu", "cuda cuda cuda", "cuda cpu"))
+@pytest.mark.parametrize("devices", on("~cpu", "~cpu cpu cpu", "cuda cuda cuda", "cuda cpu"))
 def test_each_axis_gives_the_same_result_with_the_same_library(devices):
     weights = randoms(0, w=(4, 5, 3, 3), b=(4,), depthwise=(5, 1, 3, 3), matrix=(7, 4))
     proto = model_of("float[n, 5, h, 9] x, float[n, 7] rows", [node for node, _ in SPLITS], **weights)

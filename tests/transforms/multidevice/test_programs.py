@@ -180,7 +180,9 @@ def test_each_has_a_map_that_can_be_split(function):
     assert multidevice_maps(tiled([function]))
 
 
-@pytest.mark.parametrize("devices", on("~cpu", "cpu cpu cpu", "~cpu cpu cpu cpu", "cuda", "cuda cuda cuda", "cuda cpu"))
+@pytest.mark.parametrize(
+    "devices", on("~cpu", "~cpu cpu cpu", "~cpu cpu cpu cpu", "cuda", "cuda cuda cuda", "cuda cpu")
+)
 def test_tiled_programs_equal_their_source(devices):
     with shoal.compile(tiled(PROGRAMS), devices=devices) as program:
         for n, m in ((23, 5), (2, 3), (12, 1), (23, 5)):

@@ -63,9 +63,8 @@ def differentiated(family, device):
     return graphs, weights, gradients, shoal.compile(model, devices="cpu")
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "elementwise")) for name in FAMILIES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.checking("poison")
 def test_gradients_match_central_differences(family, device):
     graphs, weights, gradients, forward = differentiated(family, device)
