@@ -170,6 +170,12 @@ class Part:
         return self._accesses[node]
 
 
+def exits(sdfg: dace.SDFG) -> list[tuple[Any, bool]]:
+    """The blocks at which the program ends, and whether it ends after or before each."""
+    returns = [(block, False) for block in sdfg.all_control_flow_blocks() if isinstance(block, ReturnBlock)]
+    return returns + [(block, True) for block in sdfg.sink_nodes() if not isinstance(block, ReturnBlock)]
+
+
 def blocks_in(block: Any) -> list[Any]:
     """``block`` itself, and all inside it."""
     return [block, *block.all_control_flow_blocks()] if isinstance(block, AbstractControlFlowRegion) else [block]

@@ -9,8 +9,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import sympy
-
 from libnodes import expression
 from libnodes.codegen.lanes import LaneEmitter, digits, stride_along
 from libnodes.expression import Expr
@@ -48,7 +46,7 @@ def kernel(
     target = expression.load(RESULT, at, operands[RESULT].dtype)
     formula, target, loops = _merged(formula, target, dict(loops), operands)
     axis, lanes = _lanes(formula, target, loops, operands, is_own)
-    counts = {own: sizes.ceil_div(_natural(extent), lanes if own == axis else 1) for own, extent in loops.items()}
+    counts = {own: sizes.ceil_div(sizes.natural(extent), lanes if own == axis else 1) for own, extent in loops.items()}
     total, reductions = sizes.product(counts.values()), _reductions(formula)
     lengths = [extent for node in reductions for extent in node.value[2]]
     is_planned = is_own and sizes.is_static(*lengths)
@@ -66,7 +64,7 @@ def kernel(
 
     # A length that differs from result to result is taken at the middle one.
     middle = {str(own): sizes.floor_div(extent, 2) for own, extent in loops.items()}
-    spans = (sizes.substitute(sizes.product(map(_natural, node.value[2])), middle) for node in reductions)
+    spans = (sizes.substitute(sizes.product(map(sizes.natural, node.value[2])), middle) for node in reductions)
     length = functools.reduce(sizes.maximum, (span for span in spans if not axes_in(span)), 1)
     is_gapless = str(any(_is_gapless(node, operands) for node in reductions)).lower()
     code = [
@@ -88,11 +86,6 @@ def in_each_block(formula: Expr, at: Sequence[Size], operands: Operands) -> list
     return emitter.lines
 
 
-def _natural(extent: Size) -> Size:
-    """An empty slice may have a negative length, and two of those a positive product."""
-    return extent if sympy.sympify(extent).is_nonnegative else sizes.maximum(extent, 0)
-
-
 def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands) -> tuple[Expr, Expr, dict]:
     """Makes one loop of the innermost ones, so far as they only walk through memory without gaps."""
     plain = [load for load in (*expression.loads(formula), target) if all(i.op == "index" for i in load.args)]
@@ -106,7 +99,7 @@ def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Oper
             a is not None and b is not None and sizes.same(a, b * loops[inner]) for a, b in pairs
         ):
             break
-        loops[inner] = sizes.plain(_natural(loops.pop(outer)) * loops[inner])
+        loops[inner] = sizes.plain(sizes.natural(loops.pop(outer)) * loops[inner])
         gone[str(outer)] = 0
     return expression.rewrite(formula, gone), expression.rewrite(target, gone), loops
 

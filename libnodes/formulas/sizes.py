@@ -82,6 +82,11 @@ def minimum(a: Size, b: Size) -> Size:
     return min(int(a), int(b)) if is_static(a, b) else plain(sympy.Min(a, b))
 
 
+def natural(extent: Size) -> Size:
+    """``extent``, or 0 in place of a negative one. An empty slice may have that, and two of them a positive product."""
+    return extent if sympy.sympify(extent).is_nonnegative else maximum(extent, 0)
+
+
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are provably equal. Symbols match by name, since DaCe drops their types when it parses."""
     if a == b:

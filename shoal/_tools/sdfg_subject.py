@@ -26,7 +26,7 @@ from shoal._runtime.arrays import on_host
 from shoal._tools import inputs, tolerance
 from shoal._tools.checking import Comparison, Verdict
 from shoal._tools.subjects import Built, Change, setting
-from transforms.multidevice.schedule import RANK, multidevice_maps
+from transforms.multidevice.schedule import multidevice_maps
 from transforms.placement.choices import ScheduleMaps, named_maps
 
 
@@ -91,10 +91,7 @@ class SdfgSubject:
 
     def symbols(self, program: shoal.SdfgProgram) -> Mapping[str, int]:
         assert program._last
-        known = {**program._last.symbols, RANK.name: 0}
-        for name, size in program._build.lowered.derived.items():
-            known[name] = int(sizes.evaluate(size, known))
-        return known
+        return program._build.lowered.symbols_of(0, len(self.ranks), program._last.symbols)
 
     def results(self, program: shoal.SdfgProgram) -> dict[str, np.ndarray]:
         """The arrays that one call writes, and what it returns."""

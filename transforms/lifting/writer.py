@@ -30,7 +30,7 @@ class Writer:
         made, like = self._arrays.new[name], f"new_{name.partition(':')[0].lstrip('_')}"
         if made.shape == (1,):
             return str(self._sdfg.add_scalar(like, dtypes.to_dace(made.dtype), transient=True, find_new_name=True)[0])
-        return dataflow.declare(self._sdfg, like, [_natural(extent) for extent in made.shape], made.dtype)
+        return dataflow.declare(self._sdfg, like, [sizes.natural(extent) for extent in made.shape], made.dtype)
 
     def replace(self, block: Any, statements: Sequence[Statement], outer: Spans) -> None:
         """Puts a line of states, one for each statement, in the place of ``block``."""
@@ -73,10 +73,6 @@ class Writer:
 
     def _end(self, access: dace.nodes.AccessNode, ranges: Sequence[tuple]) -> dataflow.End:
         return dataflow.End(access, None, Memlet(data=access.data, subset=subsets.Range(ranges)))
-
-
-def _natural(extent: Size) -> Size:
-    return extent if getattr(extent, "is_nonnegative", None) else sizes.maximum(extent, 0)
 
 
 def _box(index: Expr, statement: Statement) -> tuple[tuple[Size, Size, int], Size] | None:

@@ -12,7 +12,7 @@ import dace
 import numpy as np
 from dace import Memlet, data
 from dace.libraries.standard import Reduce
-from dace.sdfg.state import LoopRegion, ReturnBlock
+from dace.sdfg.state import LoopRegion
 
 from libnodes.collectives import RANKS, Barrier, Synchronize
 from libnodes.collectives.synchronize import PEER, Box
@@ -143,14 +143,13 @@ class Coherence:
             state.add_edge(node, "_out", previous, None, Memlet.from_array(node.array, desc)).data.dynamic = True
 
     def _exits(self) -> list[tuple[dace.SDFGState, bool]]:
-        """The blocks at which the program ends, and whether it ends after or before each."""
+        """Those of :func:`flow.exits`, with a new one where the program ends on a condition that fails."""
         sdfg = self.sdfg
         for block in sdfg.nodes():
             if len(edges := sdfg.out_edges(block)) == 1 and not edges[0].data.is_unconditional():
                 otherwise = dace.InterstateEdge(f"not ({edges[0].data.condition.as_string})")
                 sdfg.add_edge(block, sdfg.add_state(), otherwise)
-        returns = [(block, False) for block in sdfg.all_control_flow_blocks() if isinstance(block, ReturnBlock)]
-        return returns + [(block, True) for block in sdfg.sink_nodes() if not isinstance(block, ReturnBlock)]
+        return flow.exits(sdfg)
 
     def shrink(self, names: Abbreviations) -> None:
         """Cuts each array down to a shard. The multi-device maps must already be gone."""

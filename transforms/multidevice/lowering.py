@@ -1,6 +1,7 @@
 """Turns a program with multi-device maps into the program that each rank runs."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -62,6 +63,13 @@ class Lowered:
     pieces: dict[str, Piece] = field(default_factory=dict)
     maps: tuple[MapRange, ...] = ()
     sends_messages: bool = False
+
+    def symbols_of(self, rank: int, ranks: int, given: Mapping[str, int]) -> dict[str, int]:
+        """All that the program of ``rank`` takes, in a call with the ``given`` symbols."""
+        symbols = {**given, RANK.name: rank, RANKS.name: ranks}
+        for name, size in self.derived.items():
+            symbols[name] = int(sizes.evaluate(size, symbols))
+        return symbols
 
     def to_json(self) -> dict[str, Any]:
         maps = [vars(m) | {"first": sizes.to_json(m.first), "last": sizes.to_json(m.last)} for m in self.maps]

@@ -2,7 +2,6 @@
 
 import dace
 from dace.sdfg import nodes
-from dace.sdfg.state import ReturnBlock
 
 from libnodes.environments import Trace
 from libnodes.operator import identifier
@@ -36,9 +35,6 @@ class MarkSteps(Pass):
             fill(before, step, next((n.label for n in state.nodes() if isinstance(n, nodes.CodeNode)), state.label))
         end = f"cudaStreamSynchronize({stream}); shoal::trace::read_events(); " * on_gpu
         end += f"shoal::trace::write({RANK if RANK.name in sdfg.symbols else 0});"
-        returns = [block for block in sdfg.all_control_flow_blocks() if isinstance(block, ReturnBlock)]
-        for block in returns:
-            fill(flow.state_before(block), -1, "", end)
-        for sink in (block for block in sdfg.sink_nodes() if block not in returns):
-            fill(flow.state_after(sink), -1, "", end)
+        for block, is_after in flow.exits(sdfg):
+            fill(flow.state_after(block) if is_after else flow.state_before(block), -1, "", end)
         return len(states)

@@ -133,7 +133,7 @@ class Shares:
             is_sure = access is statement.target or (access in certain and axis.startswith("_r"))
             if (found := rising(access.args[dim], axis)) and (is_sure or is_inside(access, shape, spans)[dim]):
                 return self._owned(frame, *found, extent)
-        return parts.share(_natural(extent), self._rank, self._ranks)
+        return parts.share(sizes.natural(extent), self._rank, self._ranks)
 
     def _one_row(self, piece: Piece, dim: int, frame: Frame, row: Size) -> None:
         """The rank that owns ``row`` of ``frame`` runs it. The memlets of the others are empty."""
@@ -185,10 +185,6 @@ class Shares:
         if not any(sizes.is_static(count) and count <= 0 for count in counts):
             self._one_row(Piece(copy, exists), 0, frame, row)
         return expression.load(name, (0, *([load.args[d] for d in others] or [expression.index(0)])), load.dtype)
-
-
-def _natural(extent: Size) -> Size:
-    return extent if is_natural(extent, {}) else sizes.maximum(extent, 0)
 
 
 def _set_range(memlet: dace.Memlet, dim: int, first: Size, last: Size) -> None:

@@ -9,15 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from libnodes.collectives import RANKS
 from libnodes.errors import InputError, MachineError
-from libnodes.formulas import sizes
 from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.native import open_library
 from shoal._runtime.ranks.watch import Status
 from shoal._runtime.runner import Runner
-from transforms.multidevice.schedule import RANK
 
 _NCCL_ID_BYTES = 128
 _FUNCTIONS: dict[str, tuple[Any, list]] = {
@@ -81,10 +78,8 @@ class Rank:
 
         ``shared`` says that all ranks see the same memory there.
         """
-        self._symbols = {**symbols, RANK.name: self.index, RANKS.name: len(self.build.parts)}
+        self._symbols = self.build.lowered.symbols_of(self.index, len(self.build.parts), symbols)
         self._has_run = False
-        for name, size in self.build.lowered.derived.items():
-            self._symbols[name] = int(sizes.evaluate(size, self._symbols))
         self._addresses = {name: address for name, (address, _) in places.items()}
         for name, number in self.build.lowered.loaded.items():
             self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
