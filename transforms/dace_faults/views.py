@@ -23,6 +23,10 @@ def viewed(state: dace.SDFGState, node: nodes.AccessNode) -> tuple[nodes.AccessN
     other = path[0].src if edge.dst is node else path[-1].dst
     if not isinstance(other, nodes.AccessNode):
         return None
+    # DaCe's parser declares some results as views of nothing. Such a one would seem to show its own slice.
+    is_named = (edge.dst_conn if edge.dst is node else edge.src_conn) == "views"
+    if not is_named and any(defines(state, other, step) for step in path):
+        return None
     subset = edge.data.subset if edge.data.data == other.data else edge.data.other_subset
     return other, subset or subsets.Range.from_array(other.desc(state.sdfg))
 

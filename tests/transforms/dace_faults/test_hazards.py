@@ -125,3 +125,15 @@ def test_a_copy_within_an_array_comes_before_a_later_write_to_its_source(device)
         program(found)
     copy_then_update(expected)
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_result_that_dace_declares_as_a_view_may_be_sliced():
+    def flipped_row(a: dace.float64[4, 4]):
+        row = np.flip(a[2], axis=0)
+        a[0:, 2] = row
+
+    found, expected = (np.arange(16.0).reshape(4, 4) for _ in range(2))
+    with shoal.compile(dace.program(flipped_row).to_sdfg(simplify=False), devices="cpu") as program:
+        program(found)
+    flipped_row(expected)
+    np.testing.assert_array_equal(found, expected)
