@@ -179,6 +179,15 @@ def multigrid(
         smooth(u, f)
 
 
+@kernel(lambda n: {"u": noise(n, n), "steps": 5}, cpu=480, cuda=2048)
+def spectral_allen_cahn(u: float64[N, N], steps: int64):
+    rows = np.fft.fftfreq(u.shape[0])
+    columns = np.fft.rfftfreq(u.shape[0])
+    damping = 1 / (1 + 40 * (rows[:, None] ** 2 + columns[None, :] ** 2))
+    for _ in range(steps):
+        u[:] = np.fft.irfft2(np.fft.rfft2(u + 0.1 * (u - u**3)) * damping, s=u.shape)
+
+
 # Iterative solvers
 
 

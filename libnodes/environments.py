@@ -97,6 +97,11 @@ class Rows(VendorEnvironment):
 
 
 @dace.library.environment
+class Stockham(VendorEnvironment):
+    library = SupportLibrary("stockham", None, ("cpu/fft.cpp", "common/tensor.cpp"))
+
+
+@dace.library.environment
 class CuDNN(VendorEnvironment):
     library = SupportLibrary("cudnn", toolchain.CUDNN, ("vendors/cudnn.cpp", *_ON_GPU))
 
@@ -114,6 +119,11 @@ class CuBLAS(VendorEnvironment):
 @dace.library.environment
 class CuSOLVER(VendorEnvironment):
     library = SupportLibrary("cusolver", toolchain.CUSOLVER, ("vendors/cusolver.cpp", *_ON_GPU))
+
+
+@dace.library.environment
+class CuFFT(VendorEnvironment):
+    library = SupportLibrary("cufft", toolchain.CUFFT, ("vendors/cufft.cpp", *_ON_GPU))
 
 
 @dace.library.environment

@@ -174,6 +174,9 @@ CUSOLVER = Vendor(
     "cusolver_common.h",
     "CUSOLVER_VER",
 )
+CUFFT = Vendor(
+    "cuFFT", "cufft.h", "libcufft.so.*", ("CUFFT_HOME",), f"{GPU_EXTRA}, or set CUFFT_HOME", "cufft.h", "CUFFT_VER"
+)
 NCCL = Vendor(
     "NCCL", "nccl.h", "libnccl.so.2", ("NCCL_HOME", "NCCL_ROOT"), f"{GPU_EXTRA}, or set NCCL_HOME", "nccl.h", "NCCL"
 )
@@ -186,4 +189,4 @@ CUDART = Vendor(
     "cuda_runtime_api.h",
     "CUDART_VERSION",
 )
-VENDORS = (ONEDNN, OPENBLAS, CUDNN, CUBLASLT, CUBLAS, CUSOLVER, NCCL, CUDART)
+VENDORS = (ONEDNN, OPENBLAS, CUDNN, CUBLASLT, CUBLAS, CUSOLVER, CUFFT, NCCL, CUDART)

@@ -54,15 +54,19 @@ class VendorExpansion(Expansion):
         return None
 
     @classmethod
+    def has_types(cls, operands: Operands) -> bool:
+        others = {operands[connector].dtype for connector in cls.mixed if connector in operands}
+        found = {operand.dtype for connector, operand in operands.items() if connector not in cls.mixed}
+        return len(found) == 1 and found <= set(cls.types) and "float64" not in others
+
+    @classmethod
     def obstacle(cls, node: Any, state: dace.SDFGState) -> str | None:
         library, operands = cls.environments[0].library, node.operands(state)
-        others = [operands[connector] for connector in cls.mixed if connector in operands]
         if node.on_gpu(state) != library.on_gpu:
             return f"{library.name} needs its operands on the {'GPU' if library.on_gpu else 'CPU'}"
         if library.on_gpu and is_devicelevel_gpu(state.sdfg, state, node):
             return f"{library.name} cannot be called from inside a kernel"
-        found = {operand.dtype for connector, operand in operands.items() if connector not in cls.mixed}
-        if len(found) > 1 or not found <= set(cls.types) or any(x.dtype == "float64" for x in others):
+        if not cls.has_types(operands):
             return f"{library.name} needs all operands to be one of {', '.join(cls.types)}"
         if len(operands[RESULT].shape) > MAX_RANK:
             return f"{library.name} takes at most {MAX_RANK} dimensions"

@@ -33,7 +33,7 @@ def _own_code() -> str:
 
 def environment(gpu_architecture: str | None) -> str:
     """A digest of the hardware, the libraries and the settings. Compilers are left to :func:`compilers`."""
-    on_gpu = (toolchain.CUDNN, toolchain.CUBLASLT, toolchain.CUSOLVER, toolchain.NCCL)
+    on_gpu = (toolchain.CUDNN, toolchain.CUBLASLT, toolchain.CUSOLVER, toolchain.CUFFT, toolchain.NCCL)
     vendors = on_gpu if gpu_architecture else (toolchain.ONEDNN, toolchain.OPENBLAS)
     libraries = [found and toolchain.file_identity(found.library) for found in (vendor.find() for vendor in vendors)]
     settings = [dace.Config.get(section) for section in ("compiler", "optimizer", "library")]

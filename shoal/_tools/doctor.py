@@ -19,6 +19,7 @@ _PURPOSES = {
     toolchain.CUDNN: "fast GPU convolutions",
     toolchain.CUBLASLT: "fast GPU products",
     toolchain.CUSOLVER: "factorizations on GPUs",
+    toolchain.CUFFT: "Fourier transforms on GPUs",
     toolchain.NCCL: "several GPUs",
 }
 

@@ -17,6 +17,7 @@ from transforms.dace_faults import (
     conditions,
     copies,
     empty_slices,
+    fourier,
     guarded_indices,
     hazards,
     indices,
@@ -45,6 +46,7 @@ from transforms.multidevice.local_copies import remove_local_copies
 
 @periodic_indices.covering_whole_arrays()
 @symbolic_arguments.as_numbers()
+@fourier.known_to_the_parser()
 def parse(program: DaceProgram) -> dace.SDFG:
     """The graph of ``program``. Its statements are repaired before DaCe simplifies it, which would blur them."""
     try:
@@ -73,6 +75,7 @@ def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     source = Source(own := copy.deepcopy(sdfg))
     comparisons.refuse_decided(own, source)
     stored_divisions.refuse_rounded(own, source)
+    fourier.refuse_lost(own, source)
     hazards.refuse_unordered_writes(own, bool(source.functions))
     return own
 
@@ -111,6 +114,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     reductions.expand_conversions(sdfg)
     library_operands.pass_through_temporaries(sdfg)
     vector_solves.solve_for_two_columns(sdfg)
+    fourier.take_over(sdfg)
     unit_products.turn_into_maps(sdfg)
     copies.turn_into_maps(sdfg, source, placings)
 

@@ -2,8 +2,8 @@
 
 Simplification makes the temporary in ``a[:, 1:] = np.sum(b, axis=2)`` a view of the slice, but leaves it the strides
 and the type of an array of its own. In ``a -= a[0]`` it makes the operand a view of the target. And the parser gives
-the result of ``np.flip`` the descriptor of its operand, so that of a slice is a view of nothing, which simplification
-may remove along with the flip.
+the result of ``np.flip`` or ``np.fft.fft`` the descriptor of its operand, so that of a slice is a view of nothing, which
+simplification may remove along with the call.
 """
 
 import ast
@@ -12,6 +12,7 @@ from collections import Counter
 
 import dace
 from dace import Memlet, data, subsets
+from dace.libraries.fft.nodes import FFT, IFFT
 from dace.sdfg import dealias, nodes
 
 from libnodes.formulas import sizes
@@ -22,8 +23,8 @@ from transforms.dace_faults.source import Source, place_of
 def turn_into_arrays(sdfg: dace.SDFG, source: Source) -> None:
     flips = list(statements.tasklets(sdfg, "_numpy_flip_|_rot90_"))
     _refuse_lost_flips([place_of(tasklet) for tasklet, _ in flips], source)
-    for tasklet, state in flips:
-        result = state.memlet_path(state.out_edges(tasklet)[0])[-1].dst
+    for step, state in (*flips, *(found for found in sdfg.all_nodes_recursive() if isinstance(found[0], FFT | IFFT))):
+        result = state.memlet_path(state.out_edges(step)[0])[-1].dst
         if isinstance(result.desc(state.sdfg), data.View) and "views" not in result.out_connectors:
             _give_memory(state, result)
             for reader in (node for node in state.data_nodes() if node.data == result.data and node is not result):

@@ -1,5 +1,6 @@
 """What the names in a part of a program stand for, in the terms of the SDFG whose statements are being read."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -148,7 +149,7 @@ class Operand:
     name: str
     subset: subsets.Range
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return tuple(1 if a == b else self.scope.span(a, b, step)[2] for a, b, step in self.subset.ndrange())
 

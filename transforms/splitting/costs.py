@@ -9,16 +9,19 @@ from typing import Any
 
 import dace
 import sympy
+from dace.subsets import Range
 
-from libnodes import expression
+from libnodes import Operator, expression
+from libnodes.collectives.synchronize import PEER
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import axes_in, output_axes
+from libnodes.formulas.space import RESULT, axes_in, output_axes
 from transforms import flow
 from transforms.lifting.call_libraries import matmuls
 from transforms.lifting.reader import Reader
 from transforms.lifting.statement import Statement, new_axes, outermost_reductions
+from transforms.multidevice import parts
 from transforms.multidevice.shards import can_evaluate
 from transforms.splitting.indices import is_fixed, is_near, rising, unwrapped
 
@@ -111,6 +114,25 @@ class Costs:
             cost = (self.machine.latency + _MOVE * count) * min(runs, self._writes[name] + 1)
             moves[name] = [*(float(cost) for _ in self._reader.sdfg.arrays[name].shape), 0.0]
         return Option(None, 0, moves)
+
+    def cutting(self, state: dace.SDFGState, node: Operator, work: float) -> list[Option]:
+        """The axes on which an operator that is no statement can be split. It must take whole arrays."""
+        edges, arrays, ranks, latency = node.edges(state), state.sdfg.arrays, self.machine.ranks, self.machine.latency
+        for edge in edges.values():
+            if type(desc := arrays[edge.data.data]) is not dace.data.Array or edge.data.subset != Range.from_array(
+                desc
+            ):
+                return []
+        options = []
+        for axis in (axis for axis in node.space(state).axes if axis.extent != 1 and not axis.reduces):
+            if (cuts := parts.probe(state, node, axis, *parts.share(axis.extent, PEER, ranks))) is not None:
+                options.append(option := Option(str(axis.symbol), work / ranks + latency / 4 * self.runs(state)))
+                for connector, edge in edges.items():
+                    moved = _MOVE * self.number(edge.data.subset.num_elements(), state)
+                    cut, dims = cuts.get(connector, {}), range(len(edge.data.subset))
+                    costs = [0 if dim in cut else latency + moved / (ranks if cut else 1) for dim in dims]
+                    _add(option, edge.data.data, [*costs, (latency + moved) * (connector == RESULT)], self.runs(state))
+        return options
 
     def ways(self, statement: Statement, block: Any) -> Iterator[list[Job]]:
         """The lists of jobs that do what ``statement`` does."""

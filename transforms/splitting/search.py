@@ -72,7 +72,7 @@ def _spread(first: Option, group: Sequence[Step], graph: nx.Graph, fixed: Mappin
         if not left:
             return dims
         left.remove(step := next((step for step in left if not dims.keys().isdisjoint(graph[step])), left[0]))
-        options = [job.best(dims) for job in step.best(dims) if job.statement]
+        options = [job.best(dims) for job in step.best(dims) if job.statement or job.options[1:]]
 
 
 def _improved(dims: dict[str, int], counts: Mapping[str, int], graph: nx.Graph) -> dict[str, int]:

@@ -7,7 +7,7 @@ import dace
 from dace import subsets
 from dace.sdfg import nodes
 
-from libnodes import Compute, expression
+from libnodes import Compute, Operator, expression
 from libnodes.codegen.nests import certain_loads
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
@@ -101,14 +101,24 @@ class Shares:
         _set_range(inner.data, 0, self._rank, self._rank)
         _set_range(outer.data, 0, 0, self._ranks - 1)
 
+    def cut(self, state: dace.SDFGState, node: Operator, name: str) -> None:
+        """Has each rank compute its share of the axis ``name`` of an operator that is no statement."""
+        axis = next(axis for axis in node.space(state).axes if str(axis.symbol) == name)
+        self._enclose(state, node)
+        parts.cut(state, node, axis, *parts.share(axis.extent, self._rank, self._ranks))
+
+    def _enclose(self, state: dace.SDFGState, node: Operator) -> None:
+        ranks = subsets.Range([(0, self._ranks - 1, 1)])
+        parts.enclose(state, [node], nodes.Map(f"{node.label}_ranks", [self._rank.name], ranks, MULTIDEVICE))
+
     def _write(self, statement: Statement) -> Compute:
         self.state = flow.state_after(self.state)
         self._writer.write(self.state, statement, self.outer)
         return next(node for node in self.state.nodes() if isinstance(node, Compute))
 
     def _in_a_map(self, statement: Statement) -> Compute:
-        node, ranks = self._write(statement), subsets.Range([(0, self._ranks - 1, 1)])
-        parts.enclose(self.state, [node], nodes.Map(f"{node.label}_ranks", [self._rank.name], ranks, MULTIDEVICE))
+        node = self._write(statement)
+        self._enclose(self.state, node)
         return node
 
     def _cut(self, statement: Statement, axis: Axis, share: tuple[Size, Size]) -> Compute:

@@ -1,15 +1,17 @@
 """The pass that splits a DaCe program over the ranks."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dace
 from dace import data
 from dace.sdfg import nodes
 
-from libnodes import expression
+from libnodes import FFT, Operator, expression
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from transforms import flow
@@ -22,6 +24,8 @@ from transforms.multidevice.tiles import Tiling
 from transforms.splitting.costs import WHOLE, Costs, Job, Machine, Option
 from transforms.splitting.search import Step, choose_dimensions
 from transforms.splitting.shares import Shares
+
+_FAR = "its operands would take too long to move"
 
 
 class SplitStatements(StatementPass):
@@ -44,10 +48,11 @@ class SplitStatements(StatementPass):
         steps = {state: Step(list(costs.ways(statement, state))) for state, statement in statements.items()}
         spans = {state: reader.scope_of(state).spans for state in steps}
         log = _Log(costs)
-        others = [log.other(state, node) for state in sdfg.states() if state not in steps for node in _steps_of(state)]
+        left = [(state, node) for state in sdfg.states() if state not in steps for node in _steps_of(state)]
+        others = {place: log.other(*place) for place in left}
         fixed = self._fixed(reader, costs)
         holding = [Step([[costs.holding(name)]]) for name in sdfg.arrays if name not in fixed]
-        chosen = choose_dimensions([*steps.values(), *others, *holding], fixed)
+        chosen = choose_dimensions([*steps.values(), *others.values(), *holding], fixed)
         dims = {name: dim for name, dim in chosen.items() if dim != WHOLE}
 
         shares = Shares(sdfg, reader.arrays, self.machine.ranks, dims)
@@ -67,6 +72,11 @@ class SplitStatements(StatementPass):
                     shares.whole(job.statement)
                 else:
                     (shares.partial if job.is_partial else shares.along)(job.statement, axis)
+        for (state, node), step in others.items():
+            if len((job := step.ways[0][0]).options) > 1:
+                log.operator(node, job.work, axis := job.best(chosen).axis)
+                if axis:
+                    shares.cut(state, node, axis)
         own = {name: dim for name, dim in dims.items() if name in sdfg.arrays}
         self.outcome = {"dims": own, "assumed": costs.assumed, **log.to_json()}
         return len(log.split)
@@ -125,11 +135,17 @@ class _Log:
         if axis and (job.is_partial or statement.extents[int(axis.removeprefix("_i"))] != 1):
             self.split[statement.array] += step.work  # type: ignore[assignment]
         else:
-            why = self._why_small(state, step.work) or "its operands would take too long to move"
+            why = self._why_small(state, step.work) or _FAR
             self._whole[statement.array, "it is one row, which its owner computes" if axis else why] += step.work  # type: ignore[assignment]
 
+    def operator(self, node: nodes.Node, work: float, axis: str | None) -> None:
+        if axis:
+            self.split[node.label] += work  # type: ignore[assignment]
+        else:
+            self._whole[node.label, _FAR] += work  # type: ignore[assignment]
+
     def other(self, state: dace.SDFGState, node: nodes.Node) -> Step:
-        """Tiles ``node`` if it is a large map. Otherwise it needs its arrays whole."""
+        """Tiles ``node`` if it is a large map. Otherwise it needs its arrays whole, unless it can be cut."""
         costs, volumes = self._costs, Counter[str]()
         for edge in (*state.in_edges(node), *state.out_edges(flow.end_of(state, node))):
             access = edge.src if edge.dst is node else edge.dst
@@ -142,12 +158,16 @@ class _Log:
             )
         elif type(node).__module__.startswith("dace.libraries.linalg"):
             work **= 1.5
+        elif isinstance(node, FFT):
+            work *= math.log2(work + 1)
         tiling = Tiling(costs.machine.ranks, None, "_device", "own", skip_scalar=True, use_p2p=False)
         why = self._why_small(state, work := work * costs.runs(state))
         if why is None and isinstance(node, nodes.MapEntry):
             why = tile_map.obstacle(state, node, tiling)
+        elif why is None and isinstance(node, Operator) and (cuts := costs.cutting(state, node, work)):
+            return Step([[Job(None, work, [replace(costs.gathering(state, volumes), base=work), *cuts])]])
         elif why is None:
-            why = f"a {type(node).__name__} cannot be split"
+            why = f"this {type(node).__name__} cannot be split"
         if why:
             self._whole[node.label, why] += work  # type: ignore[assignment]
             return Step([[Job(None, work, [costs.gathering(state, volumes)])]])

@@ -34,6 +34,12 @@ Tensor row_major(Tensor);
 Tensor channels_last(Tensor);
 bool same_layout(const Tensor&, const Tensor&);
 
+// The same elements, with dimension `dim` after all others.
+inline Tensor moved_last(Tensor t, int dim) {
+  for (int64_t* own : {t.shape, t.strides}) std::rotate(own + dim, own + dim + 1, own + t.rank);
+  return t;
+}
+
 // A complex tensor as a real one with a last dimension of 2. Any other as it is.
 Tensor as_real(Tensor);
 

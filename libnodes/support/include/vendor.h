@@ -127,6 +127,21 @@ void cholesky(Plans&, CUstream_st*, const Tensor& a, int* status);
 void solve(Plans&, CUstream_st*, const Tensor& a, const Tensor& b, int* status);
 }  // namespace cusolver
 
+// A real side has the whole length, and the other its first half. Nothing is scaled.
+namespace stockham {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void fft(Plans&, int axis, bool inverse, const Tensor& x, const Tensor& y);
+}  // namespace stockham
+
+namespace cufft {
+struct Plans;
+Plans* create();
+void destroy(Plans*);
+void fft(Plans&, CUstream_st*, int axis, bool inverse, const Tensor& x, const Tensor& y);
+}  // namespace cufft
+
 namespace cublas {
 struct Plans;
 Plans* create();
