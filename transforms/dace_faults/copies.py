@@ -37,6 +37,19 @@ def turn_into_maps(sdfg: dace.SDFG, source: Source, placings: Mapping[ast.AugAss
                 _to_map(state, edge, range(len(have)))
 
 
+def of_several_rows(state: dace.SDFGState, edge: Any) -> bool:
+    """Whether ``edge`` is a plain copy between two arrays, of more than one index in the first dimension of each."""
+    if not _is_copy(state, edge) or edge.data.wcr or views.root(state, edge.src) == views.root(state, edge.dst):
+        return False
+    shapes = [[sizes.plain(n) for n in subset.size()] for subset in _subsets(state, edge)]
+    return all(shape[0] != 1 for shape in shapes) and sizes.same_shape(*([n for n in s if n != 1] for s in shapes))
+
+
+def as_map(state: dace.SDFGState, edge: Any) -> nodes.MapEntry:
+    """Replaces a copy :func:`of_several_rows` by a map."""
+    return state.entry_node(_to_map(state, edge, range(sum(n != 1 for n in edge.data.subset.size()))))
+
+
 def _is_copy(state: dace.SDFGState, edge: Any) -> bool:
     if not views.is_copy(state, edge):
         return False
@@ -126,7 +139,7 @@ def element(subset: subsets.Range, at: Iterable[Size]) -> list[Size]:
     return [sizes.plain(first) + (0 if n == 1 else step * next(remaining)) for (first, _, step), n in spans]
 
 
-def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> None:
+def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> nodes.Tasklet:
     read, written = _subsets(state, edge)
     ranges = {f"__i{dim}": (0, n - 1, 1) for dim, n in enumerate(n for n in written.size() if n != 1)}
     at = list(map(dace.symbol, ranges))
@@ -142,3 +155,4 @@ def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> None:
     state.add_memlet_path(edge.src, *scope[:1], tasklet, src_conn=edge.src_conn, dst_conn="__inp", memlet=value)
     state.add_memlet_path(tasklet, *scope[1:], edge.dst, src_conn="__out", dst_conn=edge.dst_conn, memlet=result)
     state.remove_edge(edge)
+    return tasklet

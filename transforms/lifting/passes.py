@@ -12,6 +12,7 @@ from dace.sdfg import utils as sdfg_utils
 from dace.sdfg.state import ControlFlowRegion, LoopRegion
 
 from libnodes import Compute
+from libnodes.formulas import sizes
 from transforms import flow
 from transforms.base import Pass
 from transforms.lifting.fusion import Fusion, Other, Step
@@ -48,7 +49,7 @@ class LiftStatements(StatementPass):
 
     def rewrite(self, sdfg: dace.SDFG) -> int:
         for state in list(sdfg.states()):
-            if _can_split(state):
+            if can_split(state):
                 flow.split(state)
         reader, on_host = Reader(sdfg), host_scalars(sdfg)
         writer, found = Writer(sdfg, reader.arrays), {}
@@ -102,7 +103,7 @@ class ParallelizeLoops(StatementPass):
         return len(found)
 
 
-def _can_split(state: dace.SDFGState) -> bool:
+def can_split(state: dace.SDFGState) -> bool:
     """Whether its steps may go to states of their own, which changes when arrays are allocated and what is timed."""
     outer = flow.outermost(state)
     accesses = [node for node in outer if isinstance(node, nodes.AccessNode)]
@@ -113,6 +114,20 @@ def _can_split(state: dace.SDFGState) -> bool:
         and not any(isinstance(node.desc(state.sdfg), data.Stream) for node in accesses)
         and all(edge.data.data or (edge.data.is_empty() and edge.src_conn is None) for edge in state.edges())
     )
+
+
+def lift_alone(state: dace.SDFGState) -> tuple[dace.SDFGState, Compute] | None:
+    """Replaces the one step of ``state`` by its statement, if it has exactly one. Gives the new state and node."""
+    reader = Reader(state.sdfg)
+    try:
+        statements, spans = reader.whole(state), reader.scope_of(state).spans
+    except UnliftableError:
+        return None
+    if len(statements) != 1 or any(sizes.is_static(extent) and extent <= 0 for extent in statements[0].extents):
+        return None
+    state.remove_nodes_from(state.nodes())
+    Writer(state.sdfg, reader.arrays).write(state, statements[0], spans)
+    return state, next(node for node in state.nodes() if isinstance(node, Compute))
 
 
 def _is_lifted(state: dace.SDFGState) -> bool:

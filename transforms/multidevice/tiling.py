@@ -1,4 +1,4 @@
-"""The transformation that splits a map or an operator over the ranks."""
+"""The transformation that splits a map, a library node or a copy over the ranks."""
 
 from typing import Any
 
@@ -12,21 +12,27 @@ from libnodes.collectives import RANKS
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.operator import Operator
-from transforms.multidevice import tile_map, tile_operator
+from transforms.dace_faults import copies
+from transforms.multidevice import tile_library_node, tile_map, tile_operator
 from transforms.multidevice.schedule import enclosing_scopes
 from transforms.multidevice.tiles import Tiling
+
+#: The place of a copy among the patterns.
+_COPY = 2
 
 
 @properties.make_properties
 @transformation.explicit_cf_compatible
 class GPUMultiTransformMap(transformation.SingleStateTransformation):
-    """Splits one dimension of a map, or one axis of an operator, over the ranks of a ``GPU_Multidevice`` map.
+    """Splits one dimension of a map, a library node or a copy over the ranks of a ``GPU_Multidevice`` map.
 
     Each rank's slice and halo follow from the memlets. The result runs on CPU ranks as well as on GPUs.
     """
 
     map_entry = transformation.PatternNode(nodes.MapEntry)
-    operator = transformation.PatternNode(Operator)
+    operator = transformation.PatternNode(nodes.LibraryNode)
+    source = transformation.PatternNode(nodes.AccessNode)
+    target = transformation.PatternNode(nodes.AccessNode)
 
     number_of_gpus = properties.Property(
         dtype=int, default=None, allow_none=True, desc="The number of ranks. None leaves it to the list of devices"
@@ -44,7 +50,8 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
 
     @classmethod
     def expressions(cls) -> list:
-        return [sdfg_utils.node_path_graph(cls.map_entry), sdfg_utils.node_path_graph(cls.operator)]
+        patterns = ([cls.map_entry], [cls.operator], [cls.source, cls.target])
+        return [sdfg_utils.node_path_graph(*pattern) for pattern in patterns]
 
     @staticmethod
     def annotates_memlets() -> bool:
@@ -62,6 +69,8 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
         return {n: match._obstacle(state, n) for n, state in found if isinstance(n, nodes.MapEntry | nodes.LibraryNode)}
 
     def can_be_applied(self, graph: dace.SDFGState, expr_index: int, sdfg: dace.SDFG, permissive: bool = False) -> bool:
+        if expr_index == _COPY:
+            return self._copy(graph) is not None
         try:
             return self._obstacle(graph, self.operator if expr_index else self.map_entry) is None
         except InputError:  # DaCe would only print a bad option here, so `apply` raises it
@@ -69,9 +78,24 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
 
     def apply(self, graph: dace.SDFGState, sdfg: dace.SDFG) -> nodes.MapEntry:
         """Gives the entry of the new multi-device map."""
+        tiling = self._tiling()
+        if self.expr_index == _COPY:
+            entry = copies.as_map(graph, self._copy(graph))
+            return entry if tile_map.obstacle(graph, entry, tiling) else tile_map.tile(graph, entry, tiling)
         if self.expr_index:
-            return tile_operator.tile(graph, self.operator, self._tiling())
-        return tile_map.tile(graph, self.map_entry, self._tiling())
+            kind = tile_operator if isinstance(self.operator, Operator) else tile_library_node
+            return kind.tile(graph, self.operator, tiling)
+        return tile_map.tile(graph, self.map_entry, tiling)
+
+    def _copy(self, state: dace.SDFGState) -> Any:
+        """The edge of the matched copy, if it can be split."""
+        if next(enclosing_scopes(state, self.target), None):
+            return None
+        for edge in state.edges_between(self.source, self.target):
+            if copies.of_several_rows(state, edge):
+                count = sum(extent != 1 for extent in edge.data.subset.size())
+                return edge if self.dim_idx is None or -count <= self.dim_idx < count else None
+        return None
 
     def _tiling(self) -> Tiling:
         if self.number_of_gpus is not None and self.number_of_gpus < 1:
@@ -91,4 +115,4 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
             return tile_map.obstacle(state, node, self._tiling())
         if isinstance(node, Operator):
             return tile_operator.obstacle(state, node, self._tiling())
-        return "it states no iteration space. Expand it into maps first, with sdfg.expand_library_nodes()"
+        return tile_library_node.obstacle(state, node, self._tiling())

@@ -105,8 +105,8 @@ def test_conflicts_become_a_collective(wcr, kind, op):
 
 
 @dace.program
-def product(a: dace.float64[N, N], b: dace.float64[N, N]):
-    return a @ b
+def solve(a: dace.float64[N, N], b: dace.float64[N, N]):
+    return np.linalg.solve(a, b)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def product(a: dace.float64[N, N], b: dace.float64[N, N]):
         (tiled, {}, "inside the map"),
         (lambda: reduction(None), {}, "writes the same element of y"),
         (lambda: reduction("lambda a, b: 2 * a + b"), {}, "not associative"),
-        (product.to_sdfg, {}, "expand_library_nodes"),
+        (solve.to_sdfg, {}, "expand_library_nodes"),
     ],
 )
 def test_the_user_can_ask_why_it_does_not_apply(make, options, reason):

@@ -1,0 +1,37 @@
+"""GPUMultiTransformMap splits DaCe's own library nodes, and copies."""
+
+import dace
+import numpy as np
+import pytest
+
+import shoal
+from libnodes import Gemm
+from tests.ranks import on
+from transforms import GPUMultiTransformMap
+from transforms.multidevice.schedule import multidevice_maps
+
+N = dace.symbol("N")
+Square, Vector = dace.float64[N, N], dace.float64[N]
+
+
+def algebra(a: Square, b: Square, c: Square, x: Vector, counts: dace.int8[N, N]):
+    c[:] = b
+    return a @ b, a @ x, np.dot(x, x), np.max(a), np.sum(counts, axis=0), a.T
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda"))
+def test_no_library_node_or_copy_is_left_whole(devices):
+    sdfg = dace.program(algebra).to_sdfg()
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap) >= 7 and len(multidevice_maps(sdfg)) >= 7
+    with shoal.compile(sdfg, devices=devices) as program:
+        assert any(isinstance(node, Gemm) for node, _ in program.sdfg.all_nodes_recursive())
+        for n in (1, 2, 7, 30):
+            a, b, c = np.random.default_rng(n).random((3, n, n))
+            given = a, b, c, a[0].copy(), np.full((n, n), 100, np.int8)
+            a[-1, 0] = np.nan if n == 7 else 2
+            results = program(*given)
+            np.testing.assert_array_equal(c, b)
+            for result, expected in zip(results, algebra(*given), strict=True):
+                np.testing.assert_allclose(result.reshape(expected.shape), expected, 1e-12)
+        assert program.plan.whole_share < 0.05
+        assert max(program.plan.arrays["c"].bytes_held) == 8 * n * n // len(devices)
