@@ -16,6 +16,7 @@ from shoal._runtime import checking
 from shoal._runtime.arrays import gpu_of
 from shoal._runtime.call import Call, assign
 from shoal._runtime.ranks import environment, pmi
+from shoal._runtime.ranks.copier import Copier
 from shoal._runtime.ranks.executor import Executor, Resident
 from shoal._runtime.ranks.processes import Processes
 from shoal._runtime.ranks.segments import GpuSegment, HostSegment
@@ -44,6 +45,8 @@ class LocalRanks(Executor):
                 f"use_p2p needs every rank to reach the memory of {devices[0]}, and {cut_off} cannot. "
                 "Leave use_p2p off, or use devices that `nvidia-smi topo -p2p r` shows as connected."
             )
+        cores = len(os.sched_getaffinity(0))
+        self._copier = Copier(min(len(devices) * threads(len(devices), cores), cores))
         pmi.unlink_own_memory()  # DaCe's parser starts MPI in this process, wherever mpi4py is installed
         self._start()
 
@@ -99,15 +102,13 @@ class LocalRanks(Executor):
                 self._arrange(call, homes)
             for memory, _ in self._guarded:
                 assign(memory, np.full(memory.shape, checking.POISON, np.uint8))
-            for name, view in self._loads:
-                assign(view, arrays[name])
+            self._copier.copy((view, arrays[name]) for name, view in self._loads)
             for name, view in self._scalars:
                 view[0] = values[name]
             self.processes.run(self._watch.stuck)
             for _, guards in self._guarded:
                 guards.verify()
-            for name, view in self._stores:
-                assign(arrays[name], view)
+            self._copier.copy((arrays[name], view) for name, view in self._stores)
         finally:
             self.bytes_sent = [status.bytes_sent for status in self._statuses]
             if self.processes.closed:
@@ -159,6 +160,7 @@ class LocalRanks(Executor):
 
     def close(self) -> None:
         self.processes.close()
+        self._copier.close()
         self._forget_memory()
         self._blocks.clear()
 
