@@ -1,5 +1,7 @@
 """The solvers of kernels.py in Shoal, beside NumPy or CuPy and beside DaCe's ``auto_optimize``.
 
+With ``--jax``, those of jax_kernels.py are timed too. They are other programs, so they do not count in the ratio.
+
 All are built at once, each in a process of its own, and then measured one at a time. Each call starts from the same
 arguments, which are on the device, and waits for its results. Those are checked against NumPy's or CuPy's.
 """
@@ -15,6 +17,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 os.environ.update(MPI4PY_RC_INITIALIZE="0", OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1"))
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import dace
 import kernels
@@ -53,6 +56,33 @@ def auto_optimized(function, device, arguments, folder):
     return lambda **given: compiled(**given, **symbols)
 
 
+def in_jax(name, made):
+    """A function that gives its results, in the order of :func:`outcome`, and its seconds."""
+    import jax
+    import jax_kernels
+
+    given = jax.block_until_ready(jax.device_put(made))
+    compiled = jax.jit(getattr(jax_kernels, name)).lower(**given).compile()
+
+    def run():
+        start = time.perf_counter()
+        found = jax.block_until_ready(compiled(**given))
+        seconds = time.perf_counter() - start
+        arrays = [found.get(key, given[key]) for key, value in made.items() if isinstance(value, np.ndarray)]
+        return [*arrays, *found.get("returned", ())], seconds
+
+    return run
+
+
+def jax_milliseconds(run, expected, module, seconds):
+    if not are_close([module.from_dlpack(value) for value in run()[0]], expected):
+        raise RuntimeError("JAX's result differs")
+    samples, end = [], time.perf_counter() + seconds
+    while len(samples) < 3 or time.perf_counter() < end:
+        samples.append(run()[1] * 1e3)
+    return statistics.median(samples)
+
+
 def use_openblas(found):
     from dace.libraries.blas.environments import OpenBLAS
 
@@ -87,10 +117,12 @@ def measure(name, options, turn, built):
         try:
             calls["shoal"] = shoal.compile(dace.program(kernel.function), devices=options.device)
             notes.append(f"built in {time.perf_counter() - start:.0f} s")
+            if options.jax:
+                calls["jax"] = in_jax(name, made)
             if not options.without_dace:
                 calls["auto"] = auto_optimized(kernel.function, options.device, arguments, folder)
         except Exception as error:
-            if "shoal" not in calls:
+            if "shoal" not in calls or (options.jax and "jax" not in calls):
                 raise
             notes.append(f"auto_optimize failed with {type(error).__name__}")
         finally:
@@ -99,9 +131,12 @@ def measure(name, options, turn, built):
             return compare(name, calls, arguments, module, options.seconds, notes)
 
 
+def are_close(results, expected):
+    return all(abs(a - b).max() <= 1e-9 * abs(b).max() for a, b in zip(results, expected, strict=True))
+
+
 def is_right(call, expected, arguments, module):
-    pairs = zip(outcome(call, arguments, module)[0], expected, strict=True)
-    return all(abs(a - b).max() <= 1e-9 * abs(b).max() for a, b in pairs)
+    return are_close(outcome(call, arguments, module)[0], expected)
 
 
 def milliseconds(calls, arguments, module, seconds):
@@ -117,6 +152,7 @@ def compare(name, calls, arguments, module, seconds, notes):
     expected, _ = outcome(calls["array"], arguments, module)
     if not is_right(calls["shoal"], expected, arguments, module):
         raise RuntimeError(f"Shoal is wrong on {name}")
+    beside = {"jax": jax_milliseconds(calls.pop("jax"), expected, module, seconds)} if "jax" in calls else {}
     times = milliseconds({key: calls[key] for key in ("array", "shoal")}, arguments, module, seconds)
     try:
         if "auto" in calls and is_right(calls["auto"], expected, arguments, module):
@@ -126,9 +162,10 @@ def compare(name, calls, arguments, module, seconds, notes):
     except RuntimeError:
         notes.append("auto_optimize fails as it runs")
     ratios = {key: times[key] / times["shoal"] for key in times if key != "shoal"}
-    columns = "".join(f"{times.get(key, float('nan')):10.2f}" for key in ("array", "auto", "shoal"))
+    times |= beside
+    columns = "".join(f"{times.get(key, float('nan')):10.2f}" for key in ("array", "auto", "jax", "shoal"))
     print(f"{name:22}{columns}{min(ratios.values()):8.2f}   {', '.join(notes)}", flush=True)
-    return ratios
+    return {key: times[key] / times["shoal"] for key in times} | {"faster": min(ratios.values())}
 
 
 def main():
@@ -138,9 +175,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="for each kernel")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="kernels that build at once")
     parser.add_argument("--without-dace", action="store_true", help="leave out auto_optimize")
+    parser.add_argument("--jax", action="store_true", help="time JAX too, on its default device")
     options = parser.parse_args()
     peer, found, context = "NumPy" if options.device == "cpu" else "CuPy", [], multiprocessing.get_context("spawn")
-    print(f"{'Milliseconds':22}{peer:>10}{'auto':>10}{'Shoal':>10}{'Ratio':>8}")
+    print(f"{'Milliseconds':22}{peer:>10}{'auto':>10}{'JAX':>10}{'Shoal':>10}{'Ratio':>8}")
     with context.Manager() as manager:
         for first in range(0, len(options.kernels), options.jobs):
             names = options.kernels[first : first + options.jobs]
@@ -151,12 +189,8 @@ def main():
         name: future.exception() for name, future in zip(options.kernels, found, strict=True) if future.exception()
     }
     found = [future.result() for future in found if not future.exception()]
-    for title, ratios in (
-        (peer, [one["array"] for one in found]),
-        ("auto_optimize", [one["auto"] for one in found if "auto" in one]),
-        ("the faster of them", [min(one.values()) for one in found]),
-    ):
-        if ratios:
+    for key, title in {"array": peer, "auto": "auto_optimize", "faster": "the faster of them", "jax": "JAX"}.items():
+        if ratios := [one[key] for one in found if key in one]:
             print(f"Against {title}: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
     if failures:
         raise ExceptionGroup(f"{', '.join(failures)} failed", list(failures.values()))
