@@ -17,7 +17,7 @@ from libnodes.codegen import faults, threads
 from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
-from libnodes.codegen.vectors import COLUMNS, VectorEmitter
+from libnodes.codegen.vectors import COLUMNS, VectorEmitter, is_matrix_times_vector
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
@@ -28,7 +28,7 @@ from libnodes.operator import Expansion, Operator
 #: Below this many points, starting OpenMP threads costs more than it saves.
 _SMALLEST_PARALLEL_SPACE = 1 << 14
 #: The elements of a vector and the reductions along rows that a thread takes at a time.
-_BLOCK, _ROWS = 2048, 32
+_BLOCK, _ROWS = 2048, 16
 #: Fewer columns are not worth reducing side by side.
 _FEWEST_COLUMNS = 8
 
@@ -71,7 +71,8 @@ def _in_loops(
     reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
     are_flat = bool(loops) and _are_flat(formula, reductions)
     by_columns = are_flat and _reduce_columns(reductions, axis, extent, operands)
-    if is_in_kernel or axis is None or (reductions and not by_columns and not (are_flat and _ends_slowly(formula))):
+    by_rows = are_flat and (_ends_slowly(formula) or any(is_matrix_times_vector(r, axis, operands) for r in reductions))
+    if is_in_kernel or axis is None or (reductions and not by_columns and not by_rows):
         pinned = _pinned(formula, at, operands, loops)
         emitter = Emitter(operands, pinned) if is_in_kernel else VectorEmitter(operands, pinned, loops)
         emitter.store(target, formula)

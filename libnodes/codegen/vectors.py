@@ -20,6 +20,7 @@ _SUMS = 16
 COLUMNS = 1024
 #: The terms that each of those totals gains between its load and its store.
 _TERMS = 4
+_ROWS_AT_ONCE = 4
 _INDEPENDENT = "#pragma GCC ivdep"
 
 
@@ -56,12 +57,27 @@ class VectorEmitter(Emitter):
             total, start = f"{name}[{axis} - _first]", expression.identity(reduction.value[0], dtype)
             self.lines.append(f"{dtypes.to_cpp(dtype)} {name}[{COLUMNS}];")
             fill = functools.partial(self._in_block, start if by_columns else reduction, f"{total} = {{}};")
-            self._loop(axis, "_first", "_stop", fill, _INDEPENDENT * by_columns)
+            if not by_columns and is_matrix_times_vector(reduction, axis, self._operands):
+                self._along_rows(reduction, axis, name)
+            else:
+                self._loop(axis, "_first", "_stop", fill, _INDEPENDENT * by_columns)
             if by_columns:
                 self._down_columns(reduction, axis, total)
             totals[reduction] = f"{dtypes.to_cpp(reduction.dtype)}({total})"
         self._known.update(totals)
         self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
+
+    def _along_rows(self, reduction: Expr, axis: Size, totals: str) -> None:
+        """A few rows at a time share the loads of the vector, and keep more of the memory's requests in flight."""
+        self.lines += ["{", f"int64_t {axis} = _first;"]
+        for count in (_ROWS_AT_ONCE, 1):
+            bodies = {
+                self.new_name(): expression.rewrite(reduction.args[0], {str(axis): axis + n}) for n in range(count)
+            }
+            self.lines.append(f"for (; {axis} + {count} <= _stop; {axis} += {count}) {{")
+            self._in_lanes(reduction, bodies, reduction.value[1][0], _SUMS // 2)
+            self.lines += [*(f"{totals}[{axis} - _first + {n}] = {name};" for n, name in enumerate(bodies)), "}"]
+        self.lines.append("}")
 
     def _down_columns(self, reduction: Expr, axis: Size, total: str) -> None:
         op, (*_, inner), (*_, length) = reduction.value
@@ -124,7 +140,7 @@ class VectorEmitter(Emitter):
             super()._branch(node, name)
 
     def _loops(self, node: Expr, name: str) -> None:
-        (op, axes, extents), body, outer = node.value, node.args[0], self._extents
+        (_, axes, extents), body, outer = node.value, node.args[0], self._extents
         self._extents = outer | dict(zip(axes, extents, strict=True))
         loads = expression.loads(node)
         gapless = {axis: sum(stride_along(x, sizes.symbol(axis), self._operands) == 1 for x in loads) for axis in axes}
@@ -133,24 +149,48 @@ class VectorEmitter(Emitter):
         if is_nested or (sizes.is_static(length) and length < _SUMS):
             super()._loops(node, name)
         else:
-            ctype, start = dtypes.to_cpp(accumulator(node)), self.emit(expression.identity(op, accumulator(node)))
-            total, sums, at, stop = f"{name}_total", f"{name}_sums", f"{name}_at", sizes.to_cpp(length)
-            others = [head for head, axis in zip(self.loop_heads(node), axes, strict=True) if axis != inner]
-            self.lines += [f"{ctype} {total} = {start};", *others, f"int64_t {at} = 0;", f"if ({stop} >= {_SUMS}) {{"]
-            self.lines += [f"{ctype} {sums}[{_SUMS}];", f"for (auto& _sum : {sums}) _sum = {start};"]
-            self.lines += [f"for (; {at} + {_SUMS} <= {stop}; {at} += {_SUMS}) {{", "#pragma omp simd"]
-            self.lines += [
-                f"for (int _lane = 0; _lane < {_SUMS}; ++_lane) {{",
-                f"const int64_t {inner} = {at} + _lane;",
-            ]
-            self._in_block(body, f"{sums}[_lane] = shoal::op::{op}<{ctype}>({sums}[_lane], {{}});")
-            fold = f"[]({ctype} a, {ctype} b) {{ return shoal::op::{op}(a, b); }}"
-            self.lines += ["}", "}", f"{total} = shoal::op::{op}({total}, shoal::fold_halves({sums}, {fold}));", "}"]
-            self.lines.append(f"for (int64_t {inner} = {at}; {inner} < {stop}; ++{inner}) {{")
-            self._in_block(body, f"{total} = shoal::op::{op}<{ctype}>({total}, {{}});")
-            self.lines += ["}"] * len(axes)
-            self.lines.append(f"const {dtypes.to_cpp(node.dtype)} {name} = {total};")
+            self._in_lanes(node, {name: body}, inner, _SUMS)
         self._extents = outer
+
+    def _in_lanes(self, node: Expr, bodies: Mapping[str, Expr], inner: str, lanes: int) -> None:
+        """Gives each name the fold of its body over the axes of ``node``, in ``lanes`` sums along ``inner``."""
+        (op, axes, extents), dtype, at = node.value, accumulator(node), self.new_name()
+        ctype, start = dtypes.to_cpp(dtype), self.emit(expression.identity(op, dtype))
+        stop = sizes.to_cpp(extents[axes.index(inner)])
+
+        def each(*texts: str) -> None:
+            self.lines += [text.replace("@", name) for name in bodies for text in texts]
+
+        def add_to(place: str) -> None:
+            self._known = self._known.new_child()
+            for name, body in bodies.items():
+                self.lines.append(f"{name}{place} = shoal::op::{op}<{ctype}>({name}{place}, {self.emit(body)});")
+            self._known = self._known.parents
+
+        each(f"{ctype} @_total = {start};")
+        self.lines += [head for head, axis in zip(self.loop_heads(node), axes, strict=True) if axis != inner]
+        self.lines += [f"int64_t {at} = 0;", f"if ({stop} >= {lanes}) {{"]
+        each(f"{ctype} @_sums[{lanes}];", f"for (auto& _sum : @_sums) _sum = {start};")
+        self.lines += [f"for (; {at} + {lanes} <= {stop}; {at} += {lanes}) {{", "#pragma omp simd"]
+        self.lines += [f"for (int _lane = 0; _lane < {lanes}; ++_lane) {{", f"const int64_t {inner} = {at} + _lane;"]
+        add_to("_sums[_lane]")
+        self.lines += ["}", "}"]
+        fold = f"[]({ctype} a, {ctype} b) {{ return shoal::op::{op}(a, b); }}"
+        each(f"@_total = shoal::op::{op}(@_total, shoal::fold_halves(@_sums, {fold}));")
+        self.lines += ["}", f"for (int64_t {inner} = {at}; {inner} < {stop}; ++{inner}) {{"]
+        add_to("_total")
+        self.lines += ["}"] * len(axes)
+        each(f"const {dtypes.to_cpp(node.dtype)} @ = @_total;")
+
+
+def is_matrix_times_vector(reduction: Expr, axis: Size, operands: Operands) -> bool:
+    """Whether the results along ``axis`` each sum a long row of a matrix, weighted by the same vector."""
+    (op, axes, extents), body = reduction.value, reduction.args[0]
+    if op != "add" or len(axes) > 1 or str(axis) in sizes.names(*extents) or body.op not in ("mul", "rounded_mul"):
+        return False
+    is_long = not sizes.is_static(*extents) or extents[0] >= 4 * _SUMS
+    are_rows = all(x.op == "load" and stride_along(x, sizes.symbol(axes[0]), operands) == 1 for x in body.args)
+    return is_long and are_rows and sum(str(axis) in expression.symbols(x) for x in body.args) == 1
 
 
 def _without_wraps(formula: Expr, axis: Size) -> tuple[Expr, list[Size], list[Size]]:

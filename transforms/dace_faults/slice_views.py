@@ -2,8 +2,8 @@
 
 Simplification makes the temporary in ``a[:, 1:] = np.sum(b, axis=2)`` a view of the slice, but leaves it the strides
 and the type of an array of its own. In ``a -= a[0]`` it makes the operand a view of the target. And the parser gives
-the result of ``np.flip`` or ``np.fft.fft`` the descriptor of its operand, so that of a slice is a view of nothing, which
-simplification may remove along with the call.
+the result of ``np.flip`` or ``np.fft.fft`` the descriptor of its operand, so that of a slice is a view of nothing,
+which simplification may remove along with the call.
 """
 
 import ast

@@ -169,4 +169,8 @@ def reshaped(a: Matrix, b: Matrix):
     b[:] = np.reshape(np.reshape(a, (M, N)).T * 2, (N, M)) + np.sum(np.reshape(a, (N * M,)))
 
 
+def matrices_times_vectors(a: Matrix, b: Square, x: Vector):
+    x[:] = b @ x + a @ a[0] - np.sum(a, axis=1)
+
+
 ALL = [value for value in list(globals().values()) if getattr(value, "__module__", "") == __name__]
