@@ -82,12 +82,13 @@ class Case:
             values = {name: value.astype(wider.get(value.dtype.name, value.dtype)) for name, value in values.items()}
         text, number = "\n".join(self._functions()), np.int64 if wide else int
         # NumPy copies a row to a column that crosses it without the temporary that it takes for all other overlaps.
-        text = re.sub(r"\] = (\w+\[.*\])$", r"] = np.copy(\1)", text, flags=re.MULTILINE)
+        text = re.sub(r"\] = (\w+\[.*\]|t\d+)$", r"] = copied(\1)", text, flags=re.MULTILINE)
         if wide:
             text = re.sub(r"^( +t\d+ = )(-?[\d.]+)$", r"\1np.array(\2)[()]", text, flags=re.MULTILINE)
         plain_dace = types.SimpleNamespace(program=lambda function: function, map=_Map(number))
         scope = {
             "np": np,
+            "copied": lambda x: x.copy() if isinstance(x, np.ndarray) else x,
             "dace": plain_dace,
             "range": _Map(number).range,
             "N": number(sizes[0]),
