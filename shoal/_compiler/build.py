@@ -18,7 +18,7 @@ from libnodes.formulas import sizes
 from shoal._compiler import identity, weights
 from shoal._compiler.codegen import DESCRIPTION, link_or_copy
 from shoal._compiler.sources import Unit
-from transforms.dace_faults import typed_numbers
+from transforms.dace_faults import symbolic_math
 from transforms.dace_faults.stray_symbols import stray_symbols
 from transforms.multidevice.lowering import Lowered
 from transforms.multidevice.schedule import RANK
@@ -48,7 +48,7 @@ class Build:
         self.parts, self.lowered = [Part(**part) for part in stored["parts"]], Lowered.from_json(stored["lowered"])
 
     @functools.cached_property
-    @typed_numbers.sortable()
+    @symbolic_math.adjusted()
     def sdfg(self) -> dace.SDFG:
         """The graph that rank 0 runs."""
         return dace.SDFG.from_file(str(self.folder / _GRAPH))

@@ -24,7 +24,7 @@ from shoal._compiler.recipe import Recipe
 from shoal._compiler.sources import Source, Unit
 from shoal._devices import Device
 from transforms import Shard, SplitStatements
-from transforms.dace_faults import typed_numbers
+from transforms.dace_faults import symbolic_math
 from transforms.multidevice.lowering import Lowered
 from transforms.sharding import Hardware, Plan
 
@@ -32,7 +32,7 @@ from transforms.sharding import Hardware, Plan
 @contextlib.contextmanager
 def transforming(architecture: str | None = None) -> Iterator[None]:
     """The context in which graphs are made and changed."""
-    with dace_settings(architecture), typed_numbers.sortable():
+    with dace_settings(architecture), symbolic_math.adjusted():
         yield
 
 
@@ -56,7 +56,7 @@ class Builder:
                 "`passes` must be a function that takes the list of default passes and gives the ones to run."
             )
 
-    @typed_numbers.sortable()
+    @symbolic_math.adjusted()
     def build(self, source: Source, report: Report = silent) -> Build:
         report("Reading the source")
         digest, outcome = source.digest(), None

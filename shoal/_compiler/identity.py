@@ -15,7 +15,7 @@ from dace.codegen.compiler import host_isa_id
 import libnodes
 from libnodes.build import cache, toolchain
 from shoal._shadowing import PACKAGES
-from transforms.dace_faults import typed_numbers
+from transforms.dace_faults import symbolic_math
 
 _VARIABLES = ("CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
 _INCIDENTAL = ("guid", "debuginfo", "orig_sdfg", "transformation_hist")
@@ -79,7 +79,7 @@ def of_json(*parts: Any) -> str:
     return cache.key(stripped(list(parts)))
 
 
-@typed_numbers.sortable()
+@symbolic_math.adjusted()
 def graph(sdfg: dace.SDFG) -> str:
     """Instrumented code names the folder for its reports."""
     return of_json(sdfg.to_json(), sdfg.is_instrumented() and os.path.abspath(sdfg.build_folder))

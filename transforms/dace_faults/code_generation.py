@@ -38,7 +38,7 @@ from libnodes.build.support_library import SOURCES
 from libnodes.environments import Primitives
 from libnodes.formulas import sizes
 from libnodes.operator import extents_of
-from transforms.dace_faults import cuda_code, typed_numbers
+from transforms.dace_faults import cuda_code, symbolic_math
 
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
@@ -114,7 +114,7 @@ def _forget_printed_sizes() -> None:
 def _replaced_parts() -> Iterator[None]:
     with (
         _LOCK,
-        typed_numbers.sortable(),
+        symbolic_math.adjusted(),
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(CPUCodeGen, "_generate_MapEntry", _with_a_threshold),

@@ -77,7 +77,9 @@ class Processes:
 
     def _spawn(self, launcher: list[str], call: str, environment: Mapping[str, str], files: Sequence[int] = ()) -> None:
         path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])]
-        code = f"import sys; sys.path[:] = {path!r}; from shoal._runtime.ranks import worker; worker.{call}"
+        # Collecting garbage would take much of the time of the imports.
+        imports = "gc.disable(); from shoal._runtime.ranks import worker; gc.freeze(); gc.enable()"
+        code = f"import gc, sys; sys.path[:] = {path!r}; {imports}; worker.{call}"
         command = [*launcher, sys.executable, "-c", code]
         # In a session of its own, a rank does not see the terminal's Ctrl-C. The launcher ends it.
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "pass_fds": files, "start_new_session": True}

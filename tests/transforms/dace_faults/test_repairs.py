@@ -15,7 +15,7 @@ from tests.ranks import on, one_after_another
 from tests.transforms.dace_faults import samples
 from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
 from transforms import GPUMultiTransformMap
-from transforms.dace_faults import repairs, typed_numbers
+from transforms.dace_faults import repairs, symbolic_math
 
 PROGRAMS = list(itertools.chain(*REPAIRED.values()))
 SIZES = [(6, 8), (3, 2)]
@@ -332,7 +332,7 @@ def test_dace_still_needs_each_repair(tmp_path):
 
 def test_dace_still_cannot_sort_typed_numbers_and_is_left_so():
     one, again = (dace.symbolic.TypedConstant(1, dace.int32) for _ in range(2))
-    with typed_numbers.sortable():
+    with symbolic_math.adjusted():
         assert one.compare(again) == 0
     with pytest.raises(TypeError, match="typeclass"):
         one.compare(again)
