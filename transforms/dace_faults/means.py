@@ -44,6 +44,6 @@ def _is_quotient(node: ast.AST) -> bool:
 
 
 def _count(node: ast.expr) -> ast.expr:
-    lengths = sympy.Mul.make_args(symbolic.pystr_to_symbolic(ast.unparse(node)))
-    count = sizes.product(sizes.maximum(n, 0) if may_be_negative(n) else n for n in lengths)
+    powers = (factor.as_base_exp() for factor in sympy.Mul.make_args(symbolic.pystr_to_symbolic(ast.unparse(node))))
+    count = sizes.product((sizes.maximum(n, 0) if may_be_negative(n) else n) ** times for n, times in powers)
     return ast.parse(symbolic.symstr(sizes.with_integer_divisions(sympy.sympify(count))), mode="eval").body

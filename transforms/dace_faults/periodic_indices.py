@@ -13,7 +13,7 @@ import dace
 import sympy
 from dace import symbolic
 from dace.sdfg import nodes
-from dace.sdfg.propagation import GenericSMemlet
+from dace.sdfg.propagation import ConstantRangeMemlet, GenericSMemlet
 
 from libnodes.formulas import sizes
 from transforms.multidevice import intervals
@@ -31,7 +31,9 @@ def covering_whole_arrays() -> Iterator[None]:
         parameters = set(map(str, names[-1]))
         return not any(_may_fall(end, parameters) for end in ends) and _dace_applies(pattern, indices, names, *rest)
 
-    with mock.patch.object(GenericSMemlet, "can_be_applied", applies):
+    # For fixed sizes DaCe would next try each point of the map, and leave out the last index of each dimension.
+    never = mock.patch.object(ConstantRangeMemlet, "can_be_applied", lambda *args: False)
+    with mock.patch.object(GenericSMemlet, "can_be_applied", applies), never:
         yield
 
 

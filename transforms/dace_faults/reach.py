@@ -23,6 +23,7 @@ from dace.sdfg.state import (
     ReturnBlock,
 )
 
+from libnodes import Compute
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
@@ -268,7 +269,8 @@ def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any,
 
 
 def _is_parsed(node: nodes.Node) -> bool:
-    is_dace = is_of_dace(node)
+    """Splitting turns some of the parser's nodes into a :class:`Compute`."""
+    is_dace = is_of_dace(node) or isinstance(node, Compute)
     return is_dace or (isinstance(node, nodes.Tasklet) and "__out" in node.out_connectors)
 
 

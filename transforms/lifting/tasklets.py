@@ -183,8 +183,14 @@ def _converted(*values: Value) -> list[Expr]:
 
 def _applied(op: str, *values: Value) -> Value:
     """NumPy rounds each product, so that ``x * x - y * y`` is never negative for equal numbers."""
-    dtype = _common(*values)
-    return Value(call("rounded_mul" if op == "mul" and dtype in dtypes.FLOATS else op, *_converted(*values)), dtype)
+    dtype, operands = _common(*values), _converted(*values)
+    result = call("rounded_mul" if op == "mul" and dtype in dtypes.FLOATS else op, *operands)
+    # As a size, a remainder by zero is its dividend. A symbol of any sign may be an element, for which it is zero.
+    if op in ("floor_mod", "trunc_mod") and result.op == "index" and not operands[1].is_constant:
+        symbols = (symbol for x in operands for symbol in getattr(x.value, "free_symbols", ()))
+        if not all(symbol.is_nonnegative for symbol in symbols):
+            result = select(expression.equal(operands[1], 0), 0, result)
+    return Value(result, dtype)
 
 
 def _power(base: Value, exponent: Value) -> Value:

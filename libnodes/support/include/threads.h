@@ -6,7 +6,8 @@
 namespace shoal {
 
 // The values of one expression at neighbouring positions.
-template <class T, int count> struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Lanes {
+// Their alignment is the lowest bit of their size, up to 16.
+template <class T, int count> struct alignas(((sizeof(T) * count) | 16) & -((sizeof(T) * count) | 16)) Lanes {
   T values[count];
   SHOAL_INLINE T& operator[](int lane) { return values[lane]; }
   SHOAL_INLINE const T& operator[](int lane) const { return values[lane]; }
@@ -25,6 +26,7 @@ template <class T, int count, class Fold> SHOAL_INLINE T fold_halves(T (&values)
 #define SHOAL_EACH_LANE(count) _Pragma("unroll") for (int _lane = 0; _lane < count; ++_lane)
 
 template <int bytes> struct Word { using type = uint4; };
+template <> struct Word<1> { using type = uint8_t; };
 template <> struct Word<2> { using type = uint16_t; };
 template <> struct Word<4> { using type = uint32_t; };
 template <> struct Word<8> { using type = uint2; };

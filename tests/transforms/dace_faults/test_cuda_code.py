@@ -113,10 +113,22 @@ def test_a_kernel_multiplies_complex_numbers_by_integers(device):
     assert y.tolist() == (a @ x).tolist() and z.tolist() == [6 + 12j, -6j]
 
 
+@dace.program
+def three_rows(a: dace.float64[3, N], scales: dace.float32[3], offsets: dace.int8[3]):
+    a[:] = a * scales[:, None] + offsets[:, None]
+
+
+def test_a_thread_may_take_a_number_of_rows_that_is_no_power_of_two(device):
+    with shoal.compile(three_rows, devices=device) as program:
+        program(a := np.ones((3, 2)), np.float32([1, 2, 3]), np.int8([10, 20, 30]))
+    assert a.tolist() == [[11, 11], [22, 22], [33, 33]]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
-def test_that_kernel_compiles_without_a_gpu():
-    assert list(Builder([Device(0, "90")]).build(ProgramSource(scaled_product)).folder.rglob("*.cu"))
+@pytest.mark.parametrize("program", [scaled_product, three_rows], ids=["complex", "rows"])
+def test_those_kernels_compile_without_a_gpu(program):
+    assert list(Builder([Device(0, "90")]).build(ProgramSource(program)).folder.rglob("*.cu"))
 
 
 def test_large_local_storage_keeps_the_strides_that_its_copy_reads_it_with():

@@ -351,3 +351,37 @@ def test_an_index_that_cannot_be_negative_is_not_wrapped():
     repairs.repair(sdfg := shift.to_sdfg())
     memlets = {str(edge.data.subset) for edge, _ in sdfg.all_edges_recursive() if isinstance(edge.data, dace.Memlet)}
     assert "i - 1" in memlets and [text for text in memlets if "Mod" in text] == ["Mod(i - 2, N)"]
+
+
+def test_the_mean_of_a_slice_that_is_empty_twice_over_is_nan():
+    @dace.program
+    def inner_mean(a: dace.float64[N, N]):
+        a[0, 0] = np.mean(a[2:, 1:-1])
+
+    with shoal.compile(inner_mean, devices="cpu") as program:
+        for n, expected in ((1, np.nan), (2, np.nan), (4, 1)):
+            program(a := np.ones((n, n)))
+            np.testing.assert_array_equal(a[0, 0], expected)
+
+
+def test_the_remainder_by_an_element_that_became_a_symbol_is_zero_for_zero():
+    @dace.program
+    def remainder(a: dace.int64[3]):
+        a[0] = a[1] % a[2]
+
+    with shoal.compile(remainder.to_sdfg(), devices="cpu") as program:
+        for divisor, expected in ((0, 0), (2, 1), (-2, -1)):
+            program(a := np.array([9, -3, divisor]))
+            assert a[0] == expected
+
+
+def test_a_map_of_fixed_sizes_with_a_divided_index_covers_its_last_point():
+    @dace.program
+    def halved(a: dace.float64[8, 1], b: dace.float64[8, 1]):
+        for i, j in dace.map[0:8:3, 0:1]:
+            if b[i // 2, j // 2] > 1:
+                a[i, j] = b[i // 2, j]
+
+    with shoal.compile(halved, devices="cpu") as program:
+        program(a := np.zeros((8, 1)), np.arange(8.0)[:, None])
+    assert a.ravel().tolist() == [0, 0, 0, 0, 0, 0, 3, 0]

@@ -35,3 +35,13 @@ def test_no_library_node_or_copy_is_left_whole(devices):
                 np.testing.assert_allclose(result.reshape(expected.shape), expected, 1e-12)
         assert program.plan.whole_share < 0.05
         assert max(program.plan.arrays["c"].bytes_held) == 8 * n * n // len(devices)
+
+
+def test_a_slice_that_leaves_its_array_is_still_refused():
+    @dace.program
+    def last_columns(a: Square):
+        return a @ a[:, -2:]
+
+    (sdfg := last_columns.to_sdfg()).apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices="cpu") as program, pytest.raises(shoal.Error, match="takes -1:1 of a dimension"):
+        program(np.ones((1, 1)))
