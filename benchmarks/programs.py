@@ -7,6 +7,7 @@ arguments, which are on the device, and waits for its results. Those are checked
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import statistics
@@ -128,7 +129,12 @@ def measure(name, options, turn, built):
         finally:
             built()
         with turn:
-            return compare(name, calls, arguments, module, options.seconds, notes)
+            try:
+                return compare(name, calls, arguments, module, options.seconds, notes)
+            finally:
+                if module is not np:  # the others wait on the same GPU
+                    with contextlib.suppress(RuntimeError):
+                        module.get_default_memory_pool().free_all_blocks()
 
 
 def are_close(results, expected):

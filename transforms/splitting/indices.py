@@ -11,7 +11,7 @@ from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import axes_in, output_axes
-from transforms.lifting.statement import Arrays, Statement, linear
+from transforms.lifting.statement import Arrays, Spans, Statement, linear
 from transforms.multidevice.intervals import static_difference
 
 #: The most rows in a halo, and at each end of a statement that is cut into pieces.
@@ -57,6 +57,28 @@ class Piece:
 
     statement: Statement
     exists: Size = 1
+
+    @property
+    def facts(self) -> Spans:
+        """The least value of a size for which the piece happens. That shows its row to lie inside the arrays."""
+        name, *others = sizes.names(self.exists) or [""]
+        found = linear(self.exists, name) if name and not others else None
+        return {name: (1 - found[0], sizes.symbol(name))} if found and found[1] == 1 else {}
+
+
+def with_rolled_copies(statement: Statement, arrays: Arrays) -> list[Statement]:
+    """Stores first what a reduction loads at a periodic index, since only a result's ends can be cut off."""
+    made, copies, spans = [], {}, statement.spans
+    for load in (load for load in statement.loads if load in certain_loads(statement.body)):
+        if any(index.op != "index" for index in load.args):
+            continue
+        own = [(axis, spans[axis]) for index in load.args for axis in sorted(axes_in(index.value))]
+        extents = {axis: span[1] + 1 for axis, span in own if span and not axes_in(span[1])}
+        wraps = (unwrapped(i, axis, extents[axis])[1:] for i in load.args for axis in extents if axis.startswith("_r"))
+        if len(extents) == len(own) <= len(load.args) and any(map(any, wraps)):
+            copy, copies[load] = arrays.stored("rolled", load, extents)
+            made.append(copy)
+    return [*made, replace(statement, body=expression.replaced(statement.body, copies))]
 
 
 def pieces(statement: Statement, dim: int, dims: Mapping[str, int], arrays: Arrays) -> Iterator[Piece]:

@@ -19,9 +19,11 @@ from transforms.dace_faults import views
 from transforms.lifting.passes import StatementPass, statements_of
 from transforms.lifting.reader import Reader
 from transforms.lifting.statement import UnliftableError
+from transforms.lifting.writer import Writer
 from transforms.multidevice import tile_map
 from transforms.multidevice.tiles import Tiling
 from transforms.splitting.costs import WHOLE, Costs, Job, Machine, Option
+from transforms.splitting.indices import with_rolled_copies
 from transforms.splitting.search import Step, choose_dimensions
 from transforms.splitting.shares import Shares
 
@@ -43,6 +45,7 @@ class SplitStatements(StatementPass):
         self.outcome: dict[str, Any] | None = None
 
     def rewrite(self, sdfg: dace.SDFG) -> int:
+        _copy_rolled_terms(reader := Reader(sdfg))
         reader = Reader(sdfg)
         costs, statements = Costs(reader, self.machine), dict(statements_of(reader))
         steps = {state: Step(list(costs.ways(statement, state))) for state, statement in statements.items()}
@@ -99,6 +102,14 @@ class SplitStatements(StatementPass):
             if dim is not None and (type(dim) is not int or not -count <= dim < count):
                 raise InputError(f"{name!r} has no dimension {dim!r}. Give one from 0 to {count - 1}, or none.")
         return fixed | {n: WHOLE if d is None else d % len(sdfg.arrays[n].shape) for n, d in self.dims.items()}
+
+
+def _copy_rolled_terms(reader: Reader) -> None:
+    found = [(state, statement, reader.scope_of(state).spans) for state, statement in statements_of(reader)]
+    writer = Writer(reader.sdfg, reader.arrays)
+    for state, statement, spans in found:
+        if len(statements := with_rolled_copies(statement, reader.arrays)) > 1:
+            writer.replace(state, statements, spans)
 
 
 def _steps_of(state: dace.SDFGState) -> list[nodes.Node]:

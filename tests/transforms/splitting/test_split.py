@@ -30,6 +30,16 @@ def rolled(u: Grid):
         u[:] = (np.roll(u, 1, axis=0) + np.roll(u, -1, axis=0) + np.roll(u, 1, axis=1)) / 3
 
 
+def upwind(u: Grid, v: Grid):
+    for _ in range(STEPS):
+        u[:] = np.where(v > 1, np.roll(u, 1, axis=0), np.roll(u, -1, axis=1))
+
+
+def variation(u: Grid):
+    for _ in range(STEPS):
+        u /= 1 + np.sum((u - np.roll(u, 1, axis=0)) ** 2)
+
+
 def periodic(u: Grid, v: Grid):
     for _ in range(STEPS):
         for i in range(u.shape[0]):
@@ -82,6 +92,8 @@ def product(u: Grid, v: Grid, w: Grid):
 NEEDS = {
     jacobi: (STEPS * 2 * ROW, 0),
     rolled: (STEPS * 3 * ROW, 0),  # a row that wraps around goes to the one rank that reads it
+    upwind: (STEPS * 2 * ROW, 0),
+    variation: (STEPS * (2 * ROW + 16), 0),
     periodic: (STEPS * 2 * ROW, 0),
     ghosts: (STEPS * 3 * ROW, 0),
     colours: (STEPS * 2 * ROW, 0),
