@@ -38,6 +38,13 @@ def roots(x: dace.float64[RANKS, N], y: dace.float64[RANKS, RANKS, N]):
 
 
 @dace.program
+def pairs(x: dace.float64[RANKS, N], y: dace.float64[RANKS, RANKS, 2, N]):
+    for root, k in dace.map[0:RANKS, 0:2] @ dace.ScheduleType.Sequential:
+        for g in dace.map[0:RANKS] @ MULTIDEVICE:
+            y[g, root, k] = libnodes.broadcast(x[g], root=root) + k
+
+
+@dace.program
 def inner(x: dace.float64[RANKS, N], y: dace.float64[RANKS, RANKS, N]):
     for g in dace.map[0:RANKS] @ MULTIDEVICE:
         for root in dace.map[0:RANKS] @ dace.ScheduleType.Sequential:
@@ -89,6 +96,7 @@ EXPECTED = {
     first: lambda x: x.sum(0),
     ends: lambda x: x[[0, -1]],
     roots: lambda x: np.array([x] * len(x)),
+    pairs: lambda x: np.array([np.stack([x, x + 1], 1)] * len(x)),
     inner: lambda x: np.array([x] * len(x)),
     variables: lambda x: np.roll(x, 1, 0),
     blocks: lambda x: np.array([x.sum(0)] * len(x)),
@@ -131,10 +139,12 @@ def test_dace_s_own_compiler_points_to_shoal_s(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_timer_gives_a_report_for_each_rank(ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if ranks > 1:
+        monkeypatch.setenv("DACE_default_build_folder", str(tmp_path / "elsewhere"))
     sdfg = first.to_sdfg()
     sdfg.instrument = dace.InstrumentationType.Timer
     with shoal.compile(sdfg, devices=["cpu"] * ranks) as compiled:
         compiled(np.ones((ranks, 4)), np.zeros(4))
     reports = sdfg.get_instrumentation_reports()
     assert sorted(report.filepath.rpartition("-")[2] for report in reports) == [f"rank{g}.json" for g in range(ranks)]
-    assert all(report.events for report in reports)
+    assert all(report.events and ("elsewhere" in report.filepath) == (ranks > 1) for report in reports)
