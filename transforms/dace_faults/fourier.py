@@ -54,6 +54,10 @@ class _Call:
         return [int(axis) % rank for axis in listed]
 
     def add(self, node: Any, x: Operand | None, shape: Sequence[Size], dtype: str) -> Operand:
+        # The parser matches lengths by their spelling, and `N // 2` has another in an annotation than in a statement.
+        extents = (sizes.plain(n) for desc in self._graph.sdfg.arrays.values() for n in desc.shape)
+        spelled = {n: sizes.with_integer_divisions(n) for n in extents if not sizes.is_static(n)}
+        shape = [next((other for other in spelled if sizes.same(spelled[other], n)), n) for n in shape]
         result = self._graph.array(self._name, shape, dtype)
         self._graph.write(node, {"_x": x.connector} if x else {}, result.connector)
         return result

@@ -130,6 +130,7 @@ template <class T> class Transformer {
     const bool is_short = n <= (from.count < Lanes<T>::count ? largest_radix * largest_radix / 8 : longest_line);
     if (is_smooth(n) && is_short) in_lanes(from, to, inverse);
     else if (is_smooth(n) && from.parts + to.parts == 4) in_two_steps(x, y, inverse);
+    else if (n % 2 == 0 && from.parts + to.parts == 3) inverse ? to_pairs(from, to) : from_pairs(from, to);
     else through_a_copy(from, to, inverse);
   }
 
@@ -137,7 +138,7 @@ template <class T> class Transformer {
   using Complex = std::complex<T>;
   enum Table { roots, chirp, spectrum };
   PlanCache<std::shared_ptr<const Numbers<T>>> tables_;
-  Numbers<T> halfway_, copy_;
+  Numbers<T> halfway_, copy_, pairs_;
 
   template <class Element> std::shared_ptr<const Numbers<T>> table(Table kind, int64_t n, Element element) {
     return tables_.get(Key(kind, n), [&] {
@@ -215,7 +216,48 @@ template <class T> class Transformer {
     in_lanes({columns_of(room(halfway_, x, n), n / rows)}, {columns_of(y, n / rows)}, inverse);
   }
 
-  // For long real lines, and for Bluestein's method, which convolves with a chirp at a length that suits.
+  // A real line is a complex one of half the length. Symmetry tells the spectra of its even and odd points apart.
+  void from_pairs(const Lines<T>& from, const Lines<T>& to) {
+    const int64_t half = from.length / 2;
+    const Tensor pairs = room(pairs_, from.t, half);
+    each(from.count, half, [&](int64_t line, int64_t first, int64_t end) {
+      const T* source = from.line(line);
+      for (int64_t k = first; k < end; ++k) pairs_[line * half + k] = {source[2 * k * from.step], source[(2 * k + 1) * from.step]};
+    });
+    transform(pairs, pairs, false);
+    const auto own = roots_of(2 * half);
+    each(to.count, to.length, [&](int64_t line, int64_t first, int64_t end) {
+      T* target = to.line(line);
+      for (int64_t k = first; k < end; ++k) {
+        const Complex a = pairs_[line * half + (k < half ? k : 0)], b = conj(pairs_[line * half + (k ? half - k : 0)]);
+        const Complex odd = times(a - b, (*own)[k]);
+        target[k * to.step] = (a.real() + b.real() + odd.imag()) / 2;
+        target[k * to.step + 1] = k % half ? (a.imag() + b.imag() - odd.real()) / 2 : 0;
+      }
+    });
+  }
+
+  void to_pairs(const Lines<T>& from, const Lines<T>& to) {
+    const int64_t half = to.length / 2;
+    const Tensor pairs = room(pairs_, to.t, half);
+    const auto own = roots_of(2 * half);
+    each(from.count, half, [&](int64_t line, int64_t first, int64_t end) {
+      const T* source = from.line(line);
+      for (int64_t k = first; k < end; ++k) {
+        const T *low = source + k * from.step, *high = source + (half - k) * from.step;
+        const Complex a = {low[0], k ? low[1] : 0}, b = {high[0], k ? -high[1] : 0}, odd = times(a - b, conj((*own)[k]));
+        pairs_[line * half + k] = a + b + Complex(-odd.imag(), odd.real());
+      }
+    });
+    transform(pairs, pairs, true);
+    each(to.count, half, [&](int64_t line, int64_t first, int64_t end) {
+      T* target = to.line(line);
+      for (int64_t k = first; k < end; ++k)
+        target[2 * k * to.step] = pairs_[line * half + k].real(), target[(2 * k + 1) * to.step] = pairs_[line * half + k].imag();
+    });
+  }
+
+  // For long real lines of odd lengths, and for Bluestein's method, which convolves with a chirp at a length that suits.
   void through_a_copy(const Lines<T>& from, const Lines<T>& to, bool inverse) {
     const int64_t n = std::max(from.length, to.length), m = is_smooth(n) ? n : std::bit_ceil(uint64_t(2 * n - 1));
     const auto turns = m == n ? nullptr : table(chirp, n, [n](int64_t k) { return root<T>(k * k % (2 * n), 2 * n); });

@@ -85,6 +85,19 @@ def test_axes_lengths_norms_and_slices(devices):
             assert_same(program(*given), options(*given), f"at {shape}")
 
 
+def test_half_of_a_spectrum_fits_an_argument_of_that_length():
+    def power(x: dace.float64[N], y: dace.float64[N // 2 + 1]):
+        y[:] = np.abs(np.fft.rfft(x)) ** 2 * np.fft.rfftfreq(x.shape[0])
+        x[:] = np.fft.irfft(y, x.shape[0]) + np.fft.irfft(np.fft.rfft(x), x.shape[0])
+
+    with shoal.compile(dace.program(power), devices="cpu") as program:
+        for n in (8, 9):
+            found, expected = ([noise((n,), np.float64), np.zeros(5)] for _ in range(2))
+            program(*found)
+            power(*expected)
+            assert_same(found, expected)
+
+
 def vectors(x: dace.float64[N], z: dace.complex128[N]):
     return np.fft.fft(x), np.fft.ifft(z, norm="ortho")
 
