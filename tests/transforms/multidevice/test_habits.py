@@ -139,12 +139,14 @@ def test_dace_s_own_compiler_points_to_shoal_s(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_timer_gives_a_report_for_each_rank(ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    folder = "elsewhere" if ranks > 1 else ".dacecache"
     if ranks > 1:
-        monkeypatch.setenv("DACE_default_build_folder", str(tmp_path / "elsewhere"))
+        monkeypatch.setenv("DACE_default_build_folder", folder)
     sdfg = first.to_sdfg()
     sdfg.instrument = dace.InstrumentationType.Timer
     with shoal.compile(sdfg, devices=["cpu"] * ranks) as compiled:
         compiled(np.ones((ranks, 4)), np.zeros(4))
-    reports = sdfg.get_instrumentation_reports()
+    with dace.config.set_temporary("default_build_folder", value=folder):  # DaCe reads the variable only at its import
+        reports = sdfg.get_instrumentation_reports()
     assert sorted(report.filepath.rpartition("-")[2] for report in reports) == [f"rank{g}.json" for g in range(ranks)]
-    assert all(report.events and ("elsewhere" in report.filepath) == (ranks > 1) for report in reports)
+    assert all(report.events and folder in report.filepath for report in reports)
