@@ -106,6 +106,7 @@ def pieces(statement: Statement, dim: int, dims: Mapping[str, int], arrays: Arra
     if not before and not after:
         yield Piece(replace(statement, body=body))
         return
-    yield Piece(moved(body, sizes.symbol(axis) + before, extent - before - after))
+    count = extent - before - after
+    yield Piece(moved(body, before + (sizes.symbol(axis) if count != 1 else 0), count))
     yield from (Piece(moved(statement.body, row, 1), extent - row) for row in range(before))
     yield from (Piece(moved(statement.body, extent - 1 - row, 1), extent - row - before) for row in range(after))

@@ -257,3 +257,16 @@ def test_a_recipe_fixes_a_dimension(tmp_path):
 def test_a_wrong_dimension_is_named(split, message, tmp_path):
     with pytest.raises(shoal.Error, match=message):
         shoal.compile(dace.program(rolled), devices=["cpu"] * 2, recipe=recipe(tmp_path, split))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:About")
+def test_a_roll_may_leave_one_row_that_does_not_wrap(tmp_path):
+    def shifted(u: dace.float64[6, 6], v: dace.float64[6, 6]):
+        u[:] = np.roll(v, 1, axis=0)
+
+    with shoal.compile(
+        dace.program(shifted), devices=["cpu"] * 2, recipe=recipe(tmp_path, {"u": 0, "v": 0})
+    ) as program:
+        program(u := np.zeros((6, 6)), v := np.arange(36.0).reshape(6, 6))
+    np.testing.assert_array_equal(u, np.roll(v, 1, axis=0))
