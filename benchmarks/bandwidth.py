@@ -4,8 +4,8 @@ import functools
 
 import cupy
 import dace
-import kernels
 import onnx.parser
+import solvers
 from timing import race
 
 import shoal
@@ -37,7 +37,7 @@ def report(title, call, passes, x):
 def main():
     for name, shape in STENCILS.items():
         a, b = (cupy.random.rand(*shape) for _ in range(2))
-        with shoal.compile(dace.program(kernels.KERNELS[name].function), devices="cuda") as program:
+        with shoal.compile(dace.program(solvers.KERNELS[name].function), devices="cuda") as program:
             report(f"{name}, float64", functools.partial(program, a, b, 2), 8, a)
     for kind, dtype in [("float", "float32"), ("float16", "float16")]:
         x = cupy.random.rand(ROWS, COLUMNS, dtype="float32").astype(dtype)

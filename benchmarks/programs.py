@@ -1,6 +1,6 @@
-"""The solvers of kernels.py in Shoal, beside NumPy or CuPy and beside DaCe's ``auto_optimize``.
+"""The solvers of solvers.py in Shoal, beside NumPy or CuPy and beside DaCe's ``auto_optimize``.
 
-With ``--jax``, those of jax_kernels.py are timed too. They are other programs, so they do not count in the ratio.
+With ``--jax``, those of jax_solvers.py are timed too. They are other programs, so they do not count in the ratio.
 
 All are built at once, each in a process of its own, and then measured one at a time. Each call starts from the same
 arguments, which are on the device, and waits for its results. Those are checked against NumPy's or CuPy's.
@@ -21,8 +21,8 @@ os.environ.update(MPI4PY_RC_INITIALIZE="0", OMP_NUM_THREADS=os.environ.get("OMP_
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import dace
-import kernels
 import numpy as np
+import solvers
 from dace.frontend.python.parser import DaceProgram
 from dace.transformation.auto.auto_optimize import auto_optimize
 
@@ -32,8 +32,8 @@ from libnodes.build import toolchain
 
 def interpreted(function, module):
     """``function`` with ``module`` as its ``np``, and likewise the functions that it calls."""
-    names = dict(vars(kernels), np=module)
-    for name, value in vars(kernels).items():
+    names = dict(vars(solvers), np=module)
+    for name, value in vars(solvers).items():
         if isinstance(value, DaceProgram):
             names[name] = types.FunctionType(value.f.__code__, names)
     return types.FunctionType(function.__code__, names)
@@ -60,10 +60,10 @@ def auto_optimized(function, device, arguments, folder):
 def in_jax(name, made):
     """A function that gives its results, in the order of :func:`outcome`, and its seconds."""
     import jax
-    import jax_kernels
+    import jax_solvers
 
     given = jax.block_until_ready(jax.device_put(made))
-    compiled = jax.jit(getattr(jax_kernels, name)).lower(**given).compile()
+    compiled = jax.jit(getattr(jax_solvers, name)).lower(**given).compile()
 
     def run():
         start = time.perf_counter()
@@ -110,7 +110,7 @@ def outcome(call, arguments, module):
 
 def measure(name, options, turn, built):
     warnings.simplefilter("ignore")
-    kernel, module = kernels.KERNELS[name], np if options.device == "cpu" else __import__("cupy")
+    kernel, module = solvers.KERNELS[name], np if options.device == "cpu" else __import__("cupy")
     made = kernel.arguments(kernel.sizes[options.device])
     arguments = {key: module.asarray(value) if isinstance(value, np.ndarray) else value for key, value in made.items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -176,7 +176,7 @@ def compare(name, calls, arguments, module, seconds, notes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernels", nargs="*", default=list(kernels.KERNELS))
+    parser.add_argument("kernels", nargs="*", default=list(solvers.KERNELS))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seconds", type=float, default=1.0, help="for each kernel")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="kernels that build at once")

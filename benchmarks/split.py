@@ -1,4 +1,4 @@
-"""The solvers of kernels.py on one-thread CPU ranks, beside one process with as many threads.
+"""The solvers of solvers.py on one-thread CPU ranks, beside one process with as many threads.
 
 A call through ranks includes the copies into shared memory and back. Results are checked against NumPy's.
 """
@@ -16,8 +16,8 @@ options = parser.parse_args()
 os.environ["OMP_NUM_THREADS"] = str(options.ranks)
 
 import dace  # noqa: E402
-import kernels  # noqa: E402
 import numpy as np  # noqa: E402
+import solvers  # noqa: E402
 from programs import interpreted, is_right, milliseconds, outcome  # noqa: E402
 
 import shoal  # noqa: E402
@@ -25,7 +25,7 @@ import shoal  # noqa: E402
 
 def measure(name):
     """The ratio of the speeds, or None if the kernel is not split."""
-    kernel = kernels.KERNELS[name]
+    kernel = solvers.KERNELS[name]
     program, arguments = dace.program(kernel.function), kernel.arguments(kernel.sizes["cpu"])
     expected, _ = outcome(interpreted(kernel.function, np), arguments, np)
     os.environ["OMP_NUM_THREADS"] = str(options.ranks)
@@ -50,7 +50,7 @@ def measure(name):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(f"{'Milliseconds':22}{'Threads':>10}{'Ranks':>10}{'Ratio':>8}{'Bytes sent':>14}")
-    if ratios := [ratio for ratio in map(measure, options.kernels or kernels.KERNELS) if ratio]:
+    if ratios := [ratio for ratio in map(measure, options.kernels or solvers.KERNELS) if ratio]:
         print(
             f"Of those that are split: geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
         )

@@ -9,7 +9,7 @@ import pytest
 from dace.frontend.python.parser import DaceProgram
 
 import shoal
-from benchmarks import kernels
+from benchmarks import solvers
 
 N = 36
 ROW = 8 * N
@@ -45,19 +45,19 @@ NEEDS = {
 
 
 def in_numpy(function):
-    names = dict(vars(kernels))
+    names = dict(vars(solvers))
     names |= {n: types.FunctionType(v.f.__code__, names) for n, v in names.items() if isinstance(v, DaceProgram)}
     return types.FunctionType(function.__code__, names)
 
 
 def test_only_the_sequential_solvers_have_no_bound():
-    assert kernels.KERNELS.keys() - NEEDS.keys() == {"factor_and_solve", "forward_substitution"}
+    assert solvers.KERNELS.keys() - NEEDS.keys() == {"factor_and_solve", "forward_substitution"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NEEDS)
 def test_it_is_split_and_sends_what_it_needs(name):
-    kernel = kernels.KERNELS[name]
+    kernel = solvers.KERNELS[name]
     expected = copy.deepcopy(given := kernel.arguments(N))
     expected["returned"] = in_numpy(kernel.function)(**expected)
     with shoal.compile(dace.program(kernel.function), devices=["cpu"] * 3) as program:

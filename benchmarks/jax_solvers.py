@@ -1,4 +1,4 @@
-"""The solvers of kernels.py as a JAX user writes them, each as one compiled function.
+"""The solvers of solvers.py as a JAX user writes them, each as one compiled function.
 
 Arrays cannot change in JAX, so each gives the new values of its arguments by name, and its own results as "returned".
 Shapes cannot change in a loop either, so triangular loops use masks.
