@@ -150,7 +150,7 @@ class Shares:
         if sizes.is_static(piece.exists) and piece.exists <= 0:
             return
         start, stop = self._owned(frame, row, 1, sizes.minimum(piece.exists, 1))
-        outer, self.outer = self.outer, piece.facts | self.outer
+        outer, self.outer = self.outer, {**piece.facts, **self.outer}
         node, self.outer = self._in_a_map(piece.statement), outer
         split = {self._writer.name(load.value): self._dims.get(load.value) for load in piece.statement.loads}
         for connector, edge in node.edges(self.state).items():

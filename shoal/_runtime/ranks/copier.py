@@ -31,7 +31,12 @@ class Copier:
             shares += [[] for _ in range(count - len(shares))]
             for share, *parts in zip(shares, *(np.array_split(x, count, dim) for x in (target, source)), strict=False):
                 share.append((parts[0], parts[1]))
-        running = [self._threads.submit(_assign_each, share) for share in shares[1:]]
+        running = []
+        for share in shares[1:]:
+            try:
+                running.append(self._threads.submit(_assign_each, share))
+            except RuntimeError:  # the main thread has ended, and Python takes no more work
+                shares[0] += share
         try:
             _assign_each(shares[0])
         finally:
