@@ -257,6 +257,11 @@ def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:
 def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any, ...]:
     steps: list[Any] = []
     for node in state.scope_children()[scope]:
+        # A library node of the parser that was split is a Compute. Its slices are those on the outside of the map.
+        if is_multidevice(node) and any(isinstance(inner, Compute) for inner in state.scope_children()[node]):
+            end = state.exit_node(node)
+            steps += (access for edge in state.in_edges(node) for access in _of_edge(state, edge, node))
+            steps += (access for edge in state.out_edges(end) for access in _of_edge(state, edge, end))
         if isinstance(node, nodes.MapEntry) and (body := _of_scope(state, node)):
             steps.append(_Repeat(tuple(node.map.params), _plain(node.map.range), body, is_multidevice(node)))
         elif isinstance(node, nodes.NestedSDFG):
@@ -269,8 +274,7 @@ def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any,
 
 
 def _is_parsed(node: nodes.Node) -> bool:
-    """Splitting turns some of the parser's nodes into a :class:`Compute`."""
-    is_dace = is_of_dace(node) or isinstance(node, Compute)
+    is_dace = is_of_dace(node)
     return is_dace or (isinstance(node, nodes.Tasklet) and "__out" in node.out_connectors)
 
 

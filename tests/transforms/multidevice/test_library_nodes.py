@@ -45,3 +45,13 @@ def test_a_slice_that_leaves_its_array_is_still_refused():
     (sdfg := last_columns.to_sdfg()).apply_transformations_repeated(GPUMultiTransformMap)
     with shoal.compile(sdfg, devices="cpu") as program, pytest.raises(shoal.Error, match="takes -1:1 of a dimension"):
         program(np.ones((1, 1)))
+
+
+def test_a_rank_may_have_no_share_of_a_strided_slice():
+    def strided(b: dace.float64[2, 8], c: dace.float64[2, 8, 8]):
+        b[:, ::3] = np.sum(c[:, ::3, ::2], axis=2)
+
+    (sdfg := dace.program(strided).to_sdfg()).apply_transformations_repeated(GPUMultiTransformMap, {"dim_idx": 1})
+    with shoal.compile(sdfg, devices=["cpu"] * 4) as program:
+        program(b := np.zeros((2, 8)), np.ones((2, 8, 8)))
+    assert b.tolist() == [[4, 0, 0, 4, 0, 0, 4, 0]] * 2
