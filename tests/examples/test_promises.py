@@ -218,7 +218,9 @@ def test_the_threads_of_ranks_can_be_lowered(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_rank_that_fails_under_mpiexec_raises_and_ends_the_job():
+@pytest.mark.parametrize("started_by_mpi4py", ["0", "1"])
+def test_a_rank_that_fails_under_mpiexec_raises_and_ends_the_job(started_by_mpi4py, monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_INITIALIZE", started_by_mpi4py)
     script = f"""
 import numpy, shoal
 from {talk.f.__module__} import talk

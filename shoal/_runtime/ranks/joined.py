@@ -117,6 +117,7 @@ class JoinedRanks(InProcess):
         import mpi4py.run
 
         self._failed = True
+        atexit.unregister(_finalize)  # it would wait for them
         mpi4py.run.set_abort_status(3)
 
     def close(self) -> None:
@@ -134,8 +135,14 @@ def _world() -> Any:
         raise MachineError(f"Joining the ranks of an mpiexec needs mpi4py ({error}). {mpi.REMEDY}.") from error
     if not MPI.Is_initialized():
         MPI.Init_thread()
-        atexit.register(MPI.Finalize)
+        atexit.register(_finalize)
     return MPI.COMM_WORLD.Dup()
+
+
+def _finalize() -> None:
+    from mpi4py import MPI
+
+    MPI.Finalize()
 
 
 def _bus_of(device: Device) -> str | None:
