@@ -50,6 +50,7 @@ def test_every_kind_of_length(device):
                 assert_same(program(*given), lines(*given), f"at {shape}")
 
 
+@pytest.mark.slow
 def test_the_formula_gives_the_same(device, monkeypatch):
     monkeypatch.setattr(FFT, "default_implementation", "pure")
     with shoal.compile(dace.program(lines), devices=device) as program:
@@ -76,7 +77,7 @@ def options(x: dace.float64[N, M, 6], counts: dace.int32[N, M], spacing: dace.fl
     )
 
 
-@pytest.mark.parametrize("devices", on("cpu", "cuda", "cpu cpu cpu", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("cpu", "cuda", "~cpu cpu cpu", "cuda cuda"))
 @pytest.mark.filterwarnings("ignore:About")
 def test_axes_lengths_norms_and_slices(devices):
     with shoal.compile(dace.program(options), devices=devices) as program:

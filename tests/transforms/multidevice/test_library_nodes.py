@@ -19,7 +19,7 @@ def algebra(a: Square, b: Square, c: Square, x: Vector, counts: dace.int8[N, N])
     return a @ b, a @ x, np.dot(x, x), np.max(a), np.sum(counts, axis=0), a.T
 
 
-@pytest.mark.parametrize("devices", on("cpu cpu cpu", "cuda cuda"))
+@pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda"))
 def test_no_library_node_or_copy_is_left_whole(devices):
     sdfg = dace.program(algebra).to_sdfg()
     assert sdfg.apply_transformations_repeated(GPUMultiTransformMap) >= 7 and len(multidevice_maps(sdfg)) >= 7
@@ -47,6 +47,7 @@ def test_a_slice_that_leaves_its_array_is_still_refused():
         program(np.ones((1, 1)))
 
 
+@pytest.mark.slow
 def test_a_rank_may_have_no_share_of_a_strided_slice():
     def strided(b: dace.float64[2, 8], c: dace.float64[2, 8, 8]):
         b[:, ::3] = np.sum(c[:, ::3, ::2], axis=2)
