@@ -13,7 +13,6 @@ import os
 import statistics
 import tempfile
 import time
-import types
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -23,20 +22,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 import dace
 import numpy as np
 import solvers
-from dace.frontend.python.parser import DaceProgram
 from dace.transformation.auto.auto_optimize import auto_optimize
 
 import shoal
 from libnodes.build import toolchain
-
-
-def interpreted(function, module):
-    """``function`` with ``module`` as its ``np``, and likewise the functions that it calls."""
-    names = dict(vars(solvers), np=module)
-    for name, value in vars(solvers).items():
-        if isinstance(value, DaceProgram):
-            names[name] = types.FunctionType(value.f.__code__, names)
-    return types.FunctionType(function.__code__, names)
 
 
 def auto_optimized(function, device, arguments, folder):
@@ -114,7 +103,7 @@ def measure(name, options, turn, built):
     made = kernel.arguments(kernel.sizes[options.device])
     arguments = {key: module.asarray(value) if isinstance(value, np.ndarray) else value for key, value in made.items()}
     with tempfile.TemporaryDirectory() as folder:
-        calls, notes, start = {"array": interpreted(kernel.function, module)}, [], time.perf_counter()
+        calls, notes, start = {"array": kernel.interpreted(module)}, [], time.perf_counter()
         try:
             calls["shoal"] = shoal.compile(dace.program(kernel.function), devices=options.device)
             notes.append(f"built in {time.perf_counter() - start:.0f} s")

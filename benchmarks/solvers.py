@@ -3,12 +3,14 @@
 ``@kernel`` takes a function that makes the arguments from a size, and the size for a CPU and for a GPU.
 """
 
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import dace
 import numpy as np
 from dace import complex128, float64, int64
+from dace.frontend.python.parser import DaceProgram
 
 N, M, K = (dace.symbol(name, dace.int64) for name in "NMK")
 
@@ -18,6 +20,14 @@ class Kernel:
     function: Callable
     arguments: Callable[[int], dict]
     sizes: dict[str, int]
+
+    def interpreted(self, module):
+        """The function with ``module`` as its ``np``, and likewise the functions that it calls."""
+        names = dict(globals(), np=module)
+        for name, value in globals().items():
+            if isinstance(value, DaceProgram):
+                names[name] = types.FunctionType(value.f.__code__, names)
+        return types.FunctionType(self.function.__code__, names)
 
 
 KERNELS: dict[str, Kernel] = {}

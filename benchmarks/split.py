@@ -18,7 +18,7 @@ os.environ["OMP_NUM_THREADS"] = str(options.ranks)
 import dace  # noqa: E402
 import numpy as np  # noqa: E402
 import solvers  # noqa: E402
-from programs import interpreted, is_right, milliseconds, outcome  # noqa: E402
+from programs import is_right, milliseconds, outcome  # noqa: E402
 
 import shoal  # noqa: E402
 
@@ -27,7 +27,7 @@ def measure(name):
     """The ratio of the speeds, or None if the kernel is not split."""
     kernel = solvers.KERNELS[name]
     program, arguments = dace.program(kernel.function), kernel.arguments(kernel.sizes["cpu"])
-    expected, _ = outcome(interpreted(kernel.function, np), arguments, np)
+    expected, _ = outcome(kernel.interpreted(np), arguments, np)
     os.environ["OMP_NUM_THREADS"] = str(options.ranks)
     with shoal.compile(program, devices="cpu") as threads:
         if not is_right(threads, expected, arguments, np):

@@ -119,9 +119,8 @@ class Costs:
         """The axes on which an operator that is no statement can be split. It must take whole arrays."""
         edges, arrays, ranks, latency = node.edges(state), state.sdfg.arrays, self.machine.ranks, self.machine.latency
         for edge in edges.values():
-            if type(desc := arrays[edge.data.data]) is not dace.data.Array or edge.data.subset != Range.from_array(
-                desc
-            ):
+            desc = arrays[edge.data.data]
+            if type(desc) is not dace.data.Array or edge.data.subset != Range.from_array(desc):
                 return []
         options = []
         for axis in (axis for axis in node.space(state).axes if axis.extent != 1 and not axis.reduces):

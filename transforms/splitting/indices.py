@@ -68,9 +68,9 @@ class Piece:
 
 def with_rolled_copies(statement: Statement, arrays: Arrays) -> list[Statement]:
     """Stores first what a reduction loads at a periodic index, since only a result's ends can be cut off."""
-    made, copies, spans = [], {}, statement.spans
-    for load in (load for load in statement.loads if load in certain_loads(statement.body)):
-        if any(index.op != "index" for index in load.args):
+    made, copies, spans, certain = [], {}, statement.spans, certain_loads(statement.body)
+    for load in statement.loads:
+        if load not in certain or any(index.op != "index" for index in load.args):
             continue
         own = [(axis, spans[axis]) for index in load.args for axis in sorted(axes_in(index.value))]
         extents = {axis: span[1] + 1 for axis, span in own if span and not axes_in(span[1])}

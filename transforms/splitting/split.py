@@ -45,7 +45,7 @@ class SplitStatements(StatementPass):
         self.outcome: dict[str, Any] | None = None
 
     def rewrite(self, sdfg: dace.SDFG) -> int:
-        _copy_rolled_terms(reader := Reader(sdfg))
+        _copy_rolled_terms(Reader(sdfg))
         reader = Reader(sdfg)
         costs, statements = Costs(reader, self.machine), dict(statements_of(reader))
         steps = {state: Step(list(costs.ways(statement, state))) for state, statement in statements.items()}

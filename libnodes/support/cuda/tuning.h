@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <library_types.h>
 
 #include <functional>
 #include <string>
@@ -28,6 +29,17 @@ Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candid
 
 // Of the current GPU.
 const cudaDeviceProp& device_properties();
+
+inline cudaDataType cuda_type(Type type) {
+  switch (type) {
+    case Type::float16: return CUDA_R_16F;
+    case Type::bfloat16: return CUDA_R_16BF;
+    case Type::float32: return CUDA_R_32F;
+    case Type::float64: return CUDA_R_64F;
+    case Type::complex64: return CUDA_C_32F;
+    default: return CUDA_C_64F;
+  }
+}
 
 void check(cudaError_t status, const char* action);
 

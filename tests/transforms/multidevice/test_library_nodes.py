@@ -16,13 +16,22 @@ Square, Vector = dace.float64[N, N], dace.float64[N]
 
 def algebra(a: Square, b: Square, c: Square, x: Vector, counts: dace.int8[N, N]):
     c[:] = b
-    return a @ b, a @ x, np.dot(x, x), np.max(a), np.sum(counts, axis=0), a.T
+    return (
+        a @ b,
+        a @ x,
+        np.dot(x, x),
+        np.max(a),
+        np.sum(counts, axis=0),
+        a.T,
+        np.roll(b, 1, axis=1),
+        np.where(counts, a, b),
+    )
 
 
 @pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda"))
 def test_no_library_node_or_copy_is_left_whole(devices):
     sdfg = dace.program(algebra).to_sdfg()
-    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap) >= 7 and len(multidevice_maps(sdfg)) >= 7
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap) >= 9 and len(multidevice_maps(sdfg)) >= 9
     with shoal.compile(sdfg, devices=devices) as program:
         assert any(isinstance(node, Gemm) for node, _ in program.sdfg.all_nodes_recursive())
         for n in (1, 2, 7, 30):

@@ -1,12 +1,10 @@
 """The solvers of the benchmark equal NumPy on three ranks, and send no more than their algorithms need."""
 
 import copy
-import types
 
 import dace
 import numpy as np
 import pytest
-from dace.frontend.python.parser import DaceProgram
 
 import shoal
 from benchmarks import solvers
@@ -44,12 +42,6 @@ NEEDS = {
 }
 
 
-def in_numpy(function):
-    names = dict(vars(solvers))
-    names |= {n: types.FunctionType(v.f.__code__, names) for n, v in names.items() if isinstance(v, DaceProgram)}
-    return types.FunctionType(function.__code__, names)
-
-
 def test_only_the_sequential_solvers_have_no_bound():
     assert solvers.KERNELS.keys() - NEEDS.keys() == {"factor_and_solve", "forward_substitution"}
 
@@ -59,7 +51,7 @@ def test_only_the_sequential_solvers_have_no_bound():
 def test_it_is_split_and_sends_what_it_needs(name):
     kernel = solvers.KERNELS[name]
     expected = copy.deepcopy(given := kernel.arguments(N))
-    expected["returned"] = in_numpy(kernel.function)(**expected)
+    expected["returned"] = kernel.interpreted(np)(**expected)
     with shoal.compile(dace.program(kernel.function), devices=["cpu"] * 3) as program:
         given["returned"] = program(**given)
         for key, value in expected.items():
