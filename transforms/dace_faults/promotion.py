@@ -49,7 +49,7 @@ def follow_numpy(sdfg: dace.SDFG, source: Source) -> None:
     temporaries, seen = Temporaries(sdfg, source), -1
     for nested, name in floats:
         if name in nested.arrays:
-            temporaries.hold((nested, name), np.dtype(np.float64))
+            temporaries.hold((nested, name), np.dtype(np.float64), "a float literal")
         else:
             temporaries.widen_symbol(nested, name, np.dtype(np.float64))
     while seen != temporaries.changes:
@@ -221,7 +221,7 @@ class _Operation:
         if self.owns_target and not self._is_right(common):
             temporaries.change(self.target, result)
         elif not self.owns_target:
-            temporaries.hold(self.target, result)
+            temporaries.hold(self.target, result, self.tasklet)
 
     def write(self) -> None:
         common, result = self._types()

@@ -30,6 +30,7 @@ from transforms.dace_faults import (
     promotion,
     reductions,
     rounded_lengths,
+    single_elements,
     slice_bounds,
     slice_views,
     stored_divisions,
@@ -73,6 +74,7 @@ def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
 def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     """A copy of a graph that the user parsed, unless simplifying or storing it has changed its meaning."""
     source = Source(own := copy.deepcopy(sdfg))
+    single_elements.correct(own)
     comparisons.refuse_decided(own, source)
     stored_divisions.refuse_rounded(own, source)
     fourier.refuse_lost(own, source)
@@ -98,6 +100,7 @@ def repair(sdfg: dace.SDFG) -> None:
 
 def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     slice_bounds.refuse_misread(source)
+    single_elements.correct(sdfg)
     aliases.refuse_shared_variables(sdfg, source)
     lost_views.refuse_changes(sdfg, source)
     placings = unit_slices.follow_axes(sdfg, source)

@@ -35,9 +35,12 @@ def turn_into_arrays(sdfg: dace.SDFG, source: Source) -> None:
         for node, state in uses:
             if not isinstance(node.desc(nested), data.ArrayView) or not _is_wrong(state, node, source):
                 continue
-            if counts[node.data] == 1:
-                _give_memory(state, node)
-            elif found := views.viewed(state, node):
+            found = views.viewed(state, node)
+            if counts[node.data] == 1 or (found and found[0].desc(nested).dtype != node.desc(nested).dtype):
+                for other, home in uses:
+                    if other.data == node.data:
+                        _give_memory(home, other)
+            elif found:
                 _take_strides(nested, node.data, found[0].desc(nested), found[1])
 
 
@@ -54,7 +57,8 @@ def _refuse_lost_flips(kept: list[dace.dtypes.DebugInfo | None], source: Source)
 
 def _give_memory(state: dace.SDFGState, node: nodes.AccessNode) -> None:
     """The strides stay, since nested SDFGs and other views have taken them over."""
-    desc = state.sdfg.arrays[node.data] = node.desc(state.sdfg).as_array()
+    if isinstance(desc := node.desc(state.sdfg), data.View):
+        desc = state.sdfg.arrays[node.data] = desc.as_array()
     if not sizes.has_strides(desc.shape, desc.strides, sizes.dense_strides(desc.shape)):
         desc.total_size = 1 + sum(sizes.maximum(n - 1, 0) * s for n, s in zip(desc.shape, desc.strides, strict=True))
     else:

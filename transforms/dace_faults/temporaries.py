@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import dace
@@ -36,6 +36,8 @@ class Temporaries:
         #: The arrays whose types the user chose, or that code with types of its own uses.
         self._fixed: set[Array] = set()
         self._former: dict[Array, dace.typeclass] = {}
+        #: The types that each scalar variable must hold, by what assigns them.
+        self._held: dict[Array, dict[Hashable, np.dtype]] = {}
         #: Arrays that get the values of others as they are, and whether by a statement of the program.
         self._moves: list[tuple[list[Array], Array, bool]] = []
         declared = _declared(source)
@@ -72,6 +74,7 @@ class Temporaries:
 
     def change(self, array: Array, dtype: np.dtype) -> None:
         """Gives ``array`` that type, if it is a temporary that can take it."""
+        dtype = np.result_type(dtype, *self._held.get(array, {}).values())
         old, new = _type_of(array), dtypes.to_dace(dtype.name)
         if old == new or (same := nx.node_connected_component(self._same, array)) & self._fixed:
             return
@@ -85,10 +88,11 @@ class Temporaries:
                 _forget_type(edge.src.out_connectors, edge.src_conn)
                 _forget_type(edge.dst.in_connectors, edge.dst_conn)
 
-    def hold(self, array: Array, dtype: np.dtype) -> None:
+    def hold(self, array: Array, dtype: np.dtype, writer: Hashable) -> None:
         """Widens ``array`` if it is a scalar variable, which in Python takes the type of what is assigned to it."""
         if self._has_source and isinstance(array[0].arrays[array[1]], data.Scalar) and is_number(_type_of(array)):
-            self.change(array, np.result_type(_type_of(array).type, dtype))
+            self._held.setdefault(array, {})[writer] = dtype
+            self.change(array, _type_of(array).as_numpy_dtype())
 
     def follow_moves(self) -> None:
         for origins, target, is_assignment in self._moves:
@@ -99,7 +103,7 @@ class Temporaries:
             if before != now and self._former.get(target, _type_of(target)).type == before:
                 self.change(target, now)
             if is_assignment:
-                self.hold(target, now)
+                self.hold(target, now, tuple(origins))
 
     def follow_symbols(self) -> None:
         """Widens the symbols that stand for variables, and those computed from a value whose type has changed."""

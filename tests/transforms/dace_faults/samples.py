@@ -253,6 +253,21 @@ def add_rows_before_the_start(a: Matrix, v: Row):
             v[:] = a[i - 1]
 
 
+def one_element_with_a_step(d: dace.float64[4, 7], e: dace.float64[2, 1]):
+    d[::2, 2:3] = np.minimum(d[::2, 0:2:2], d[::2, -5:-4:2])
+    e[:] = d[::2, 4:5:3] + d[1::2, 1:2:3]
+
+
+def widen_a_variable_in_place(c: dace.float32[M], v: Row):
+    value = c[0] / 4
+    value -= v[0] + 2.0**-40
+    v[1] = value
+
+
+def wide_product_into_a_narrow_array(b: dace.float32[N, M], c: dace.float32[M, M]):
+    b[:, 0:] = b[:, 0:] // 2 @ c[:, :]
+
+
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
@@ -263,14 +278,17 @@ REPAIRED = {
     ],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],
-    "slice_views": [sum_into_a_slice, flip_a_slice],
+    "slice_views": [sum_into_a_slice, flip_a_slice, wide_product_into_a_narrow_array],
+    "single_elements": [one_element_with_a_step],
     "indices": [negative_indices],
     "guarded_indices": [write_before_the_start, add_rows_before_the_start],
     "operators": [remainders, single_elements],
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],
     "positions": [first_of_equals, first_in_each_row],
-    "promotion": [large_powers, count_in_a_map, signs, accumulate_from_zero, negate_unsigned],
+    "promotion": [
+        *(large_powers, count_in_a_map, signs, accumulate_from_zero, negate_unsigned, widen_a_variable_in_place),
+    ],
     "rounded_lengths": [sum_every_third],
     "conditions": [branch_on_a_method],
     "fractions": [halve_an_integer, average_in_place, invert_an_integer],
@@ -320,8 +338,13 @@ def change_one_element_in_a_subroutine(a: Matrix):
     double(a[1, 1:2])
 
 
+def mask_one_element(a: dace.int64[1], b: dace.int64[1, 7]):
+    a[b[:, -1] > 5] = 3
+
+
 #: Each with what its refusal says.
 REFUSED = {
+    mask_one_element: "mask of one element",
     change_one_element_in_a_subroutine: "slice of length 1",
     fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
     fill_nothing: "stops at 0",

@@ -59,7 +59,7 @@ def test_programs_that_the_user_parsed_and_split_equal_numpy(devices):
 @pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
 def test_programs_that_the_user_expanded_and_split_equal_numpy(devices):
     functions = [f for kind in ("library_operands", "reductions", "means", "rounded_lengths") for f in REPAIRED[kind]]
-    functions.append(samples.sum_into_a_slice)
+    functions += [samples.sum_into_a_slice, samples.wide_product_into_a_narrow_array]
     graphs = [named(function, dace.program(function).to_sdfg()) for function in functions]
     for graph in graphs:
         graph.expand_library_nodes()
