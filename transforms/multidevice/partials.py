@@ -4,6 +4,7 @@ The fold goes into the array's old values once, so those count once, whatever th
 """
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import dace
@@ -21,7 +22,7 @@ from transforms.dace_faults.empty_slices import may_be_negative
 from transforms.multidevice import conflicts, steps
 from transforms.multidevice.accesses import Footprints, branch
 from transforms.multidevice.conflicts import Resolution
-from transforms.multidevice.intervals import Interval
+from transforms.multidevice.intervals import Interval, static_difference
 from transforms.multidevice.shards import Abbreviations, ShardLayout, box_around, redirect
 from transforms.multidevice.validation import are_apart
 
@@ -37,7 +38,8 @@ def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) 
         resolution = conflicts.resolve(wcr, desc.dtype) if wcr else None
         if resolution is None or any(access.wcr != wcr for access in writes):
             raise InputError(f"Ranks write to {name} in ways that cannot be combined. Split a dimension of {name}.")
-        box = [_for_all_ranks(dim, extent) for dim, extent in zip(box_around(desc, writes), desc.shape, strict=True)]
+        dims = zip(box_around(desc, writes), desc.shape, strict=True)
+        box = [_for_all_ranks(dim, extent, flow.assigned_symbols(sdfg).keys()) for dim, extent in dims]
         # The length of a slice that is empty may be negative, which no collective takes.
         box = [
             dim or ((0, sizes.maximum(n, 0) - 1) if may_be_negative(n) else None)
@@ -52,12 +54,19 @@ def add_partials(state: dace.SDFGState, shared: set[str], names: Abbreviations) 
         _combine(state, name, partial, shard, resolution)
 
 
-def _for_all_ranks(interval: Interval | None, extent: Size) -> Interval | None:
+def _for_all_ranks(interval: Interval | None, extent: Size, changing: Collection[str]) -> Interval | None:
+    """A part of the dimension that holds ``interval``. It may move during a call, but it keeps its length."""
     if interval is None or PEER.name in sizes.names(*interval):
         return None
     if interval[0] == 0 and sizes.same(interval[1], extent - 1):
         return None
-    return sizes.maximum(interval[0], 0), sizes.minimum(interval[1], extent - 1)
+    if sizes.names(*interval).isdisjoint(changing):
+        return sizes.maximum(interval[0], 0), sizes.minimum(interval[1], extent - 1)
+    if (gap := static_difference(interval[1], interval[0])) is None:
+        return None
+    length = sizes.minimum(gap + 1, extent)
+    first = sizes.maximum(sizes.minimum(interval[0], extent - length), 0)
+    return first, first + length - 1
 
 
 def _literal(resolution: Resolution) -> str:

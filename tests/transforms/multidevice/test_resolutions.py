@@ -73,3 +73,19 @@ def test_a_partial_result_may_be_an_empty_slice(devices):
     sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"dim_idx": 1})
     with shoal.compile(sdfg, devices=devices) as program:
         assert [program(np.ones((n, 7), np.int64)).tolist() for n in (0, 4)] == [[], [3, 3]]
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_ranks_add_to_an_element_that_moves_with_a_loop(devices):
+    @dace.program
+    def moving(b: dace.int64[N], c: dace.int64[N, 3]):
+        for j in range(2, 0, -1):
+            for k in range(N - 1):
+                for i in dace.map[0:N]:
+                    b[(k + 1) % N] += c[i, j]
+
+    sdfg, b, c = moving.to_sdfg(), np.arange(5), np.arange(15).reshape(5, 3)
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices=devices) as program:
+        program(b, c.copy())
+    assert b.tolist() == [0, *(np.arange(1, 5) + c[:, 1:].sum())]
