@@ -23,6 +23,9 @@ _STREAMS_MADE = "new dace::cuda::Context(1, "
 _ANY_BYTES, _NATURAL_BYTES = re.compile(r"(cudaMalloc\(\(void\*\*\)&[^,]+), (.*)\)\);"), r"\1, Max(0, int64_t(\2))));"
 _PERSISTENT_LAUNCH = re.compile(rf"cudaLaunchKernel(\(\(void\*\){PERSISTENT_KERNEL}_)")
 _PERSISTENT_HEAD = re.compile(rf"__global__ void .*\b{PERSISTENT_KERNEL}_.*")
+#: What precedes a kernel's name, the name, its parameters, and its body, up to the function that launches it.
+_KERNEL = re.compile(r"(__global__ void .* )(\w+)\((.*)\) \{((?s:.*?)\nDACE_EXPORTED )")
+_LIMITED_INDEX = re.compile(r"\bblockIdx\.([yz])\b")
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
 
@@ -32,7 +35,7 @@ def edit(objects: Sequence[CodeObject]) -> None:
         assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
-            code.code = _with_persistent_kernels(code.code)
+            code.code = _with_large_grids(_with_persistent_kernels(code.code))
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
 
@@ -42,6 +45,32 @@ def _with_persistent_kernels(cuda: str) -> str:
     cuda, kernels = _PERSISTENT_HEAD.subn(lambda head: head[0].replace("__restrict__", ""), cuda)
     assert launches == kernels
     return cuda
+
+
+def _with_large_grids(cuda: str) -> str:
+    """DaCe puts a map's outer dimensions in those of the grid that CUDA limits to 65,535."""
+    edited: list[str] = []
+
+    def edit_kernel(kernel: re.Match[str]) -> str:
+        start, name, parameters, body = kernel.groups()
+        body, count = _LIMITED_INDEX.subn(r"(_first_block.\1 + blockIdx.\1)", body)
+        if not count:
+            return kernel[0]
+        edited.append(name)
+        return f"{start}{name}({parameters}{', ' * bool(parameters)}uint3 _first_block) {{{body}"
+
+    cuda, kernels = _KERNEL.subn(edit_kernel, cuda)
+    assert kernels >= cuda.count("cudaLaunchKernel(")
+    for name in edited:
+        listed = rf"(void +\*{name}_args\[\] = \{{)(.*?) *\}};"
+        cuda, lists = re.subn(
+            listed, lambda m: f"uint3 _first_block;\n{m[1]}{m[2]}{',' * bool(m[2].strip())} &_first_block }};", cuda
+        )
+        launch = rf"cudaLaunchKernel\((\(void\*\){name},)"
+        cuda, launches = re.subn(launch, r"shoal::launch_in_parts(_first_block, \1", cuda)
+        assert lists == launches == 1
+    header = f'\n#include "{SOURCES / "include" / "grids.cuh"}"'
+    return cuda.replace("<dace/dace.h>", f"<dace/dace.h>{header}", 1) if edited else cuda
 
 
 def shorten_view_edges(sdfg: dace.SDFG) -> None:

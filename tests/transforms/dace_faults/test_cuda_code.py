@@ -124,9 +124,31 @@ def test_a_thread_may_take_a_number_of_rows_that_is_no_power_of_two(device):
     assert a.tolist() == [[11, 11], [22, 22], [33, 33]]
 
 
+@dace.program
+def numbered(a: dace.int32[N, M, 2]):
+    for i, j, k in dace.map[0:N, 0:M, 0:2]:
+        with dace.tasklet(dace.Language.CPP):
+            number >> a[i, j, k]  # noqa: F821
+            """number = (i * M + j) * 2 + k;"""
+
+
+def test_the_outer_dimensions_of_a_map_may_be_longer_than_those_of_a_grid(device):
+    with shoal.compile(numbered, devices=device) as program:
+        for shape in [(70_000, 2, 2), (2, 600_000, 2)]:
+            program(a := np.zeros(shape, np.int32))
+            assert np.array_equal(a.ravel(), np.arange(a.size))
+
+
+def test_dace_launches_such_a_grid_whole():
+    Offload().apply_pass(sdfg := numbered.to_sdfg(), {})
+    with dace_settings("90"):
+        made = [module.generate_code(copy.deepcopy(sdfg))[1].code for module in (codegen, code_generation)]
+    assert [("blockIdx.z" in code, "cudaLaunchKernel" in code) for code in made] == [(True, True), (True, False)]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
-@pytest.mark.parametrize("program", [scaled_product, three_rows], ids=["complex", "rows"])
+@pytest.mark.parametrize("program", [scaled_product, three_rows, numbered], ids=["complex", "rows", "grid"])
 def test_those_kernels_compile_without_a_gpu(program):
     assert list(Builder([Device(0, "90")]).build(ProgramSource(program)).folder.rglob("*.cu"))
 
