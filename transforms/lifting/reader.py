@@ -28,8 +28,8 @@ from transforms.lifting.fusion import Fusion
 from transforms.lifting.scope import Operand, Scope, dtype_of
 from transforms.lifting.statement import Arrays, Statement, Temporary, UnliftableError, is_inside, leaves, new_variable
 from transforms.lifting.tasklets import Code, Value, resolved
-from transforms.lifting.uses import Uses
 from transforms.multidevice.accesses import loop_span
+from transforms.uses import Uses
 
 _SHORT_LIFETIMES = (dace.AllocationLifetime.Scope, dace.AllocationLifetime.State, dace.AllocationLifetime.SDFG)
 

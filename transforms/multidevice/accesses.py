@@ -60,6 +60,9 @@ class Access:
         return replace(self, box=tuple(dim and put(dim) for dim in self.box), conditions=put(self.conditions))
 
 
+Accesses = dict[dace.SDFGState, list[Access]]
+
+
 def branch(state: dace.SDFGState, edge: Any, writes: bool) -> Iterator[Any]:
     """``edge`` and the edges that continue it through maps, away from the array that it reads or writes."""
     yield edge

@@ -1,17 +1,13 @@
 """Adds the nodes that move data between ranks, and shrinks each array to the shard that its rank touches.
 
-Code outside multi-device maps runs on every rank, on current copies of what it reads. Where it adds floats in no fixed
-order, the ranks would round differently and drift apart, so all go on with the results of rank 0.
+Code outside multi-device maps runs on every rank, on current copies of what it reads.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import dace
-import numpy as np
 from dace import Memlet, data
-from dace.libraries.standard import Reduce
 from dace.sdfg.state import LoopRegion
 
 from libnodes.collectives import RANKS, Barrier, Synchronize
@@ -20,31 +16,13 @@ from libnodes.formulas import sizes
 from transforms import flow
 from transforms.flow import assigned_symbols, read_by_control_flow
 from transforms.multidevice import intervals
-from transforms.multidevice.accesses import Access
+from transforms.multidevice.accesses import Access, Accesses
+from transforms.multidevice.agreement import Agreement, loops_without_maps, unrepeatable
 from transforms.multidevice.schedule import RANK, map_of
 from transforms.multidevice.shards import Abbreviations, ShardLayout, box_around, shift
 
 #: Boxes whose sides are at most this far apart, as those of a stencil are, travel as one.
 _NEAR = 8
-
-Accesses = dict[dace.SDFGState, list[Access]]
-
-
-def unrepeatable(state: dace.SDFGState, accesses: Sequence[Access]) -> set[str]:
-    """The arrays that ``accesses`` write, and whose last bits may depend on the order in which threads run."""
-
-    def is_float(name: str) -> bool:
-        desc = state.sdfg.arrays[name]
-        return isinstance(desc, data.Array | data.Scalar) and np.issubdtype(desc.dtype.type, np.inexact)
-
-    def is_sum(node: Any) -> bool:
-        return isinstance(node, Reduce) or type(node).__module__.startswith("dace.libraries.blas")
-
-    has_sum = any(is_sum(node) for node, _ in state.all_nodes_recursive()) or any(
-        isinstance(edge.data, Memlet) and edge.data.wcr and not edge.data.wcr_nonatomic
-        for edge, _ in state.all_edges_recursive()
-    )
-    return {access.array for access in accesses if has_sum and access.writes and is_float(access.array)}
 
 
 class Coherence:
@@ -55,10 +33,11 @@ class Coherence:
         # Every rank must take the same branches, so these are always whole, with the values of one rank.
         self.steering = read_by_control_flow(sdfg) & ids.keys()
 
-    def add_nodes(self, results: Collection[str]) -> None:
+    def add_nodes(self, results: Collection[str], agreement: Agreement) -> None:
         """``results`` names the arrays that go back to the caller."""
         self._add(self.sdfg.start_block, [self._fetch_whole(name) for name in sorted(self.steering)], after=False)
-        settled = {pair for loop in _loops_without_maps(self.sdfg) for pair in self._settle(loop)}
+        loops = loops_without_maps(self.sdfg)
+        settled = {pair for loop in loops for pair in self._settle(loop, loop in agreement.loops)}
         for state, accesses in self.accesses.items():
             before: list[Synchronize] = []
             after: list[Synchronize] = []
@@ -69,28 +48,36 @@ class Coherence:
         for block, after_block in self._exits():
             self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
 
-    def _settle(self, loop: LoopRegion) -> list[tuple[dace.SDFGState, str]]:
+    def _settle(self, loop: LoopRegion, agrees_after: bool) -> list[tuple[dace.SDFGState, str]]:
         """Fetches arrays once for all of a loop that every rank runs, and gives them with the states in it.
 
-        An array that the ranks share out and the loop only reads is left, since it may need little of that.
+        Unless the ranks agree only after the loop, an array that they share out and the loop only reads is left, since
+        it may need little of that.
         """
         states, changing = list(loop.states()), assigned_symbols(self.sdfg).keys()
         inside = [access for state in states for access in self.accesses[state] if access.array in self.ids]
-        split = {a.array for state, found in self.accesses.items() if map_of(state) for a in found if a.writes}
-        names = {access.array for access in inside if access.writes or access.array not in split} - self.steering
-        names.difference_update(*(unrepeatable(state, self.accesses[state]) for state in states))
-        names = {name for name in names if not sizes.names(*self.sdfg.arrays[name].shape) & changing}
-        nodes = []
+        names = {access.array for access in inside}
+        if not agrees_after:
+            split = {a.array for state, found in self.accesses.items() if map_of(state) for a in found if a.writes}
+            names -= self.steering | (split - {access.array for access in inside if access.writes})
+            names.difference_update(*(unrepeatable(state, self.accesses[state]) for state in states))
+            names = {name for name in names if not sizes.names(*self.sdfg.arrays[name].shape) & changing}
+        before, after = [], []
         for name in sorted(names):
             swept = [
                 Access(name, a.writes, tuple(None if not dim or sizes.names(*dim) & changing else dim for dim in a.box))
                 for a in inside
                 if a.array == name
             ]
-            nodes.append(self._node("fetch", name, swept))
+            before.append(self._node("fetch", name, swept))
             if writes := [access for access in swept if access.writes]:
-                nodes.append(self._node("replicate", name, writes))
-        self._add(loop, nodes, after=False)
+                if agrees_after:
+                    after.append(self._from_the_first_rank(name, writes))
+                    after += [self._fetch_whole(name)] if name in self.steering else []
+                else:
+                    before.append(self._node("replicate", name, writes))
+        self._add(loop, before, after=False)
+        self._add(loop, after, after=True)
         return [(state, name) for state in states for name in names]
 
     def _plan(self, name: str, state: dace.SDFGState, before: list, after: list) -> None:
@@ -107,13 +94,14 @@ class Coherence:
         if is_split:
             after.append(self._node("publish", name, writes))
         elif name in self.steering or name in unrepeatable(state, writes):
-            after.append(
-                self._node("publish", name, [replace(a, conditions=(*a.conditions, 1 - PEER)) for a in writes])
-            )
+            after.append(self._from_the_first_rank(name, writes))
         else:
             after.append(self._node("replicate", name, writes))
         if name in self.steering:
             after.append(self._fetch_whole(name))
+
+    def _from_the_first_rank(self, name: str, writes: Sequence[Access]) -> Synchronize:
+        return self._node("publish", name, [replace(a, conditions=(*a.conditions, 1 - PEER)) for a in writes])
 
     def _fetch_whole(self, name: str) -> Synchronize:
         return self._node("fetch", name, [Access(name, False, (None,) * len(self.sdfg.arrays[name].shape))])
@@ -180,13 +168,6 @@ class Coherence:
                     for edge in state.all_edges(node):
                         if not edge.data.is_empty():
                             edge.data.subset = dace.subsets.Range.from_array(self.sdfg.arrays[name])
-
-
-def _loops_without_maps(sdfg: dace.SDFG) -> list[LoopRegion]:
-    """The outermost of them."""
-    loops = (found for found in sdfg.all_control_flow_regions() if isinstance(found, LoopRegion))
-    plain = [loop for loop in loops if not any(map(map_of, loop.states()))]
-    return [loop for loop in plain if not any(outer in plain for outer in flow.loops_around(loop))]
 
 
 def _follows_shape(shard: ShardLayout, desc: data.Data) -> bool:

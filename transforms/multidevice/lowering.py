@@ -18,8 +18,9 @@ from libnodes.operator import is_constant
 from transforms.base import Pass
 from transforms.flow import assigned_symbols, read_by_control_flow
 from transforms.multidevice import dissolve, local_copies, partials, steps
-from transforms.multidevice.accesses import Footprints
-from transforms.multidevice.coherence import Accesses, Coherence, add_barriers, unrepeatable
+from transforms.multidevice.accesses import Accesses, Footprints
+from transforms.multidevice.agreement import Agreement
+from transforms.multidevice.coherence import Coherence, add_barriers
 from transforms.multidevice.constants import Piece, shrink_constants
 from transforms.multidevice.schedule import RANK, is_resident, map_of, multidevice_maps
 from transforms.multidevice.shards import Abbreviations
@@ -172,12 +173,12 @@ class LowerMultidevice(Pass):
         arguments = {n for n in outer if isinstance(sdfg.arrays[n], data.Array) and not sdfg.arrays[n].transient}
         inputs = {name for name in arguments if self.window_inputs and not is_constant(sdfg.arrays[name])}
         returned = {name for name in arguments if name.startswith("__return")}  # DaCe allows no gaps in their numbers
-        agreed = read_by_control_flow(sdfg).union(*(unrepeatable(s, a) for s, a in accesses.items() if s not in maps))
-        tracked = (sharded | inputs | returned | (written & (arguments | agreed))) - set(shared)
+        agreement = Agreement.of(sdfg, accesses, shared)
+        tracked = (sharded | inputs | returned | (written & (arguments | agreement.arrays))) - set(shared)
         ids = {name: number for number, name in enumerate(sorted(tracked))}
 
         coherence = Coherence(sdfg, accesses, ids)
-        coherence.add_nodes(results=tracked & arguments & written)
+        coherence.add_nodes(tracked & arguments & written, agreement)
         add_barriers(accesses, shared)
         for name in tracked & arguments:
             sdfg.arrays[name].transient, sdfg.arrays[name].lifetime = True, dace.AllocationLifetime.Scope

@@ -60,3 +60,46 @@ def test_all_ranks_take_the_same_total():
         program(seen=(seen := np.zeros(4)))
     assert len(set(seen)) == 1
     assert seen[0] > 0
+
+
+def steps_to_one(a: dace.int64[N], steps: dace.int64[1]):
+    a[:] = a + 1
+    while a[0] != 1:
+        a[0] = a[0] // 2 + (a[0] % 2) * (5 * a[0] + 3) // 2
+        steps[0] += 1
+    a[:] = a + steps[0]
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_a_loop_that_every_rank_runs_sends_nothing_for_each_step(devices):
+    sdfg, sent = dace.program(steps_to_one).to_sdfg(), set()
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices=devices) as program:
+        for start, count in ((2, 1), (27, 111)):
+            program(a := np.full(4, start - 1), steps := np.zeros(1, np.int64))
+            assert [*steps, *a] == [count, 1 + count, *[start + count] * 3]
+            sent.add(tuple(program.bytes_sent))
+    assert len(sent) == 1
+
+
+def test_ranks_that_leave_such_a_loop_at_different_times_go_on_with_one_result():
+    @dace.program
+    def count_up(seen: dace.int64[4]):
+        reached, count = np.ndarray((2,), np.int64), np.ndarray((2,), np.int64)
+        reached[0] = 0
+        count[0] = 0
+        while reached[0] < 100_000:
+            with dace.tasklet(dace.Language.CPP):
+                old << reached[0]  # noqa: F821
+                new >> reached[0]  # noqa: F821
+                """new = old + getpid() % 100 + 1;"""
+            count[0] += 1
+        seen[:] = count[0]
+
+    sdfg = count_up.to_sdfg()
+    sdfg.append_global_code("#include <unistd.h>\n")
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices=["cpu", "cpu"]) as program:
+        program(seen := np.zeros(4, np.int64))
+    assert len(set(seen)) == 1
+    assert seen[0] >= 1000
