@@ -91,8 +91,8 @@ def test_ranks_that_leave_such_a_loop_at_different_times_go_on_with_one_result()
         while reached[0] < 100_000:
             with dace.tasklet(dace.Language.CPP):
                 old << reached[0]  # noqa: F821
-                new >> reached[0]  # noqa: F821
-                """new = old + getpid() % 100 + 1;"""
+                more >> reached[0]  # noqa: F821
+                """more = old + getpid() % 100 + 1;"""
             count[0] += 1
         seen[:] = count[0]
 
