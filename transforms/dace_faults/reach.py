@@ -159,7 +159,7 @@ class _Branches:
         for at, condition in enumerate(self.conditions):
             if (holds := _evaluated(condition, moment.values)) is None:
                 values = moment.steady if moment.negative is None else moment.values
-                for body in self.bodies[at:] if self.reads_data else ():
+                for body in self.bodies[at:] if self.reads_data or moment.negative is not None else ():
                     _Moment(values, moment.steady, is_certain=False, negative=moment.negative).follow(body)
                 return
             if holds:
@@ -248,7 +248,8 @@ def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:
         }
         for state in sdfg.states() if name in sdfg.arrays else ():
             for node in (node for node in state.data_nodes() if node.data == name):
-                found |= {one.data for one in nx.ancestors(state.nx, node) if isinstance(one, nodes.AccessNode)}
+                for one in nx.ancestors(state.nx, node):
+                    found |= {one.data} if isinstance(one, nodes.AccessNode) else set(one.free_symbols)
         waiting += found - seen
         seen |= found
     return False

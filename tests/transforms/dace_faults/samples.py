@@ -268,6 +268,12 @@ def wide_product_into_a_narrow_array(b: dace.float32[N, M], c: dace.float32[M, M
     b[:, 0:] = b[:, 0:] // 2 @ c[:, :]
 
 
+def read_before_the_start_unless_equal(a: Matrix, c: Matrix, d: dace.int32[N, M]):
+    for i, j in dace.map[1:N, 0:M]:
+        if d[i, j] != -1.5:
+            a[i, j] += c[i - 1, j - 1]
+
+
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
@@ -281,7 +287,7 @@ REPAIRED = {
     "slice_views": [sum_into_a_slice, flip_a_slice, wide_product_into_a_narrow_array],
     "single_elements": [one_element_with_a_step],
     "indices": [negative_indices],
-    "guarded_indices": [write_before_the_start, add_rows_before_the_start],
+    "guarded_indices": [write_before_the_start, add_rows_before_the_start, read_before_the_start_unless_equal],
     "operators": [remainders, single_elements],
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],
@@ -301,6 +307,7 @@ SPOILED = {
     scale_by_a_row_with_an_axis: "lost a part of its target",
     flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed",
     branch_on_a_method: r"Write np.max\(a\)",
+    read_before_the_start_unless_equal: "was decided by DaCe",
     **dict.fromkeys(REPAIRED["comparisons"], r"line \d+: `.*[=!]=.*` was decided by DaCe's simplification"),
 }
 
