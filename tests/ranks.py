@@ -7,6 +7,8 @@ import pytest
 from dace.sdfg.replace import replace_datadesc_names
 from dace.sdfg.state import ControlFlowRegion
 
+from transforms.dace_faults import symbolic_math
+
 
 def on(*lists):
     """Parameters for lists of devices such as "cpu cpu". Those with a GPU are marked. A leading ~ marks one as slow."""
@@ -36,6 +38,7 @@ def one_after_another(name, sdfgs):
         if previous is not None:
             whole.add_edge(previous, region, dace.InterstateEdge())
         previous = region
-    whole = dace.SDFG.from_json(whole.to_json())
+    with symbolic_math.adjusted():
+        whole = dace.SDFG.from_json(whole.to_json())
     whole.validate()
     return whole

@@ -15,6 +15,8 @@ from unittest import mock
 import dace
 from sympy.functions.elementary.miscellaneous import MinMaxBase
 
+from transforms.dace_faults import squares
+
 _LOCK = threading.Lock()
 _users: list[None] = []
 _patches = contextlib.ExitStack()
@@ -28,6 +30,7 @@ def adjusted() -> Iterator[None]:
             compare = staticmethod(functools.lru_cache(1 << 16, typed=True)(MinMaxBase._is_connected))
             _patches.enter_context(mock.patch.object(MinMaxBase, "_is_connected", compare))
             _patches.enter_context(mock.patch.object(dace.typeclass, "__lt__", lambda a, b: a.ctype < b.ctype))
+            _patches.enter_context(squares.kept_in_divisors())
         _users.append(None)
     try:
         yield

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal._tools.sdfg_subject import read_sdfg
 from tests.ranks import on, one_after_another
 from tests.transforms.dace_faults import samples
 from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
@@ -169,6 +170,22 @@ def test_a_stored_graph_keeps_the_divisions_of_floats(function, expected, parse)
     with shoal.compile(dace.SDFG.from_json(parse(dace.program(function)).to_json()), devices="cpu") as program:
         program(x := np.array([3.75, 5.25]))
     assert x.tolist() == expected
+
+
+def test_a_stored_graph_keeps_a_square_that_it_divides_by(tmp_path):
+    @dace.program
+    def average(c: dace.int32[N, N], d: dace.float64[2]):
+        d[1] = np.mean(c[:])
+
+    average.to_sdfg().save(path := tmp_path / "average.sdfg")
+    for graph, expected in ((dace.SDFG.from_file(str(path)), 18), (read_sdfg(path), 2)):
+        with shoal.compile(graph, devices="cpu") as program:
+            program(np.full((3, 3), 2, np.int32), d := np.zeros(2))
+        assert d[1] == expected, "DaCe alone loses the division, and Shoal's reader keeps it"
+    with symbolic_math.adjusted():
+        for text in ("x / N**2", "x / (N + 1)**3 + y / (M * N**2)", "x / N * M"):
+            formula = dace.symbolic.pystr_to_symbolic(text)
+            assert dace.symbolic.pystr_to_symbolic(dace.symbolic.symstr(formula)) == formula
 
 
 def test_a_stored_graph_that_has_lost_the_division_of_an_integer_is_refused():
