@@ -113,6 +113,7 @@ def _repair_statements(sdfg: dace.SDFG, source: Source) -> None:
     positions.search_in_order(sdfg)
     reductions.correct(sdfg)
     promotion.follow_numpy(sdfg, source)
+    operators.negate_booleans(sdfg)
     comparisons.hide_floats(sdfg)
     reductions.expand_conversions(sdfg)
     library_operands.pass_through_temporaries(sdfg)

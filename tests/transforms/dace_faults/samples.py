@@ -121,6 +121,12 @@ def signs(x: Integers, v: Row):
     x[:] = ~(x < 0)
 
 
+def invert_reductions(k: dace.int64[N, M], x: Integers, v: Row):
+    x[:] = ~np.all(k, axis=0)
+    v[:] = ~np.any(k, axis=0)
+    k[0, :] = ~np.sum(k > 0, axis=0)
+
+
 def single_elements(x: Integers, u: dace.uint32[M]):
     x[0] = np.sum(x > -100) + np.sum(x > -100)
     x[1] = ~(x[0] > 0)
@@ -288,7 +294,7 @@ REPAIRED = {
     "single_elements": [one_element_with_a_step],
     "indices": [negative_indices],
     "guarded_indices": [write_before_the_start, add_rows_before_the_start, read_before_the_start_unless_equal],
-    "operators": [remainders, single_elements],
+    "operators": [remainders, single_elements, invert_reductions],
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],
     "positions": [first_of_equals, first_in_each_row],
