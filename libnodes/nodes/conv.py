@@ -39,8 +39,8 @@ class ExpandConvTiled(_VendorConv):
     @classmethod
     def limit(cls, node: "Conv", operands: Operands) -> str | None:
         x, w = operands["_x"], operands["_w"]
-        if len(node.strides) != 2 or node.dilations[1] != 1 or not sizes.same(x.shape[1], w.shape[1]):
-            return "it is grouped, dilated along lines, or not two-dimensional"
+        if not sizes.same(x.shape[1], w.shape[1]):
+            return "it is grouped"
         if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % processor.lanes() == 0):
             return f"its filters are not constants, or their number is no multiple of {processor.lanes()}"
         return super().limit(node, operands)

@@ -1,11 +1,12 @@
-// Float32 convolutions on the CPU. Unlike oneDNN's, they fetch the next weights while they compute, and a 3x3 kernel
-// takes Winograd's F(2x2, 3x3), which needs 16 products for four results in place of 36.
+// Float32 convolutions on the CPU. Unlike oneDNN's, they generate no code for each new size, and fetch the next weights
+// while they compute. A 3x3 kernel takes Winograd's F(2x2, 3x3), which needs 16 products for four results in place of 36.
 #include <omp.h>
 
 #include <map>
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <vector>
 
 #include "micro_kernel.h"
 #include "tiled.h"
@@ -18,16 +19,18 @@ constexpr int64_t cached_input = 96 << 10, cached_weights = 32 << 10;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// All operands are gapless and channels-last.
+// All operands are gapless and channels-last, with three spatial dimensions.
 struct Problem {
   const float *x, *bias, *residual;
   float* y;
-  int64_t batch, channels, height, width, filters, rows, columns;  // the last two are the result's
+  int64_t batch, channels, depth, height, width, filters, layers, rows, columns;  // the last three are the result's
   Window window;
   float low, high;
   Options curve;  // an activation that does more than clamp
 
-  bool is_small() const { return batch * rows * columns * filters * channels * window.kernel[0] * window.kernel[1] < 1 << 20; }
+  int64_t pixels() const { return batch * layers * rows * columns; }
+  int64_t taps() const { return window.kernel[0] * window.kernel[1] * window.kernel[2]; }
+  bool is_small() const { return pixels() * filters * channels * taps() < 1 << 20; }
   int64_t panels() const { return ceil_div(filters, panel); }
   int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
 };
@@ -67,31 +70,54 @@ template <class Work> void share_out(const Problem& p, int64_t items, int64_t mo
     }
 }
 
-// `p` has no padding, so each line of a window is one run of values.
+// The values under a window, as sheets of `count` runs that are `gap` apart. Adjacent pixels of a line form one run.
+struct Runs {
+  int64_t length, count = 1, gap = 0;
+  std::vector<int64_t> sheets{0};  // where each starts
+
+  explicit Runs(const Problem& p) : length(p.channels) {
+    const int64_t pitches[] = {p.height * p.width * p.channels, p.width * p.channels, p.channels};
+    for (int d = 2; d >= 0; --d) {
+      const int64_t taps = p.window.kernel[d], step = p.window.dilations[d] * pitches[d], inner = sheets.size();
+      if (count == 1 && step == length) length *= taps;
+      else if (count == 1) count = taps, gap = step;
+      else
+        for (int64_t i = inner; i < taps * inner; ++i) sheets.push_back(sheets[i - inner] + step);
+    }
+  }
+};
+
+// `p` has no padding.
 void direct(const Problem& p, const float* weights) {
-  const int64_t lines = p.window.kernel[0], length = p.window.kernel[1] * p.channels, terms = lines * length;
+  const Runs runs(p);
+  const int64_t* strides = p.window.strides;
+  const int64_t length = runs.length, lines = runs.count * runs.sheets.size(), terms = lines * length;
   const int64_t step = cached_weights / panel, lines_at_once = std::max<int64_t>(step / length, 1);
-  const int64_t part = ceil_div(length, ceil_div(length, step)), gap = p.window.dilations[0] * p.width * p.channels;
+  const int64_t part = ceil_div(length, ceil_div(length, step));
   constexpr int64_t most_pixels = 240;
   // Few weights stay in the cache by themselves. If they narrow the input, its next block is what to fetch.
-  const bool streams = lines * p.window.strides[0] * p.window.strides[1] == 1 && p.filters <= p.channels &&
+  const bool streams = lines * strides[0] * strides[1] * strides[2] == 1 && p.filters <= p.channels &&
                        terms * p.filters <= cached_weights;
   const int64_t most = std::clamp<int64_t>(cached_input / (streams ? 2 : 1) / p.channels, 60, most_pixels);
-  share_out(p, p.batch * p.rows * p.columns, most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+  share_out(p, p.pixels(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
     const int64_t share = count * p.channels / (end - begin);
     uint64_t image = first;
-    int64_t column = take(image, p.columns), row = take(image, p.rows);
+    int64_t column = take(image, p.columns), row = take(image, p.rows), layer = take(image, p.layers);
     for (int64_t i = 0; i < count; ++i) {
-      starts[i] = p.x + ((image * p.height + row * p.window.strides[0]) * p.width + column * p.window.strides[1]) * p.channels;
+      const int64_t line = (image * p.depth + layer * strides[0]) * p.height + row * strides[1];
+      starts[i] = p.x + (line * p.width + column * strides[2]) * p.channels;
       if (++column == p.columns) column = 0, ++row;
-      if (row == p.rows) row = 0, ++image;
+      if (row == p.rows) row = 0, ++layer;
+      if (layer == p.layers) layer = 0, ++image;
     }
     for (int64_t n = begin; n < end; apply_curve(p, first, count, n++))
-      for (int64_t line = 0; line < lines; line += lines_at_once)
+      for (int64_t line = 0, taken; line < lines; line += taken) {
+        const int64_t run = line % runs.count, origin = runs.sheets[line / runs.count] + run * runs.gap;
+        taken = std::min(lines_at_once, runs.count - run);
         for (int64_t k = 0; k < length; k += part) {
           const int64_t place = first * p.filters + n * panel;
-          Tile t{std::min(lines_at_once, lines - line), std::min(part, length - k), gap};
+          Tile t{taken, std::min(part, length - k), runs.gap};
           t.weights = weights + n * panel * terms + (line * length + k) * p.width_of(n);
           t.result = p.y + place, t.pitch = p.filters;
           t.addend = line + k > 0 ? t.result : p.residual ? p.residual + place : nullptr;
@@ -99,9 +125,10 @@ void direct(const Problem& p, const float* weights) {
           t.bias = is_last && p.bias ? p.bias + n * panel : nullptr;
           t.low = is_last ? p.low : -INFINITY, t.high = is_last ? p.high : INFINITY;
           if (streams) t.wanted = reinterpret_cast<const char*>(starts[0] + count * p.channels + (n - begin) * share);
-          const auto start = [&starts, offset = line * gap + k](int64_t i) { return starts[i] + offset; };
+          const auto start = [&starts, offset = origin + k](int64_t i) { return starts[i] + offset; };
           multiply_rows(t, count, p.width_of(n), start, share);
         }
+      }
   });
 }
 
@@ -113,7 +140,8 @@ class Winograd {
   // With few patches, reading the larger weights costs more than the products save.
   bool pays() const {
     const Window& w = p_.window;
-    for (int d = 0; d < 2; ++d)
+    if (p_.depth * p_.layers * w.kernel[0] != 1 || w.pads[0] != 0) return false;
+    for (int d = 1; d < 3; ++d)
       if (w.kernel[d] != 3 || w.strides[d] != 1 || w.dilations[d] != 1) return false;
     return p_.channels % lanes == 0 && 32 <= p_.channels && p_.channels <= 1024 && patches() >= 32;
   }
@@ -150,7 +178,7 @@ class Winograd {
 
   void spread(uint64_t patch, float* points, int64_t step) const {
     static const float zeros[1024] = {};
-    const int64_t left = 2 * take(patch, across_) - p_.window.pads[1], top = 2 * take(patch, down_) - p_.window.pads[0];
+    const int64_t left = 2 * take(patch, across_) - p_.window.pads[2], top = 2 * take(patch, down_) - p_.window.pads[1];
     const float* pixels[16];
     for (int i = 0; i < 16; ++i) {
       const uint64_t row = top + i / 4, column = left + i % 4;
@@ -206,16 +234,18 @@ std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winogr
   std::weak_ptr<float>& entry = known[Key(w.data, w, for_winograd).bytes()];
   if (auto found = entry.lock()) return found;
 
-  const int64_t taps = for_winograd ? 16 : w.shape[2] * w.shape[3], terms = taps * p.channels;
+  const int64_t taps = for_winograd ? 16 : p.taps(), terms = taps * p.channels;
   const std::shared_ptr<float> result(static_cast<float*>(allocate(p.filters * terms * sizeof(float))), release);
 #pragma omp parallel for collapse(2)
   for (int64_t n = 0; n < p.panels(); ++n)
     for (int64_t term = 0; term < terms; ++term)
       for (int i = 0, tap = term / p.channels; i < p.width_of(n); ++i) {
         const float* filter = static_cast<float*>(w.data) + (n * panel + i) * w.strides[0] + term % p.channels * w.strides[1];
-        const auto weight = [&](int line, int column) { return filter[line * w.strides[2] + column * w.strides[3]]; };
+        const auto weight = [&](int line, int column) {
+          return filter[line / w.shape[3] * w.strides[2] + line % w.shape[3] * w.strides[3] + column * w.strides[4]];
+        };
         result.get()[n * panel * terms + term * p.width_of(n) + i] =
-            for_winograd ? Winograd::weight(tap, weight) : weight(tap / w.shape[3], tap % w.shape[3]);
+            for_winograd ? Winograd::weight(tap, weight) : weight(tap / w.shape[4], tap % w.shape[4]);
       }
   entry = result;
   release_pages(w);
@@ -224,19 +254,39 @@ std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winogr
 
 // Copies the input of `p` with its padding, if it has any, and has `p` read that.
 void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
-  const int64_t top = p.window.pads[0], left = p.window.pads[1];
-  const int64_t height = top + p.height + end_pad(p.window, 0, x, y), width = left + p.width + end_pad(p.window, 1, x, y);
-  if (height == p.height && width == p.width) return;
-  float* padded = static_cast<float*>(scratch.get(Scratch::packed, p.batch * height * width * p.channels * sizeof(float)));
+  const int64_t front = p.window.pads[0], top = p.window.pads[1], left = p.window.pads[2];
+  const auto extent = [&](int d) { return p.window.pads[d] + x.shape[2 + d] + end_pad(p.window, d, x, y); };
+  const int64_t depth = extent(0), height = extent(1), width = extent(2), lines = p.batch * depth * height;
+  if (depth == p.depth && height == p.height && width == p.width) return;
+  float* padded = static_cast<float*>(scratch.get(Scratch::packed, lines * width * p.channels * sizeof(float)));
 #pragma omp parallel for if (!p.is_small())
-  for (int64_t line = 0; line < p.batch * height; ++line) {
+  for (int64_t line = 0; line < lines; ++line) {
     float *to = padded + line * width * p.channels, *end = to + width * p.channels;
-    if (const uint64_t row = line % height - top; row < p.height)
-      to = std::copy_n(p.x + (line / height * p.height + row) * p.width * p.channels, p.width * p.channels,
+    uint64_t image = line;
+    const uint64_t row = take(image, height) - top, layer = take(image, depth) - front;
+    if (row < p.height && layer < p.depth)
+      to = std::copy_n(p.x + ((image * p.depth + layer) * p.height + row) * p.width * p.channels, p.width * p.channels,
                        std::fill_n(to, left * p.channels, 0.f));
     std::fill(to, end, 0.f);
   }
-  p.x = padded, p.height = height, p.width = width;
+  p.x = padded, p.depth = depth, p.height = height, p.width = width;
+}
+
+// The same with three spatial dimensions, of which the new ones come first.
+Tensor as_volume(Tensor t) {
+  for (; t.rank < 5; ++t.rank) {
+    for (int64_t* own : {t.shape, t.strides}) std::copy_backward(own + 2, own + t.rank, own + t.rank + 1);
+    t.shape[2] = 1;
+  }
+  return t;
+}
+
+Window as_volume(Window w) {
+  for (; w.rank < 3; ++w.rank) {
+    for (int64_t* own : {w.kernel, w.strides, w.dilations, w.pads}) std::copy_backward(own, own + w.rank, own + w.rank + 1);
+    w.kernel[0] = w.strides[0] = w.dilations[0] = 1, w.pads[0] = 0;
+  }
+  return w;
 }
 
 }  // namespace
@@ -244,25 +294,25 @@ void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
 Plans* create() { return new Plans; }
 void destroy(Plans* plans) { delete plans; }
 
-void conv(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& w,
+void conv(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
           const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
   if (element_count(given_x) == 0 || element_count(given_y) == 0) return finish(nullptr, options, {}, bias, 1, residual, given_y);
   Scratch& scratch = plans.scratch;
-  const Tensor x = scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x));
-  const Tensor y = scratch.room(Scratch::y, given_y, channels_last(given_y));
+  const Tensor x = as_volume(scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x))), w = as_volume(given_w);
+  const Tensor result = scratch.room(Scratch::y, given_y, channels_last(given_y)), y = as_volume(result);
   const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
   const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
   Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
             floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
-            x.shape[0], x.shape[1], x.shape[2], x.shape[3], y.shape[1], y.shape[2], y.shape[3], window,
-            clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
+            x.shape[0], x.shape[1], x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
+            as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
             clips || rectifies ? Options() : options};
   const Winograd winograd(p);
   const bool pays = winograd.pays();
   const float* weights = plans.weights.get(Key(w.data, w, pays), [&] { return packed(p, w, pays); }).get();
   if (pays) winograd.run(weights, scratch);
   else pad(p, x, y, scratch), direct(p, weights);
-  if (y.data != given_y.data) copy(nullptr, y, given_y);
+  if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 
 }  // namespace shoal::tiled

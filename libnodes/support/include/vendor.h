@@ -86,7 +86,7 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For float32, one group, constant filters that fill whole vectors, and no dilation along lines.
+// For float32, one group, and constant filters that fill whole vectors.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
 // For float32, and one constant matrix whose columns fill whole vectors.

@@ -42,9 +42,9 @@ def test_drawn_convolutions_match_numpy(device, expansion, lays_out):
 def test_tiled_convolutions_match_numpy():
     cases = Cases(seed=4)
     for n in range(40):
-        space, kernel, attributes = cases.window(2)
-        attributes |= {"group": 1, "dilations": [attributes["dilations"][0], 1]}
-        if n % 2:  # large enough for Winograd's form
+        space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3) if n % 4 else 2)
+        attributes |= {"group": 1}
+        if n % 4 == 0:  # large enough for Winograd's form
             space, kernel = cases.integers(11, 19, 2), [3, 3]
             attributes |= {"strides": [1, 1], "dilations": [1, 1]}
         channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(1, 3, 4, 9) * processor.lanes()
