@@ -9,6 +9,7 @@ from libnodes import expression
 from libnodes.codegen.emit import Emitter, Pinned, accumulator
 from libnodes.codegen.lanes import stride_along
 from libnodes.codegen.nests import certain_loads
+from libnodes.codegen.pieces import Cut, first_cut
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
@@ -21,6 +22,8 @@ COLUMNS = 1024
 #: The terms that each of those totals gains between its load and its store.
 _TERMS = 4
 _ROWS_AT_ONCE = 4
+#: Each cut of a loop repeats the rest of its formula in the code.
+_MOST_CUTS = 48
 _INDEPENDENT = "#pragma GCC ivdep"
 
 
@@ -31,10 +34,33 @@ class VectorEmitter(Emitter):
         super().__init__(operands, pinned)
         self._extents = {str(axis): extent for axis, extent in extents.items()}
         self._symbols = functools.cache(expression.symbols)
+        self._cuts = 0
 
     def row(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str) -> None:
         """Stores the results from ``first`` to before ``stop`` along ``axis``."""
         self.lines.append(f"if (const int64_t _first = {first}, _stop = {stop}; _first < _stop) {{")
+        self._known = self._known.new_child()
+        branches = [p for p in reversed(expression.walk(formula)) if p.op == "select" and not self._is_harmless(p)]
+        if self._cuts < _MOST_CUTS and (cut := first_cut(formula, branches, axis)):
+            self._cuts += 1
+            self._in_pieces(target, cut, axis)
+        else:
+            self._whole_row(target, formula, axis)
+        self._known = self._known.parents
+        self.lines.append("}")
+
+    def _in_pieces(self, target: Expr, cut: Cut, axis: Size) -> None:
+        first, middle, stop = self.new_name(), self.new_name(), self.new_name()
+        if cut.place is None:
+            place = f"{self.emit(cut.condition)} ? _stop : _first"
+        else:
+            place = f"shoal::op::clip<int64_t>({sizes.to_cpp(cut.place)}, _first, _stop)"
+        self.lines.append(f"const int64_t {first} = _first, {middle} = {place}, {stop} = _stop;")
+        self.lines.append("SHOAL_CONDITIONAL_LOAD;")  # once short pieces are unrolled, the loop around has such loads
+        self.row(target, cut.holds if cut.starts_true else cut.fails, axis, first, middle)
+        self.row(target, cut.fails if cut.starts_true else cut.holds, axis, middle, stop)
+
+    def _whole_row(self, target: Expr, formula: Expr, axis: Size) -> None:
         self._hoist(formula, str(axis))
         plain, lows, highs = _without_wraps(formula, axis)
         if plain is formula:
@@ -46,7 +72,6 @@ class VectorEmitter(Emitter):
             self._loop(axis, "_low", "_high", lambda: self.store(target, plain))
             self.lines.append("for (int _end = 0; _end < 2; ++_end)")
             self._loop(axis, "_end ? _high : _first", "(_end ? _stop : _low)", lambda: self.store(target, formula), "")
-        self.lines.append("}")
 
     def reduced_first(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str, by_columns: bool) -> None:
         """As :meth:`row`, but all reductions come before the rest. ``by_columns``, each step goes along all results."""

@@ -1,5 +1,6 @@
 """Generated loops and kernels, over the shapes that decide how they are shared out."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -65,4 +66,17 @@ def test_columns_are_reduced_side_by_side(device):
             cases.weights[name := f"axes{len(cases.nodes)}"] = np.array([-2])
             y = cases.apply(op_type, lambda x, _, f=fold: f(x, axis=-2), cases.random(shape), (name, -2), keepdims=0)
             cases.expect(cases.apply("Mul", np.multiply, y, cases.random(shape[-1:])), f"{op_type} {shape}")
+    cases.check(Compute, device, "pure")
+
+
+def test_joined_and_padded_rows_of_any_length_match_numpy(device):
+    """Short rows are unrolled, and GCC before 14 would then vectorize the loop around them wrongly."""
+    cases = Cases(seed=1)
+    for length, axis in itertools.product((1, 2, 4, 7, 8, 33), range(3)):
+        parts = [cases.random([n + 1 if dim == axis else e for dim, e in enumerate((6, 5, length))]) for n in range(3)]
+        y = cases.apply("Concat", lambda *parts, axis=axis: np.concatenate(parts, axis), *parts, parts[0], axis=axis)
+        cases.expect(y, f"joined along {axis}, with rows of {length}")
+        cases.weights[name := f"pads{len(cases.nodes)}"] = pads = np.array(cases.integers(0, 3, 6))
+        padded = cases.apply("Pad", np.pad, parts[2], (name, pads.reshape(2, 3).T))
+        cases.expect(padded, f"padded by {pads}, with rows of {length}")
     cases.check(Compute, device, "pure")
