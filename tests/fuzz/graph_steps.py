@@ -157,13 +157,17 @@ class Steps(Drawing):
         filters, scale = group * (self.size() if group == 1 else self.pick([1, 2])), (channels // group * 4) ** -0.5
         if self.chance(0.15):
             weight = self.normal([channels, filters // group, *kernel], scale)
-            return self.add("ConvTranspose", x, weight, group=group, **window | {"pads": [0] * 2 * rank})
+            window |= {"pads": [0] * 2 * rank, "dilations": [self.pick([1, 1, 2, 3])] * rank}
+            return self.add("ConvTranspose", x, weight, group=group, **window)
         weights = [self.normal([filters, channels // group, *kernel], scale), self.normal(filters)][: self.pick([1, 2])]
         window["dilations"] = [self.pick([1, 1, min(reach, 2)])] * rank
         if self.chance(0.15):
             window = {"strides": window["strides"], "auto_pad": self.pick(["SAME_UPPER", "SAME_LOWER"])}
         y = self.add("Conv", x, *weights, group=group, **window)
         statistics = [*(self.normal(filters) for _ in range(3)), 1 + np.abs(self.normal(filters))]
+        if self.chance(0.2):
+            groups = self.pick([n for n in range(1, filters + 1) if filters % n == 0])
+            return self.add("GroupNormalization", y, *statistics[:2], num_groups=groups, epsilon=0.5)
         return self.add("BatchNormalization", y, *statistics) if self.chance(0.3) else y
 
     def normalize(self, x):

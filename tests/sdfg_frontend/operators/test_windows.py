@@ -96,12 +96,17 @@ def test_fusions_keep_the_meaning(device):
 
 
 def test_transposed_convolutions(device):
-    cases = []
-    for (stride, dilation, extra), rank in itertools.product([(1, 1, 0), (3, 1, 2), (2, 2, 1), (2, 3, 0)], (1, 2)):
-        window = {"strides": [stride] * rank, "dilations": [dilation] * rank, "output_padding": [extra] * rank}
-        x, w = normal(2, 4, *[5, 3][:rank]), normal(4, 3, *[4, 2][:rank])
-        pads = [2, 0][:rank] + [1] * rank
-        cases.append(
-            node("ConvTranspose", x, Constant(w), Constant(normal(6)), group=2, pads=pads, is_open=rank == 1, **window)
-        )
-    check(cases, device)
+    cases, rng = [], np.random.default_rng(0)
+    for n in range(36):
+        rank, group = (1, 1, 2, 2, 2, 3)[n % 6], int(rng.choice([1, 1, 2, 4]))
+        kernel, strides, dilations = (rng.choice(c, rank).tolist() for c in (range(1, 6), range(1, 5), [1, 1, 1, 2, 3]))
+        window = {"strides": strides, "dilations": dilations, "output_padding": rng.integers(0, strides).tolist()}
+        x, w = normal(2, 4, *[5, 3, 2][:rank]), normal(4, int(rng.choice([1, 3, 16])), *kernel)
+        operands = [x, w if n % 5 == 0 else Constant(w), Constant(normal(group * w.shape[1]))][: 2 + (n % 4 > 0)]
+        pads = [int(rng.integers(k)) // 2 + (n % 2 if rank == 1 else 0) for k in kernel * 2]
+        cases.append(node("ConvTranspose", *operands, group=group, pads=pads, is_open=n % 6 in (0, 3), **window))
+    x, w = normal(1, 2, 5), Constant(normal(2, 2, 3))
+    cases += [node("ConvTranspose", x, w, strides=[2], output_shape=[n], is_open=True) for n in (8, 11, 12)]
+    # No cell that the kernel lacks meets the infinity.
+    spike = node("ConvTranspose", line(1, np.inf, 2), Constant(line(1, 1, 1)), strides=[2])
+    check([*cases, spike.gives(line(1, 1, np.inf, np.inf, np.inf, 2, 2))], device)
