@@ -9,10 +9,11 @@ import transforms
 from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
 from shoal._devices import Device
+from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.offload import StayOnHost
 from transforms.sharding.shard import Planner
-from transforms.training.passes import NarrowActivations, SplitColumnSums
+from transforms.training.passes import NarrowActivations
 from transforms.training.step import AddBackwardPass, AddUpdate
 
 
@@ -52,10 +53,10 @@ def default_passes(
         transforms.FoldConstants(weights),
         transforms.FuseElementwise(),
         training and precision == "bf16" and NarrowActivations(),
-        training and SplitColumnSums(),
-        training and AddUpdate(training),
         *(splitting if unit.has_statements and ranks > 1 else []),
         *([] if training else sharding),
+        SplitColumnSums(),
+        training and AddUpdate(training),
         transforms.MakeViews(),
         # Make the same kernels of a DaCe program's statements.
         *(statements if unit.has_statements and not unit.is_placed else []),
