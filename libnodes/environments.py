@@ -93,7 +93,7 @@ class Tiled(VendorEnvironment):
 
 @dace.library.environment
 class Rows(VendorEnvironment):
-    library = SupportLibrary("rows", toolchain.ONEDNN, ("cpu/rows.cpp", *_ON_CPU))
+    library = SupportLibrary("rows", None, ("cpu/attention.cpp", "cpu/rows.cpp", *_ON_CPU))
 
 
 @dace.library.environment

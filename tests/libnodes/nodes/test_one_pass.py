@@ -1,5 +1,6 @@
 """Attention and normalization, in each expansion."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -47,6 +48,28 @@ def test_drawn_attention_matches_numpy(device, expansion):
         causal = {"is_causal": cases.pick(0, 0, 1)}
         y = cases.apply("Attention", partial(attention, **causal), *inputs, **causal)
         cases.expect(y, f"{[value.shape for _, value in inputs]} {causal}")
+    cases.check(Attention, device, expansion)
+
+
+@expansions
+def test_masks_that_hide_whole_blocks_match_numpy(device, expansion):
+    cases = Cases(seed=1)
+    row, column = np.indices((210, 333))
+    hidden = {
+        "causal": column > row + 123,
+        "windowed": abs(column - row - 60) > 20,
+        "padded": np.arange(333) >= np.reshape([1, 200], (2, 1, 1, 1)),
+        "padded in front": np.arange(333) < np.reshape([332, 130], (2, 1, 1, 1)),
+        "all keys of some queries": (column > 40) | (row % 100 == 7),
+    }
+    for (name, flags), causal in itertools.product(hidden.items(), ({}, {"is_causal": 1})):
+        if causal and name != "padded":
+            continue
+        cases.begin("bfloat16" if device == "cuda" else "float32")
+        depth, width = (40, 72) if device == "cuda" else (cases.pick(5, 40), cases.pick(3, 72))
+        inputs = [cases.random(shape) for shape in ([2, 4, 210, depth], [2, 2, 333, depth], [2, 2, 333, width])]
+        inputs.append(cases.given(flags * -(2.0**127), False))
+        cases.expect(cases.apply("Attention", partial(attention, **causal), *inputs, **causal), f"{name} {causal}")
     cases.check(Attention, device, expansion)
 
 
