@@ -37,7 +37,7 @@ def default_passes(
         # Find what exporters spell out.
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
-        transforms.RecognizeAttention(),
+        transforms.RecognizeAttention(shares_keys=ranks == 1),  # repeated, they can be sharded by any head
         # Each rank differentiates its own share of the forward pass.
         *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),

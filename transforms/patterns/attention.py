@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeGuard
 
 import numpy as np
+from dace import properties, symbolic
 
 from libnodes import Attention, Compute, Gemm, Softmax, expression
 from libnodes.expression import Expr, select
@@ -19,17 +20,27 @@ _ABSORBING = -1e30
 _MOST_STEPS = 8
 
 
+@properties.make_properties
 class RecognizeAttention(GraphPass):
     """Turns matmul, scales, masks, softmax and matmul into one :class:`Attention` node.
 
     Scales may be on the queries, the keys or the scores. A mask may be added, or chosen in place of a score if it is
     the lowest float32 or thereabouts; the scores that such a mask hides are taken to be finite. Nothing else may use
-    the scores or the weights. Run it after :class:`RecognizeNorms` and before :class:`FoldScales`.
+    the scores or the weights. Casts between float types may lie anywhere.
+
+    Run it after :class:`RecognizeNorms` and before :class:`FoldScales`.
     """
 
+    shares_keys = properties.Property(
+        dtype=bool, default=True, desc="Whether keys and values that are repeated for several heads are read in place"
+    )
+
+    def __init__(self, shares_keys: bool = True) -> None:
+        self.shares_keys = shares_keys
+
     def rewrite(self, graph: Graph) -> int:
-        reader = Reader(graph)
-        count = sum(_recognize(reader, node) for node in graph.operators() if node in graph and _is_plain(node))
+        reader, matmuls = Reader(graph), filter(_is_plain, graph.operators())
+        count = sum(_recognize(reader, node, self.shares_keys) for node in matmuls if node in graph)
         for node in graph.operators():
             if isinstance(node, Attention):
                 _lay_out_for_joining(graph, node)
@@ -57,7 +68,7 @@ def _is_plain(node: object) -> TypeGuard[Gemm]:
     return isinstance(node, Gemm) and node.activation == "none" and node.in_connectors.keys() == {"_x", "_w"}
 
 
-def _recognize(reader: Reader, node: Gemm) -> bool:
+def _recognize(reader: Reader, node: Gemm, shares_keys: bool) -> bool:
     graph = reader.graph
     weights, values, result = graph.inputs(node)["_x"], graph.inputs(node)["_w"], graph.result(node)
     shape, dtype = graph.shape(weights), graph.dtype(result)
@@ -85,10 +96,11 @@ def _recognize(reader: Reader, node: Gemm) -> bool:
     if scores is None or not _leads_only_to(graph, scores.matmul, node):
         return False
     queries, keys = graph.inputs(scores.matmul)["_x"], graph.inputs(scores.matmul)["_w"]
-    if not all(sizes.same_shape(graph.shape(a)[:-2], shape[:-2]) for a in (queries, keys, values)):
+    if not all(len(graph.shape(a)) == len(shape) for a in (queries, keys, values)):  # their sizes of 1 repeat
         return False
-    if graph.dtype(queries) != dtype:
+    if dtypes.widened(graph.dtype(queries)) != dtypes.widened(dtype):
         return False
+    own = dtype if graph.dtype(queries) == dtype else dtypes.widened(dtype)  # casts may lie between the two matmuls
 
     # Three dimensions are taken as a single head.
     b, h, i, j = output_axes(4)
@@ -105,9 +117,16 @@ def _recognize(reader: Reader, node: Gemm) -> bool:
             access, [0 if n == 1 else a for a, n in zip([*lead, *at], graph.shape(access), strict=True)]
         )
         if connector != "_v":
-            element, factor = _unscaled(reader, element, dict(zip((b, h, i, j), (*lead_shape, *extents), strict=True)))
+            element, factor = _unscaled(reader, element)
             scale *= factor
-        inputs[connector] = (element, [*lead_shape, *extents], dtype)
+        whole = [*lead_shape, *extents]
+        inputs[connector] = (_uncopied(reader, element, dict(zip((b, h, i, j), whole, strict=True))), whole, own)
+    sharers = {_sharers(inputs[connector][0], lead_shape[1]) for connector in ("_k", "_v")}
+    if shares_keys and len(sharers) == 1 and (count := sharers.pop()) > 1:
+        for connector in ("_k", "_v"):
+            element, (batch, heads, *extents), _ = inputs[connector]
+            shared = {expression.index(sizes.floor_div(h, count)): expression.index(h)}
+            inputs[connector] = (expression.replaced(element, shared), [batch, heads // count, *extents], own)
     limits = np.finfo(dtypes.widened(dtype))
     if not float(limits.smallest_normal) <= abs(scale) <= float(limits.max):  # the kernels hold it in that type
         return False
@@ -119,26 +138,42 @@ def _recognize(reader: Reader, node: Gemm) -> bool:
         inputs["_mask"] = (mask, [n if str(axis) in expression.symbols(mask) else 1 for axis, n in full], mask_type)
     arrays = {connector: reader.as_array(*parts, result, node.origin) for connector, parts in inputs.items()}
     attention = Attention(scale, zero_rows=zero_rows, origin=softmax.origin)
-    if len(shape) == 4:
+    if len(shape) == 4 and own == dtype:
         reader.replace(node, attention, arrays)
     else:
-        made = graph.add(attention, arrays, graph.new_array(result, [*lead_shape, queries_count, width], dtype))
-        copy, names = Compute.over_arrays(reader.element(made, [b, 0, h, i]), node.origin)
+        made = graph.add(attention, arrays, graph.new_array(result, [*lead_shape, queries_count, width], own))
+        copy, names = Compute.over_arrays(reader.element(made, None if len(shape) == 4 else [b, 0, h, i]), node.origin)
         reader.replace(node, copy, dict.fromkeys(names, made))
     return True
 
 
-def _unscaled(reader: Reader, element: Expr, extents: dict[Size, Size]) -> tuple[Expr, float]:
-    """The element without its constant factor, and that factor. Copies are skipped while the indices stay simple."""
-    scaled, factor = reader.split_constant(element, "mul"), 1.0
-    if scaled is not None and _is_simple(scaled[0]):
-        element, factor = scaled
-    dtype = _dtype(reader, element)
+def _unscaled(reader: Reader, element: Expr) -> tuple[Expr, float]:
+    """The element without its constant factor, and that factor."""
+    if (scaled := reader.split_constant(element, "mul")) is not None and _is_simple(scaled[0]):
+        return scaled
+    return element, 1.0
+
+
+def _uncopied(reader: Reader, element: Expr, extents: dict[Size, Size]) -> Expr:
+    """Skips the copies that round nothing, while the indices stay simple."""
     for found in reader.copies(element):
-        if found.op == "load" and _dtype(reader, found) == dtype and all(i.op == "index" for i in found.args):
+        if found.op == "load" and all(i.op == "index" for i in found.args):
+            dtype = _dtype(reader, found)
+            if _dtype(reader, element) not in (dtype, dtypes.widened(dtype)):
+                break
             found = expression.load(found.value, (sizes.without_carries(i.value, extents) for i in found.args), dtype)
             element = found if _is_simple(found) else element
-    return element, factor
+    return element
+
+
+def _sharers(element: Expr, heads: Size) -> int:
+    """How many neighbouring heads read the same ``element``."""
+    head = output_axes(2)[1]
+    if not sizes.is_static(heads):
+        return 1
+    indices = {i.value for i in element.args if str(head) in sizes.names(i.value)}
+    counts = [n for n in range(1, heads + 1) if heads % n == 0 and indices <= {sizes.floor_div(head, n)}]
+    return max(counts, default=1)
 
 
 def _dtype(reader: Reader, load: Expr) -> str:
@@ -146,7 +181,13 @@ def _dtype(reader: Reader, load: Expr) -> str:
 
 
 def _is_simple(value: Expr) -> bool:
-    return value.op == "load" and all(i.op == "index" and (i.is_constant or i.value.is_Symbol) for i in value.args)
+    """Whether it is a load at axes and numbers. The number of the head may be divided."""
+
+    def is_plain(i: Size) -> bool:
+        is_group = isinstance(i, symbolic.int_floor) and i.args[0] == output_axes(2)[1] and i.args[1].is_Integer
+        return is_group or sizes.is_static(i) or i.is_Symbol
+
+    return value.op == "load" and all(i.op == "index" and is_plain(i.value) for i in value.args)
 
 
 def _scores(reader: Reader, value: Expr, like: Access, steps: int) -> _Scores | None:

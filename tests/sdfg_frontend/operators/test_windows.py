@@ -1,6 +1,5 @@
 """Faults of other systems with windows: their edges, automatic padding, and what padding holds."""
 
-
 import numpy as np
 
 from tests.models import parse

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import transforms
-from libnodes import Compute, Operator
+from libnodes import Attention, Compute, Operator
 from sdfg_frontend import import_onnx
 from tests.models import parse
 from tests.sdfg_frontend.cases import Case, check, normal
@@ -70,6 +70,11 @@ SPELLINGS = [
         ["Attention"],
     ),
     (
+        """t = ReduceMax <axes = [1]> (k)  u = ReduceMin <axes = [0, 1]> (v)  s = MatMul(x, t)
+        p = Softmax <axis = 3> (s)  y = MatMul(p, u)""",
+        ["Attention", *["reduce"] * 2, *["load"] * 2],
+    ),
+    (
         """q = Reshape(x, flat)  t = Reshape(k, flat)  u = Reshape(v, flat)  s = MatMul(q, t)
         p = Softmax <axis = 2> (s)  y = MatMul(p, u)""",
         ["Attention", *["Reshape"] * 3, *["load"] * 4],
@@ -123,3 +128,34 @@ def test_a_look_alike_is_not(number):
 
 def test_the_results_stay_the_same(device):
     check([Case(model(body), FEED) for body, _ in SPELLINGS + LOOK_ALIKES], device)
+
+
+def grouped(keys, values, narrow="float"):
+    """Attention with six heads, of which the keys and the values have fewer, as `transformers` repeats them."""
+    repeats = "".join(
+        f"{x}1 = Unsqueeze<axes = [2]>({x}) {x}2 = Expand({x}1, {x}_repeats) {x}3 = Reshape({x}2, heads) " for x in "kv"
+    )
+    body = f"""{repeats} t = Transpose<perm = [0, 1, 3, 2]>(k3) half = MatMul(x, t) s = Cast<to = 1>(half)
+        p = Softmax<axis = 3>(s) wide = Cast<to = 1>(v3) y = MatMul(p, wide)"""
+    inputs = ", ".join(f"{narrow}[n,{heads},5,8] {x}" for x, heads in zip("xkv", (6, keys, values), strict=True))
+    shapes = {"k_repeats": [1, 1, 6 // keys, 1, 1], "v_repeats": [1, 1, 6 // values, 1, 1], "heads": [0, 6, 5, 8]}
+    dtype = np.float32 if narrow == "float" else np.float16
+    feed = {x: normal(2, n, 5, 8, seed=ord(x), dtype=dtype) for x, n in zip("xkv", (6, keys, values), strict=True)}
+    return Case(
+        parse(f"({inputs}) => (y) {{ {body} }}", 12, **shapes), feed, tolerance=1e-5 if narrow == "float" else 5e-3
+    )
+
+
+GROUPS = [(2, 2, "float", 2), (1, 1, "float", 1), (3, 3, "float16", 3), (2, 3, "float", 6)]
+
+
+@pytest.mark.parametrize(("keys", "values", "narrow", "read"), GROUPS)
+def test_attention_reads_repeated_keys_in_place_and_through_casts(keys, values, narrow, read):
+    sdfg = import_onnx(grouped(keys, values, narrow).model).sdfg
+    transforms.RecognizeAttention().apply_pass(sdfg, {})
+    (operands,) = (node.operands(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Attention))
+    assert [operands[name].shape[1] for name in ("_q", "_k", "_v")] == [6, read, read]
+
+
+def test_repeated_keys_give_the_same_results(device):
+    check([grouped(*group[:3]) for group in GROUPS], device)
