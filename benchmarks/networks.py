@@ -1,101 +1,127 @@
 """The networks that the benchmarks time, as PyTorch modules with seeded random weights, and their ONNX exports.
 
-BERT and ViT are written out here because the classes in `transformers` lose fused attention once they are compiled or
-captured, which would make PyTorch an easy peer to beat.
+Each takes one tensor and gives one. The token 0 is padding, from which a network with a mask makes it.
 """
 
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+import own_networks
 import torch
-import transformers
+import transformers as hf
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-WIDTH, HEADS, LAYERS, TOKENS, VOCABULARY = 768, 12, 12, 128, 30522
+
+@dataclass(frozen=True)
+class Network:
+    make: Callable[[], nn.Module]
+    #: That of one example. Tokens have one dimension, which stays open in the export.
+    shape: tuple[int, ...] = (3, 224, 224)
+    vocabulary: int | None = None
+    #: The large batch on a GPU.
+    batch: int = 32
+    attends: bool = False
 
 
-class Layer(nn.Module):
-    def __init__(self, norm_first):
+class Wrapped(nn.Module):
+    """A class of `transformers`, called through ``function(model, x)``."""
+
+    def __init__(self, kind, config, function=lambda model, x: model(x).logits):
         super().__init__()
-        self.norm_first = norm_first
-        self.query, self.key, self.value, self.output = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.feed = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, eps=1e-12) for _ in range(2))
-
-    def attend(self, x):
-        batch, tokens, _ = x.shape
-        parts = (f(x).view(batch, tokens, HEADS, -1).transpose(1, 2) for f in (self.query, self.key, self.value))
-        return self.output(nn.functional.scaled_dot_product_attention(*parts).transpose(1, 2).reshape(x.shape))
+        self.model, self.function = kind.from_config(config), function
 
     def forward(self, x):
-        for step, norm in zip((self.attend, self.feed), self.norms, strict=True):
-            x = x + step(norm(x)) if self.norm_first else norm(x + step(x))
-        return x
+        return self.function(self.model, x)
 
 
-class Bert(nn.Module):
-    """BERT-base: token numbers to the last hidden state."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.randn(TOKENS, WIDTH))
-        self.layers = nn.Sequential(nn.LayerNorm(WIDTH, eps=1e-12), *(Layer(norm_first=False) for _ in range(LAYERS)))
-
-    def forward(self, tokens):
-        return self.layers(self.words(tokens) + self.positions[: tokens.shape[1]])
+def classifier(config, **settings):
+    return lambda: Wrapped(hf.AutoModelForImageClassification, config(num_labels=1000, **settings))
 
 
-class Vit(nn.Module):
-    """ViT-B/16: images to the logits of 1,000 classes."""
-
-    def __init__(self):
-        super().__init__()
-        self.patches, self.head = nn.Conv2d(3, WIDTH, 16, stride=16), nn.Linear(WIDTH, 1000)
-        self.first, self.positions = nn.Parameter(torch.randn(1, 1, WIDTH)), nn.Parameter(torch.randn(197, WIDTH))
-        self.layers = nn.Sequential(*(Layer(norm_first=True) for _ in range(LAYERS)), nn.LayerNorm(WIDTH, eps=1e-12))
-
-    def forward(self, images):
-        x = self.patches(images).flatten(2).transpose(1, 2)
-        x = torch.cat([self.first.expand(x.shape[0], -1, -1), x], 1) + self.positions
-        return self.head(self.layers(x)[:, 0])
+def masked_bert():
+    return Wrapped(hf.AutoModel, hf.BertConfig(), lambda model, x: model(x, attention_mask=x != 0).last_hidden_state)
 
 
-class Classifier(nn.Module):
-    def __init__(self, config):
-        super().__init__()
-        self.model = transformers.AutoModelForImageClassification.from_config(config)
-
-    def forward(self, images):
-        return self.model(images).logits
+def llama():
+    """The shape of SmolLM2-135M, in which three heads share their keys. It gives the last position's logits."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    config = hf.LlamaConfig(num_attention_heads=9, num_key_value_heads=3, use_cache=False, **sizes)
+    return Wrapped(hf.AutoModelForCausalLM, config, lambda model, x: model(x, x != 0, logits_to_keep=1).logits)
 
 
+def t5():
+    def translate(model, x):
+        return model(input_ids=x, attention_mask=x != 0, decoder_input_ids=x[:, :32]).logits
+
+    return Wrapped(hf.AutoModelForSeq2SeqLM, hf.T5Config(use_cache=False), translate)
+
+
+def whisper():
+    """The encoder of Whisper base: six layers of 512, over 1,500 frames."""
+    sizes = {"d_model": 512, "encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048}
+    config = hf.WhisperConfig(decoder_layers=0, **sizes)
+    return Wrapped(hf.AutoModel, config, lambda model, x: model.encoder(x).last_hidden_state)
+
+
+def detr():
+    backbone = hf.ResNetConfig(out_features=["stage4"])
+    return Wrapped(hf.AutoModelForObjectDetection, hf.DetrConfig(backbone_config=backbone, num_labels=91))
+
+
+def segformer():
+    return Wrapped(hf.AutoModelForSemanticSegmentation, hf.SegformerConfig(num_labels=150))
+
+
+def wav2vec2():
+    return Wrapped(hf.AutoModelForCTC, hf.Wav2Vec2Config(mask_time_prob=0))
+
+
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 NETWORKS = {
-    "resnet50": lambda: Classifier(transformers.ResNetConfig(num_labels=1000)),
-    "mobilenetv2": lambda: Classifier(transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)),
-    "bert": Bert,
-    "vit": Vit,
+    "resnet50": Network(classifier(hf.ResNetConfig), batch=64),
+    "mobilenetv2": Network(classifier(hf.MobileNetV2Config, tf_padding=False), batch=64),
+    "bert": Network(own_networks.Bert, (own_networks.TOKENS,), own_networks.VOCABULARY, 64, attends=True),
+    "vit": Network(own_networks.Vit, batch=64, attends=True),
+    "efficientnet": Network(classifier(hf.EfficientNetConfig, **_B0)),
+    "convnext": Network(classifier(hf.ConvNextConfig, layer_scale_init_value=0.1)),
+    "densenet": Network(own_networks.DenseNet),
+    "swin": Network(classifier(hf.SwinConfig)),
+    "unet": Network(own_networks.UNet, (3, 256, 256), batch=8, attends=True),
+    "segformer": Network(segformer, (3, 512, 512), batch=8),
+    "detr": Network(detr, (3, 480, 640), batch=8),
+    "lstm": Network(own_networks.Lstm, (128, 256)),
+    "masked_bert": Network(masked_bert, (384,), 30522, attends=True),
+    "llama": Network(llama, (512,), 49152, 8, attends=True),
+    "t5": Network(t5, (128,), 32128),
+    "whisper": Network(whisper, (80, 3000), batch=8, attends=True),
+    "wav2vec2": Network(wav2vec2, (80000,), batch=8, attends=True),
 }
 
 
 def example(name, batch):
-    generator = torch.Generator().manual_seed(batch)
-    if name == "bert":
-        return torch.randint(VOCABULARY, (batch, TOKENS), generator=generator)
-    return torch.randn(batch, 3, 224, 224, generator=generator)
+    network, generator = NETWORKS[name], torch.Generator().manual_seed(batch)
+    if network.vocabulary is None:
+        return torch.randn(batch, *network.shape, generator=generator)
+    (count,) = network.shape
+    lengths = torch.randint(count // 2, count, (batch, 1), generator=generator)
+    return torch.randint(1, network.vocabulary, (batch, count), generator=generator) * (torch.arange(count) < lengths)
 
 
 def module(name):
     torch.manual_seed(0)
-    network = NETWORKS[name]().requires_grad_(False)
+    network = NETWORKS[name].make().requires_grad_(False)
     for part in network.modules():
         if isinstance(part, nn.BatchNorm2d):
             part.momentum = 1.0
-        if isinstance(part, nn.BatchNorm2d | nn.LayerNorm):
+        if isinstance(part, nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm):
             part.weight.uniform_(0.25, 0.75)
             part.bias.uniform_(0, 0.5)
-    network.train()(example(name, 4))  # gives batch norms statistics that keep the activations in range
+    if any(isinstance(part, nn.BatchNorm2d) for part in network.modules()):
+        network.train()(example(name, 4))  # gives them statistics that keep the activations in range
     return network.eval()
 
 
@@ -109,7 +135,7 @@ def operations(network, name):
 def export(network, name, folder):
     """The path of ``network`` as ONNX, from the input ``x`` to the output ``y``, with an open batch and length."""
     path = Path(folder) / f"{name}.onnx"
-    open_sizes = {0: "batch", 1: "tokens"} if isinstance(network, Bert) else {0: "batch"}
+    open_sizes = {0: "batch", 1: "tokens"} if NETWORKS[name].vocabulary else {0: "batch"}
     names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": open_sizes}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, (example(name, 2),), path, opset_version=20, dynamo=False, **names)
