@@ -159,7 +159,8 @@ class Statements(Expressions):
             return f"{self.draw.choice([*self.bases, *(n for n, k in self.scalars.items() if k == 'i')])} % 2 == 1"
         value = self.value((), self.draw.choice("if"), self.chance(0.3))
         tests = [f"> {self.draw.choice([0, 1])}"] * 3 + ["<= 0.5", "== 0.5", "!= -1.5", f"!= {value}"]
-        return f"{value} {random.Random(value).choice(tests)}"
+        test = f"{value} {random.Random(value).choice(tests)}"
+        return f"{test} {self.draw.choice(['and', 'or'])} {self._condition()}" if self.chance(0.15) else test
 
     def branch(self):
         found = []

@@ -4,6 +4,7 @@ NumPy cuts a slice off at the end of its array, and counts a negative index from
 knows the numbers while it parses.
 """
 
+import ast
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import dace
 import networkx as nx
-from dace import data
+from dace import data, symbolic
 from dace.sdfg import nodes
 from dace.sdfg.state import (
     BreakBlock,
@@ -28,7 +29,8 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from transforms.base import is_of_dace
-from transforms.dace_faults import statements
+from transforms.dace_faults import short_circuits, statements
+from transforms.dace_faults.source import items_of
 from transforms.flow import assigned_symbols
 from transforms.multidevice.accesses import Span, loop_span
 from transforms.multidevice.schedule import is_multidevice
@@ -42,15 +44,18 @@ class Reach:
     """The accesses of ``sdfg`` that may lie outside their arrays. Each loop and map is tried at both of its ends."""
 
     def __init__(self, sdfg: dace.SDFG) -> None:
-        self._steps = _of_region(sdfg)
+        self._steps = _of_sdfg(sdfg)
 
     def check(self, symbols: Mapping[str, int]) -> None:
         """Raises InputError if the program leaves an array when its symbols have these values."""
         _Moment(symbols, symbols).follow(self._steps)
 
-    def negative_indices(self, symbols: Mapping[str, int]) -> set[tuple["Place", int]]:
-        """The indices, each with its dimension, that are negative at these sizes if a condition on data holds."""
-        _Moment(symbols, symbols, negative=(found := set[tuple[Place, int]]())).follow(self._steps)
+    def negative_indices(self, symbols: Mapping[str, int]) -> set[tuple["Place | Lookup", int]]:
+        """The indices, each with its dimension, that are negative at these sizes if a condition on data holds.
+
+        Among them are those past the end that ``and`` or ``or`` guards, since DaCe reads them all the same.
+        """
+        _Moment(symbols, symbols, negative=(found := set[tuple[Place | Lookup, int]]())).follow(self._steps)
         return found
 
 
@@ -62,6 +67,18 @@ class Place:
     edge: Any
     array: str
     subset: dace.subsets.Range
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """``subscript`` reads ``array`` in ``value``, which ``edge`` assigns to ``symbol``. DaCe does so for integers."""
+
+    sdfg: dace.SDFG
+    edge: dace.InterstateEdge
+    array: str
+    symbol: str
+    value: ast.AST
+    subscript: ast.Subscript
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,7 @@ class _Moment:
     #: Whether the statement has no elements.
     is_empty: bool = False
     #: If there is one, nothing is refused, and negative indices under conditions on data are noted here.
-    negative: set[tuple[Place, int]] | None = None
+    negative: set[tuple[Place | Lookup, int]] | None = None
 
     def follow(self, steps: Sequence[Any]) -> None:
         moment = self
@@ -95,17 +112,21 @@ class _Moment:
 
 @dataclass(frozen=True)
 class _Access:
-    place: Place
+    place: Place | Lookup
     shape: tuple[Size, ...]
     spans: tuple[Span, ...]
     is_slice: bool
+    #: Whether an ``and`` or an ``or`` may guard it.
+    is_guarded: bool
 
     def check(self, moment: _Moment) -> None:
+        moment = replace(moment, is_certain=False) if self.is_guarded else moment
         if moment.negative is None:
             return self._refuse_outside(moment)
         for dim, (first, last, _) in enumerate(() if moment.is_certain else self.spans):
             is_index = first == last and not any(map(statements.is_parameter, sizes.names(first)))
-            if is_index and (moment.value(first) or 0) < 0:
+            index, extent = moment.value(first) or 0, moment.value(self.shape[dim])
+            if is_index and (index < 0 or (self.is_guarded and extent is not None and index >= extent)):
                 moment.negative.add((self.place, dim))
 
     def _refuse_outside(self, moment: _Moment) -> None:
@@ -193,7 +214,11 @@ def _plain(spans: Any) -> tuple[Span, ...]:
     return tuple(tuple(map(sizes.plain, span)) for span in spans)
 
 
-def _of_region(region: ControlFlowRegion) -> tuple[Any, ...]:
+def _of_sdfg(sdfg: dace.SDFG) -> tuple[Any, ...]:
+    return _of_region(sdfg, short_circuits.maybe_unused(sdfg))
+
+
+def _of_region(region: ControlFlowRegion, guarded: set[str]) -> tuple[Any, ...]:
     """Only a line of blocks is followed. What comes after a jump may not be reached."""
     is_line = all(region.out_degree(block) <= 1 for block in region.nodes()) and not region.has_cycles()
     if not is_line or not all(edge.data.is_unconditional() for edge in region.edges()):
@@ -201,15 +226,29 @@ def _of_region(region: ControlFlowRegion) -> tuple[Any, ...]:
     steps: list[Any] = []
     blocks = list(nx.topological_sort(region.nx))
     for block in blocks:
-        steps += [_Assignments(tuple(edge.data.assignments.items())) for edge in region.in_edges(block)]
+        for edge in region.in_edges(block):
+            steps += _of_assignments(block.sdfg, edge.data, guarded)
         if isinstance(block, dace.SDFGState):
-            steps += _of_scope(block, None)
+            steps += _of_scope(block, None, guarded)
         elif isinstance(block, ControlFlowRegion | ConditionalBlock):
             forgetting = _Assignments(tuple((name, "None") for name in _assigned_in(block)))
-            steps += [forgetting] * isinstance(block, LoopRegion) + [*_of_block(block), forgetting]
+            steps += [forgetting] * isinstance(block, LoopRegion) + [*_of_block(block, guarded), forgetting]
         if _may_jump(block):
             break
     return tuple(step for step in steps if step != _Assignments(()))
+
+
+def _of_assignments(sdfg: dace.SDFG, edge: dace.InterstateEdge, guarded: set[str]) -> Iterator[Any]:
+    for symbol, text in edge.assignments.items():
+        for node in ast.walk(value := ast.parse(text)):
+            if not isinstance(node, ast.Subscript):
+                continue
+            desc, items = sdfg.arrays.get(array := ast.unparse(node.value)), items_of(node)
+            if isinstance(desc, data.Array) and not any(desc.offset) and len(items) == len(desc.shape):
+                spans = _plain((index, index, 1) for index in map(symbolic.pystr_to_symbolic, map(ast.unparse, items)))
+                is_guarded = symbol in guarded or any(isinstance(n, ast.BoolOp | ast.IfExp) for n in ast.walk(value))
+                yield _Access(Lookup(sdfg, edge, array, symbol, value, node), desc.shape, spans, False, is_guarded)
+    yield _Assignments(tuple(edge.assignments.items()))
 
 
 def _may_jump(block: Any) -> bool:
@@ -222,19 +261,19 @@ def _assigned_in(block: Any) -> list[str]:
     return sorted({name for edge in block.all_interstate_edges() for name in edge.data.assignments})
 
 
-def _of_block(block: Any) -> Iterator[Any]:
+def _of_block(block: Any, guarded: set[str]) -> Iterator[Any]:
     sdfg = block.sdfg
     if isinstance(block, ConditionalBlock):
         conditions = tuple(condition.as_string if condition else "True" for condition, _ in block.branches)
         names = {name for condition, _ in block.branches if condition for name in condition.get_free_symbols()}
-        bodies = tuple(_of_region(body) for _, body in block.branches)
+        bodies = tuple(_of_region(body, guarded) for _, body in block.branches)
         yield _Branches(conditions, bodies, _read_data(sdfg, names))
     elif not isinstance(block, LoopRegion):
-        yield from _of_region(block)
+        yield from _of_region(block, guarded)
     elif block.loop_variable and (span := loop_span(block)) and not any(map(_may_jump, block.nodes())):
-        yield _Repeat((block.loop_variable,), _plain([span]), _of_region(block))
+        yield _Repeat((block.loop_variable,), _plain([span]), _of_region(block, guarded))
     else:
-        yield _Branches(("None",), (_of_region(block),), True)
+        yield _Branches(("None",), (_of_region(block, guarded),), True)
 
 
 def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:
@@ -255,22 +294,22 @@ def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:
     return False
 
 
-def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None) -> tuple[Any, ...]:
+def _of_scope(state: dace.SDFGState, scope: nodes.MapEntry | None, guarded: set[str]) -> tuple[Any, ...]:
     steps: list[Any] = []
     for node in state.scope_children()[scope]:
         # A library node of the parser that was split is a Compute. Its slices are those on the outside of the map.
         if is_multidevice(node) and any(isinstance(inner, Compute) for inner in state.scope_children()[node]):
             end = state.exit_node(node)
-            steps += (access for edge in state.in_edges(node) for access in _of_edge(state, edge, node))
-            steps += (access for edge in state.out_edges(end) for access in _of_edge(state, edge, end))
-        if isinstance(node, nodes.MapEntry) and (body := _of_scope(state, node)):
+            steps += (access for edge in state.in_edges(node) for access in _of_edge(state, edge, node, guarded))
+            steps += (access for edge in state.out_edges(end) for access in _of_edge(state, edge, end, guarded))
+        if isinstance(node, nodes.MapEntry) and (body := _of_scope(state, node, guarded)):
             steps.append(_Repeat(tuple(node.map.params), _plain(node.map.range), body, is_multidevice(node)))
         elif isinstance(node, nodes.NestedSDFG):
             mapping = tuple((name, str(value)) for name, value in node.symbol_mapping.items())
-            steps.append(_Assignments(mapping, _of_region(node.sdfg)))
+            steps.append(_Assignments(mapping, _of_sdfg(node.sdfg)))
         # A tasklet that the user wrote may be given an element outside an array, and not use it.
         elif isinstance(node, nodes.AccessNode) or _is_parsed(node):
-            steps += (access for edge in state.all_edges(node) for access in _of_edge(state, edge, node))
+            steps += (access for edge in state.all_edges(node) for access in _of_edge(state, edge, node, guarded))
     return tuple(steps)
 
 
@@ -279,7 +318,7 @@ def _is_parsed(node: nodes.Node) -> bool:
     return is_dace or (isinstance(node, nodes.Tasklet) and "__out" in node.out_connectors)
 
 
-def _of_edge(state: dace.SDFGState, edge: Any, user: nodes.Node) -> Iterator[_Access]:
+def _of_edge(state: dace.SDFGState, edge: Any, user: nodes.Node, guarded: set[str]) -> Iterator[_Access]:
     """The access at the end of ``edge`` that is away from ``user``, if that is an array."""
     memlet, reads, path = edge.data, edge.dst is user, state.memlet_path(edge)
     node = path[0].src if reads else path[-1].dst
@@ -296,4 +335,6 @@ def _of_edge(state: dace.SDFGState, edge: Any, user: nodes.Node) -> Iterator[_Ac
     is_whole = all(a == 0 and sizes.same(b + 1, n) for (a, b, _), n in zip(spans, desc.shape, strict=True))
     if not is_whole and (is_statement or not memlet.dynamic):
         is_slice = is_statement or any(a != b for a, b, _ in spans)
-        yield _Access(Place(state, edge, node.data, subset), tuple(desc.shape), spans, is_slice)
+        results = [user] if isinstance(user, nodes.AccessNode) else state.successors(user)
+        is_guarded = reads and any(isinstance(one, nodes.AccessNode) and one.data in guarded for one in results)
+        yield _Access(Place(state, edge, node.data, subset), tuple(desc.shape), spans, is_slice, is_guarded)

@@ -274,6 +274,12 @@ def wide_product_into_a_narrow_array(b: dace.float32[N, M], c: dace.float32[M, M
     b[:, 0:] = b[:, 0:] // 2 @ c[:, :]
 
 
+def read_integers_before_the_start(k: Integers, at: Integers, found: Integers):
+    for i in dace.map[0:M]:
+        if at[i] >= 0:
+            found[at[i]] = max(k[i - 1], k[0])
+
+
 def read_before_the_start_unless_equal(a: Matrix, c: Matrix, d: dace.int32[N, M]):
     for i, j in dace.map[1:N, 0:M]:
         if d[i, j] != -1.5:
@@ -293,7 +299,10 @@ REPAIRED = {
     "slice_views": [sum_into_a_slice, flip_a_slice, wide_product_into_a_narrow_array],
     "single_elements": [one_element_with_a_step],
     "indices": [negative_indices],
-    "guarded_indices": [write_before_the_start, add_rows_before_the_start, read_before_the_start_unless_equal],
+    "guarded_indices": [
+        *(write_before_the_start, add_rows_before_the_start, read_before_the_start_unless_equal),
+        read_integers_before_the_start,
+    ],
     "operators": [remainders, single_elements, invert_reductions],
     "arithmetic": [divisions, maximum_of_nan, round_halves],
     "reductions": [extremes, all_and_any],

@@ -17,6 +17,7 @@ from tests.transforms.dace_faults import samples
 from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
 from transforms import GPUMultiTransformMap
 from transforms.dace_faults import repairs, symbolic_math
+from transforms.dace_faults.reach import Reach
 
 PROGRAMS = list(itertools.chain(*REPAIRED.values()))
 SIZES = [(6, 8), (3, 2)]
@@ -276,6 +277,26 @@ def test_a_call_that_would_leave_an_array_is_refused():
             program(a, b, np.zeros(4), K=2)
 
 
+@pytest.mark.parametrize("dtype", [dace.int64, dace.float64])
+@pytest.mark.parametrize("simplify", [True, False])
+def test_an_element_that_dace_makes_a_symbol_is_checked_too(dtype, simplify):
+    @dace.program
+    def before_the_start(a: dtype[N], b: dtype[N], at: dace.int64[N]):
+        for i in dace.map[0:N]:
+            b[at[i]] = max(a[i - 1], a[0])
+
+    @dace.program
+    def past_the_end(a: dtype[N], b: dtype[N]):
+        for i in range(N):
+            if a[i + 1] > 0:
+                b[i] = 1
+
+    for program, index in ((before_the_start, -1), (past_the_end, 7)):
+        repairs.repair(sdfg := program.to_sdfg(simplify=simplify))
+        with pytest.raises(shoal.Error, match=f"takes {index} of a dimension of .* that has 7 elements"):
+            Reach(sdfg).check({"N": 7})
+
+
 def test_accesses_that_a_condition_keeps_in_bounds_and_sequences_of_python_are_not_refused():
     order, K = [0, 1], dace.symbol("K")
 
@@ -291,11 +312,16 @@ def test_accesses_that_a_condition_keeps_in_bounds_and_sequences_of_python_are_n
                 a[k, :] += a[k - 1, :]
         for k in dace.unroll(order[::-1]):
             b[k] += k
+        for k in range(N):
+            if k > 0 and a[k - 1, 1] > 1:
+                b[k] += 10
+            if k == N - 1 or follows[k + 1] < 1:
+                b[k] += 100
 
     a, b = np.ones((3, 2)), np.zeros(3)
     with shoal.compile(guarded, devices="cpu") as program:
         program(a, np.array([0, 1, 1]), b, K=1)
-    assert (a[:, 1].tolist(), b.tolist()) == ([1, 2, 3], [0, 2, 1])
+    assert (a[:, 1].tolist(), b.tolist()) == ([1, 2, 3], [0, 2, 111])
 
 
 def test_a_fault_of_the_parser_asks_for_types_only_if_one_is_missing():
