@@ -16,14 +16,18 @@ import numpy as np
 from timing import race
 
 
-def onnx_runtime(path, threads):
+def session_for(path, threads):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(path, threads):
+    session = session_for(path, threads)
     return lambda x: session.run(None, {"x": x})[0]
 
 

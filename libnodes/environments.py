@@ -63,13 +63,14 @@ class VendorEnvironment(Environment):
     """Links ``library``, and keeps its plans in the program's state."""
 
     library: SupportLibrary
-    headers = headers("primitives.h", "vendor.h")
+    headers = headers("primitives.h", "vendor.h", "family.h")
 
     def __init_subclass__(cls) -> None:
         library = cls.library
-        cls.state_fields = [f"shoal::{library.namespace}::Plans *{library.field};"]
-        cls.init_code = f"__state->{library.field} = shoal::{library.namespace}::create();"
-        cls.finalize_code = f"shoal::{library.namespace}::destroy(__state->{library.field});"
+        space, field = f"shoal::{library.namespace}", f"__state->{library.field}"
+        cls.state_fields = [f"std::shared_ptr<{space}::Plans> {library.field};"]
+        cls.init_code = f"{field} = shoal::of_family({space}::create, {space}::destroy);"
+        cls.finalize_code = f"{field}.reset();"
         cls.cmake_files = staticmethod(lambda: [str(library.build().with_name("link.cmake"))])
 
 

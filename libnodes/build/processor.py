@@ -20,11 +20,6 @@ def switches() -> frozenset[str]:
     return _switches(cxx, flags()) if (cxx := toolchain.find_cxx()) else frozenset()
 
 
-def lanes() -> int:
-    """How many float32 values fill whole vectors."""
-    return 16 if "AVX512F" in switches() else 8
-
-
 @functools.cache
 def _switches(cxx: Path, given: tuple[str, ...]) -> frozenset[str]:
     done = subprocess.run([cxx, *given, "-dM", "-E", "-x", "c++", "/dev/null"], capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Evaluates a formula over NumPy arrays. This folds constants while compiling; programs never use it."""
+"""Evaluates a formula over NumPy arrays. This folds constants and checks sizes; no operator runs through it."""
 
 import functools
 from collections.abc import Mapping
@@ -26,11 +26,19 @@ def evaluate(formula: Expr, shape: tuple[int, ...], arrays: Mapping[str, np.ndar
         return np.broadcast_to(_Grid(extents, arrays).value(formula, np.True_), shape)
 
 
+def number(formula: Expr, symbols: Mapping[str, int]) -> Any:
+    """The value of a ``formula`` of sizes alone."""
+    with np.errstate(all="ignore"):
+        return _Grid({}, {}, symbols).value(formula, np.True_).item()
+
+
 class _Grid:
     """Values over some axes, each held as an array that broadcasts to all of them."""
 
-    def __init__(self, extents: dict[str, int], arrays: Mapping[str, np.ndarray]) -> None:
-        self.extents, self.arrays = extents, arrays
+    def __init__(
+        self, extents: dict[str, int], arrays: Mapping[str, np.ndarray], symbols: Mapping[str, int] | None = None
+    ) -> None:
+        self.extents, self.arrays, self.symbols = extents, arrays, symbols
         self.known: dict[Expr, Any] = {}
 
     def value(self, node: Expr, needed: Any) -> Any:
@@ -43,7 +51,9 @@ class _Grid:
         if node.op == "literal":
             return node.value
         if node.op == "index":
-            return sizes.evaluate(node.value, {name: self._positions(name) for name in sizes.names(node.value)})
+            return sizes.evaluate(
+                node.value, self.symbols or {name: self._positions(name) for name in sizes.names(node.value)}
+            )
         if node.op == "load":
             return self._load(node, needed)
         if node.op == "reduce":

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dace
@@ -208,19 +208,24 @@ def _spelled_out(size: Size) -> Size:
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
     """The value of ``size``, given an integer or an integer array for each symbol. Dividing by zero gives zero."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _evaluator(plain(size))(values)
 
-    def value(part: Size) -> Any:
-        part = _spelled_out(plain(part))
-        if isinstance(part, int):
-            return part
-        if part.is_Symbol:
-            return values[part.name]
-        name = type(part).__name__
-        found = functools.reduce(_OPERATORS.get(name) or PRIMITIVES[_PRIMITIVES[name]], map(value, part.args))
+
+@functools.lru_cache(1 << 14)
+def _evaluator(size: Size) -> Callable[[Mapping[str, Any]], Any]:
+    if isinstance(size := _spelled_out(plain(size)), int):
+        return lambda values: size
+    if size.is_Symbol:
+        return operator.itemgetter(size.name)
+    name, parts = type(size).__name__, list(map(_evaluator, size.args))
+    fold = _OPERATORS.get(name) or PRIMITIVES[_PRIMITIVES[name]]
+
+    def value(values: Mapping[str, Any]) -> Any:
+        found = functools.reduce(fold, [part(values) for part in parts])
         return int(found) if isinstance(found, np.integer) else found
 
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return value(size)
+    return value
 
 
 def guess(size: Size, typical: int) -> int:

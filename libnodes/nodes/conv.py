@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import dace.library
 
-from libnodes.build import processor
 from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
 from libnodes.environments import CuDNN, OneDNN, Tiled, Tuned
@@ -41,9 +40,7 @@ class ExpandConvTiled(_VendorConv):
         x, w = operands["_x"], operands["_w"]
         if not sizes.same(x.shape[1], w.shape[1]):
             return "it is grouped"
-        if not (w.constant and sizes.is_static(w.shape[0]) and w.shape[0] % processor.lanes() == 0):
-            return f"its filters are not constants, or their number is no multiple of {processor.lanes()}"
-        return super().limit(node, operands)
+        return super().limit(node, operands) if w.constant else "its filters are not constants"
 
 
 @dace.library.node

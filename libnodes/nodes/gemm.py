@@ -36,8 +36,7 @@ class ExpandGemmTiled(_VendorGemm):
         w = operands["_w"]
         if not (w.constant and sizes.is_static(*w.shape) and sizes.product(w.shape[:-2]) == 1):
             return "its second factor is not one constant matrix"
-        lanes = processor.lanes()
-        return f"the number of its columns is no multiple of {lanes}" if w.shape[-1] % lanes else None
+        return None
 
     @classmethod
     def drawback(cls) -> str | None:

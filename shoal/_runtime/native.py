@@ -58,7 +58,7 @@ class Library:
                 f"Cannot load the compiled program: {error}. Delete {folder} to build it again."
             ) from error
         for name, count in {
-            "start": 2,
+            "start": 3,
             "place": 2,
             "run": 3,
             "stop": 1,
@@ -71,15 +71,18 @@ class Library:
 class Instance:
     """A program's state for one set of sizes, with the arguments of its next call."""
 
-    def __init__(self, library: Library, values: Mapping[str, Any]) -> None:
-        """``values`` must hold the symbols. Names that the program does not take are ignored, here and below."""
+    def __init__(self, library: Library, values: Mapping[str, Any], family: int) -> None:
+        """``values`` must hold the symbols. Names that the program does not take are ignored, here and below.
+
+        Instances of one ``family`` share their vendors' plans and scratch memory.
+        """
         self.library = library
         self._slots = (ctypes.c_void_p * len(library.slots))()
         self._values = {name: np.zeros(1, dtypes.to_numpy(dtype)) for name, dtype in library.arguments.items() if dtype}
         self.set_addresses({name: value.ctypes.data for name, value in self._values.items()})
         self.set_values(values)
         self._state = ctypes.c_void_p()
-        _check(library.dll.shoal_start(ctypes.byref(self._state), self._slots))
+        _check(library.dll.shoal_start(ctypes.byref(self._state), self._slots, family))
 
     def set_values(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

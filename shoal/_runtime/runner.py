@@ -1,5 +1,7 @@
 """Runs a built program on one device, at any sizes."""
 
+import itertools
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -17,8 +19,11 @@ from shoal._runtime.host import Host, memory_of
 from shoal._runtime.native import Instance, Library
 from transforms.placement.plan_memory import place
 
-#: How many sets of sizes keep their plans, offsets and CUDA graphs.
+#: How many sets of sizes keep their offsets and CUDA graphs.
 _KEPT_INSTANCES = 16
+#: How many sets of sizes share their vendors' plans. A CUDA graph may use any of those, so they are freed together.
+_FAMILY_SIZE = 64
+_FAMILIES = itertools.count(1)
 
 
 @dataclass
@@ -48,9 +53,13 @@ class Runner:
         self._holders: dict[tuple, _Sized] = {}
         self._arenas: list[Any] = [None, None]  # in host and in GPU memory
         self._bases, self._capacities = (0, 0), [0, 0]
+        self._families = (family for family in _FAMILIES for _ in range(_FAMILY_SIZE))
         with self.device.current():
             self.library = Library(folder)
             self._fault = self.device.flag()
+        self._sizes = {buffer[1] for buffer in self.library.buffers}
+        #: The bytes and the offsets of the buffers at the largest sizes so far. Smaller ones take the same places.
+        self._widest: tuple[list[int], list[int]] | None = None
         self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
         self._stop = weakref.finalize(self, _stop_all, self.device, self._sized)
         self._stop.atexit = False  # CUDA may be gone by then
@@ -124,8 +133,25 @@ class Runner:
             raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
 
     def _start(self, key: tuple, values: Mapping[str, Any]) -> _Sized:
-        buffers, offsets = self.library.buffers, [0] * len(self.library.buffers)
-        byte_counts = {size: max(int(sizes.evaluate(size, values)), 0) for size in {buffer[1] for buffer in buffers}}
+        by_size = {size: max(int(sizes.evaluate(size, values)), 0) for size in self._sizes}
+        byte_counts = [by_size[buffer[1]] for buffer in self.library.buffers]
+        room, offsets = self._widest or (None, [])
+        if room is None or self.checking is Mode.GUARDS or any(map(operator.gt, byte_counts, room)):
+            offsets = self._place(byte_counts)
+            if room is None or sum(byte_counts) > sum(room):
+                self._widest = byte_counts, offsets
+        instance = Instance(self.library, values, next(self._families))
+        instance.set_addresses(self.fixed)
+        self._sized[key] = _Sized(instance, offsets, byte_counts)
+        if len(self._sized) > _KEPT_INSTANCES:
+            oldest = self._sized.popitem(last=False)[1]
+            self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}
+            _stop(self.device, oldest.instance)
+        return self._sized[key]
+
+    def _place(self, byte_counts: list[int]) -> list[int]:
+        """The offset of each buffer. The arenas grow to hold them."""
+        buffers, offsets = self.library.buffers, [0] * len(byte_counts)
         for on_gpu, memory in enumerate((Host(), self.device)):
             # On the host, types never share bytes: the C++ compiler may reorder accesses of different types.
             kinds = {n: "" if on_gpu else buffer[4] for n, buffer in enumerate(buffers) if buffer[0] == on_gpu}
@@ -135,20 +161,13 @@ class Runner:
                 groups, guard = [[n for n in kinds if kinds[n] == kind] for kind in sorted(set(kinds.values()))], 0
             total = guard
             for group in groups:
-                placed, size = place([(byte_counts[buffers[n][1]], buffers[n][2], buffers[n][3]) for n in group])
+                placed, size = place([(byte_counts[n], buffers[n][2], buffers[n][3]) for n in group])
                 for n, offset in zip(group, placed, strict=True):
                     offsets[n] = total + offset
                 total += size + guard
             if total > self._capacities[on_gpu]:
                 self._grow(on_gpu, memory, total)
-        instance = Instance(self.library, values)
-        instance.set_addresses(self.fixed)
-        self._sized[key] = _Sized(instance, offsets, [byte_counts[buffer[1]] for buffer in buffers])
-        if len(self._sized) > _KEPT_INSTANCES:
-            oldest = self._sized.popitem(last=False)[1]
-            self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}
-            _stop(self.device, oldest.instance)
-        return self._sized[key]
+        return offsets
 
     def _grow(self, on_gpu: int, memory: Host, size: int) -> None:
         # The old arena goes only once the new one is there, so that running out of memory loses nothing.

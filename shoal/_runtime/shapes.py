@@ -7,6 +7,7 @@ from typing import Any
 from libnodes import expression
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
+from libnodes.formulas.evaluate import number
 from sdfg_frontend.model import Port, Signature
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -71,9 +72,9 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
                 sources.setdefault(declared.name, name)
     given = dict(symbols)
     for name, value in signature.derived.items():
-        symbols[name] = int(expression.rewrite(value, symbols).value)
+        symbols[name] = int(number(value, symbols))
     for requirement in signature.requirements:
-        if expression.rewrite(requirement.condition, symbols) is not expression.TRUE:
+        if not number(requirement.condition, symbols):
             names = expression.symbols(requirement.condition)
             used = ", ".join(
                 f"{name} = {symbols[name]}" for name in sorted(names if names <= given.keys() else symbols)

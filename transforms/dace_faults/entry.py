@@ -45,8 +45,17 @@ def add_entry(sdfg: dace.SDFG, objects: Sequence[CodeObject], buffers: Sequence[
         if re.search(rf"__state->{(field := f'__{owner.cfg_id}_{name}')}\b", body)
     }
     uses_cuda = any(code.language == "cu" for code in objects)
+    objects[0].code = _with_recycled_temporaries(objects[0].code)
     objects[0].code += _functions(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
     return Entry(arguments, list(persistent.values()), bool(re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body)))
+
+
+def _with_recycled_temporaries(code: str) -> str:
+    code, headers = re.subn(
+        "<dace/dace.h>", lambda found: f'{found[0]}\n#include "{SOURCES / "include" / "heap.h"}"', code
+    )
+    assert headers
+    return re.sub(r"\bdace::(aligned_(new|delete)_array)\b", r"shoal::\1", code)
 
 
 def hash_header(sdfg: dace.SDFG, key: str) -> str:

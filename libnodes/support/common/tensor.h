@@ -96,7 +96,7 @@ template <class Plan> class PlanCache {
   void clear() { plans_.clear(); }
 
  private:
-  // Shoal keeps one cache for each set of sizes. Only a program whose sizes change as it runs gets this far.
+  // Shoal starts a new cache after some sets of sizes. Only a program whose sizes change as it runs gets this far.
   static constexpr size_t limit = 1 << 14;
   std::unordered_map<std::string, Plan> plans_;
 };

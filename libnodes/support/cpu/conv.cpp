@@ -245,7 +245,9 @@ std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winogr
           return filter[line / w.shape[3] * w.strides[2] + line % w.shape[3] * w.strides[3] + column * w.strides[4]];
         };
         result.get()[n * panel * terms + term * p.width_of(n) + i] =
-            for_winograd ? Winograd::weight(tap, weight) : weight(tap / w.shape[4], tap % w.shape[4]);
+            n * panel + i >= w.shape[0] ? 0
+            : for_winograd              ? Winograd::weight(tap, weight)
+                                        : weight(tap / w.shape[4], tap % w.shape[4]);
       }
   entry = result;
   release_pages(w);
@@ -289,14 +291,9 @@ Window as_volume(Window w) {
   return w;
 }
 
-}  // namespace
-
-Plans* create() { return new Plans; }
-void destroy(Plans* plans) { delete plans; }
-
-void conv(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
-          const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
-  if (element_count(given_x) == 0 || element_count(given_y) == 0) return finish(nullptr, options, {}, bias, 1, residual, given_y);
+// The channels of `given_y` fill whole vectors. Those for which there is no filter become zero.
+void convolve(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
+              const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
   Scratch& scratch = plans.scratch;
   const Tensor x = as_volume(scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x))), w = as_volume(given_w);
   const Tensor result = scratch.room(Scratch::y, given_y, channels_last(given_y)), y = as_volume(result);
@@ -313,6 +310,23 @@ void conv(Plans& plans, const Window& window, const Options& options, const Tens
   if (pays) winograd.run(weights, scratch);
   else pad(p, x, y, scratch), direct(p, weights);
   if (y.data != given_y.data) copy(nullptr, result, given_y);
+}
+
+}  // namespace
+
+Plans* create() { return new Plans; }
+void destroy(Plans* plans) { delete plans; }
+
+void conv(Plans& plans, const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
+          const Tensor& residual, const Tensor& y) {
+  if (element_count(x) == 0 || element_count(y) == 0) return finish(nullptr, options, {}, bias, 1, residual, y);
+  if (y.shape[1] % lanes == 0) return convolve(plans, window, options, x, w, bias, residual, y);
+  Tensor wide = y;
+  wide.shape[1] = ceil_div(y.shape[1], lanes) * lanes;
+  wide = channels_last(plans.scratch.spare(Scratch::w, wide));  // that role is free, as the weights are packed
+  convolve(plans, window, {}, x, w, {}, {}, wide);
+  wide.shape[1] = y.shape[1];
+  finish(nullptr, options, wide, bias, 1, residual, y);
 }
 
 }  // namespace shoal::tiled

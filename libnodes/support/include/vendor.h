@@ -86,10 +86,10 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For float32, one group, and constant filters that fill whole vectors.
+// For float32, one group, and constant filters.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
-// For float32, and one constant matrix whose columns fill whole vectors.
+// For float32, and one constant matrix.
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only

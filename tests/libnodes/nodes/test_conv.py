@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from libnodes import Conv
-from libnodes.build import processor
 from tests.libnodes import references
 from tests.libnodes.cases import Cases, expansions
 
@@ -47,7 +46,7 @@ def test_tiled_convolutions_match_numpy():
         if n % 4 == 0:  # large enough for Winograd's form
             space, kernel = cases.integers(11, 19, 2), [3, 3]
             attributes |= {"strides": [1, 1], "dilations": [1, 1]}
-        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(1, 3, 4, 9) * processor.lanes()
+        channels, filters = cases.pick(3, 32, 48, 208, 600), cases.pick(1, 16, 29, 48, 64, 144)
         x = cases.random([cases.pick(1, 3), channels, *space])
         w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from libnodes import Conv, Gemm
-from libnodes.build import processor
 from tests.libnodes import references
 from tests.libnodes.cases import Cases
 
@@ -19,7 +18,7 @@ TYPES |= dict.fromkeys(["cuDNN", "cuBLASLt"], ("float32", "float16"))
 
 def product(cases, kind, form, bias=(), constant=True):
     """The sum of products, with its channels in dimension 1. The values of ``bias`` go to them in turn."""
-    filters = {"narrow depthwise": 4, "depthwise": 8}.get(form, processor.lanes())
+    filters = {"narrow depthwise": 4, "depthwise": 8}.get(form, 16)
     # A product takes in a bias of special values only if it cannot know them.
     biases = [cases.given(np.resize(bias, filters), constant and kind is Conv)] if bias else []
     if kind is Gemm:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from libnodes import Gemm
-from libnodes.build import processor, toolchain
+from libnodes.build import toolchain
 from sdfg_frontend import import_onnx
 from tests.libnodes.cases import Cases, expansions
 
@@ -60,7 +60,7 @@ def test_drawn_products_match_numpy(device, expansion, lays_out):
 def test_tiled_products_match_numpy(lays_out):
     cases = Cases(seed=5 + lays_out)
     for _ in range(40):
-        m, n, k = cases.pick(1, 5, 64, 251), cases.pick(1, 3, 13) * processor.lanes(), cases.pick(1, 7, 768, 2100)
+        m, n, k = cases.pick(1, 5, 64, 251), cases.pick(1, 16, 48, 53, 208), cases.pick(1, 7, 768, 2100)
         batch = cases.integers(1, 3, cases.pick(0, 1, 2))
         x = cases.random([*batch, m, k])
         if cases.pick(False, True):  # no dimension of it is then where a matrix has it

@@ -192,7 +192,7 @@ def test_many_calls_and_shapes_leave_memory_flat(device, monkeypatch):
             for n in shapes:
                 program.run(inputs(n))
 
-        work(1000, [2500, *sizes[1000:]])  # oneDNN keeps its last 1,024 kernels
+        work(1000, [2500, *sizes[1000:]])  # fills the caches, which are bounded
         before = used_bytes(device)
         work(100_000, sizes[:1000])
         assert (used_bytes(device) - before < 16 << 20).all()
