@@ -67,23 +67,30 @@ class Call:
 
 def assign(target: Any, source: Any) -> None:
     """Copies between NumPy and CuPy arrays of one shape and type. The copy has ended on return."""
-    if isinstance(target, np.ndarray):
-        if isinstance(source, np.ndarray):
-            target[...] = source
-        elif target.size and target.flags.c_contiguous and source.flags.c_contiguous:
-            source.get(out=target)
-        else:
-            target[...] = source.get()
+    if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
+        target[...] = source
         return
     import cupy
 
+    from shoal._runtime import pinned
+
+    if isinstance(target, np.ndarray):
+        if not (target.size and target.flags.c_contiguous and source.flags.c_contiguous):
+            target[...] = source.get()
+        elif target.flags.writeable and pinned.pays(target):
+            pinned.copy(target, source, is_upload=False)
+        else:
+            source.get(out=target)
+        return
     if not isinstance(source, np.ndarray) and source.device != target.device:
         source = source.get()
     with target.device:
-        if isinstance(source, np.ndarray) and target.flags.c_contiguous:
-            target.set(np.asarray(source, order="C"))
-        else:
+        if not (isinstance(source, np.ndarray) and target.flags.c_contiguous):
             target[...] = cupy.asarray(source)
+        elif pinned.pays(source := np.asarray(source, order="C")):
+            pinned.copy(source, target, is_upload=True)
+        else:
+            target.set(source)
         cupy.cuda.get_current_stream().synchronize()
 
 

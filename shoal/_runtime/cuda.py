@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
@@ -11,13 +13,21 @@ import cupy
 import cupyx
 import numpy as np
 
-from libnodes.errors import MachineError
+from libnodes.errors import InputError, MachineError
 from shoal._runtime.host import Host
 from shoal._runtime.native import Instance
 from shoal._runtime.replay import Replay
 
 #: A CUDA graph holds the addresses of inputs and outputs, so each combination of them needs its own.
 _GRAPHS_PER_INSTANCE = 32
+
+
+def _timed_calls() -> float:
+    """How many of a program's first calls may time kernels."""
+    counts, value = {"first": 1, "all": math.inf, "none": 0}, os.environ.get("SHOAL_TIMING") or "first"
+    if value not in counts:
+        raise InputError(f"SHOAL_TIMING is {value!r}. Set it to first, all or none.")
+    return counts[value]
 
 
 class Cuda(Host):
@@ -28,6 +38,7 @@ class Cuda(Host):
 
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
+        self._timed_calls = _timed_calls()
         self._graphs: dict[Instance, OrderedDict[Hashable, Any]] = {}
         self._last_graphs: Mapping[Hashable, Any] = {}
 
@@ -71,7 +82,9 @@ class Cuda(Host):
         try:
             if arguments not in graphs or not instance.library.capturable:
                 # The first run makes the vendors' plans, and arguments that never come back are not worth a graph.
+                instance.library.allow_timing(self._timed_calls > 0)
                 instance.run(stream.ptr)
+                self._timed_calls -= 1
                 graphs[arguments] = None
                 if len(graphs) > _GRAPHS_PER_INSTANCE:
                     graphs.popitem(last=False)

@@ -49,14 +49,16 @@ class Library:
         self.faults = {int(code): message for code, message in description["faults"].items()}
         self.capturable: bool = description["capturable"]
         try:
-            for name in description["support"]:
-                if keep_records := getattr(open_library(folder / name), "shoal_keep_records_in", None):
+            support = [open_library(folder / name) for name in description["support"]]
+            for library in support:
+                if keep_records := getattr(library, "shoal_keep_records_in", None):
                     keep_records(bytes(cache.tuning_folder()))
             self.dll = open_library(folder / LIBRARY)
         except OSError as error:
             raise MachineError(
                 f"Cannot load the compiled program: {error}. Delete {folder} to build it again."
             ) from error
+        self._switches = [library.shoal_allow_timing for library in support if hasattr(library, "shoal_allow_timing")]
         for name, count in {
             "start": 3,
             "place": 2,
@@ -66,6 +68,11 @@ class Library:
         }.items():
             function = getattr(self.dll, f"shoal_{name}")
             function.argtypes, function.restype = [ctypes.c_void_p] * count, ctypes.c_char_p
+
+    def allow_timing(self, is_allowed: bool) -> None:
+        """Says whether this thread's next runs may time kernels to choose one."""
+        for switch in self._switches:
+            switch(is_allowed)
 
 
 class Instance:

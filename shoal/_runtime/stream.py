@@ -51,7 +51,10 @@ class GpuTransfers(Transfers):
 
     def unload(self, results: Any) -> Any:
         with self._device.current(), self._down:
-            return {name: array.get() for name, array in results.items()}
+            moved = {name: np.empty(array.shape, array.dtype) for name, array in results.items()}
+            for name, array in moved.items():
+                assign(array, results[name])
+        return moved
 
 
 def stream(run: Callable[[Any], Any], batches: Iterable[Any], transfers: Transfers) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 #include "tensor.h"
 
+#include <bit>
 #include <cstdlib>
 
 namespace shoal {
@@ -152,7 +153,10 @@ Operands as_convolution(const Operands& t) {
 
 void Key::add(const Tensor& t) {
   add(t.rank), add(t.type);
-  for (int d = 0; d < t.rank; ++d) add(t.shape[d]), add(t.strides[d]);
+  for (int d = 0; d < t.rank; ++d) {
+    append(bytes_, t.shape[d]), append(bytes_, t.strides[d]);
+    rough_ += char(std::bit_width(uint64_t(t.shape[d] - 1)));
+  }
 }
 
 void Key::add(const Operands& all) {

@@ -75,15 +75,18 @@ class Key {
  public:
   template <class... Parts> explicit Key(const Parts&... parts) { (add(parts), ...); }
   const std::string& bytes() const { return bytes_; }
+  // The same for all problems that differ only in strides, and in sizes between the same powers of two.
+  const std::string& rough_bytes() const { return rough_; }
 
  private:
-  template <class T> void add(const T& value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof value); }
-  void add(const Key& other) { bytes_ += other.bytes_; }
+  template <class T> static void append(std::string& to, const T& value) { to.append(reinterpret_cast<const char*>(&value), sizeof value); }
+  template <class T> void add(const T& value) { append(bytes_, value), append(rough_, value); }
+  void add(const Key& other) { bytes_ += other.bytes_, rough_ += other.rough_; }
   void add(const Tensor&);
   void add(const Operands&);  // with their alignments
   void add(const Window&);
   void add(const Options&);
-  std::string bytes_;
+  std::string bytes_, rough_;
 };
 
 template <class Plan> class PlanCache {

@@ -17,6 +17,7 @@ namespace shoal {
 namespace {
 
 std::string records;  // the folder of earlier choices, if there is one
+thread_local bool may_time = true;
 
 template <class Handle> auto owned(Handle handle, cudaError_t (*destroy)(Handle)) {
   return std::unique_ptr<std::remove_pointer_t<Handle>, decltype(destroy)>(handle, destroy);
@@ -86,8 +87,8 @@ class Stopwatch {
   cudaEvent_t events_[2];
 };
 
-std::string record_path(const Key& problem) {
-  const size_t digest = std::hash<std::string>()(problem.bytes() + device_properties().name);
+std::string record_path(const std::string& problem) {
+  const size_t digest = std::hash<std::string>()(problem + device_properties().name);
   return records.empty() ? "" : records + "/" + std::to_string(digest);
 }
 
@@ -133,11 +134,22 @@ Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candid
     return {};
   }
 
-  const std::string path = record_path(problem);
+  const std::string path = record_path(problem.bytes()), nearby = record_path(problem.rough_bytes());
+  const auto first = [&](const char* why, auto suits) {
+    for (const Candidate& candidate : candidates)
+      if (Launch launch = suits(candidate) ? candidate.prepare() : Launch()) return report(candidate.name + why), launch;
+    return Launch();
+  };
   std::string winner;
   std::getline(std::ifstream(path), winner);
-  for (const Candidate& candidate : candidates)
-    if (Launch launch = candidate.name == winner ? candidate.prepare() : Launch()) return report(winner), launch;
+  if (Launch launch = first("", [&](const Candidate& c) { return c.name == winner; })) return launch;
+  if (!may_time) {
+    std::getline(std::ifstream(nearby), winner = "");
+    const auto is_quick = [](const Candidate& c) { return !c.is_slow_to_prepare; };
+    if (Launch launch = first(", as for nearby sizes", [&](const Candidate& c) { return c.name == winner && is_quick(c); })) return launch;
+    if (Launch launch = first(", untimed", is_quick)) return launch;
+    return first(", untimed", std::not_fn(is_quick));
+  }
 
   check(cudaStreamSynchronize(stream), "waiting for the GPU");
   Stopwatch stopwatch;
@@ -151,7 +163,7 @@ Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candid
     times += ", " + candidate.name + " " + std::to_string(time).substr(0, 5);
     if (time < least) least = time, best = std::move(launch), winner = candidate.name;
   }
-  if (best) remember(path, winner), report(winner + " of these microseconds" + times);
+  if (best) remember(path, winner), remember(nearby, winner), report(winner + " of these microseconds" + times);
   return best;
 }
 
@@ -161,3 +173,5 @@ extern "C" void shoal_keep_records_in(const char* folder) {
   static std::once_flag once;  // other threads may be reading it by the second call
   std::call_once(once, [&] { shoal::records = folder; });
 }
+
+extern "C" void shoal_allow_timing(int allowed) { shoal::may_time = allowed; }

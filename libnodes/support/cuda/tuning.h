@@ -19,12 +19,14 @@ using Launch = std::function<void(cudaStream_t, const Operands&)>;
 struct Candidate {
   std::string name;
   std::function<Launch()> prepare;  // gives an empty launch if the candidate turns out not to apply
+  bool is_slow_to_prepare = false;
 };
 
 // The fastest candidate, or an empty launch if none applies. The choice is kept in the cache, under `problem`.
 //
-// Timing overwrites `operands.y` and waits for `stream`. If SHOAL_CANDIDATE is a number, nothing is timed: the first
-// candidate that applies is taken, counting around from that position.
+// Timing overwrites `operands.y` and waits for `stream`. Where it is not allowed, the choice for nearby sizes is
+// taken, or else the first candidate. If SHOAL_CANDIDATE is a number, nothing is timed: the first candidate that
+// applies is taken, counting around from that position.
 Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candidate>&, const Operands& operands);
 
 // Of the current GPU.
