@@ -32,6 +32,7 @@ from libnodes.nodes.reshape import Reshape
 from libnodes.nodes.routine import Routine
 from libnodes.nodes.segments import SegmentReduce  # noqa: F401
 from libnodes.nodes.softmax import Softmax
+from libnodes.nodes.spectrum import Spectrum  # noqa: F401
 
 dace.library.register_library(__name__, "shoal")
 old_names.register()

@@ -50,7 +50,7 @@ class Maps(Environment):
 
 @dace.library.environment
 class Routines(Environment):
-    headers = headers("primitives.h", "routines.h")
+    headers = headers("primitives.h", "routines.h") | {"cuda": headers("teams.cuh")["cuda"]}
 
 
 @dace.library.environment

@@ -23,6 +23,8 @@ from libnodes.operator import Expansion, Operator, identifier
 #: The optional input that the result is a copy of when the routine starts.
 START = "_start"
 _GPU_BLOCK = 64
+#: On a GPU, a block of ``_TEAM`` threads shares each long row of these. The first of their own sizes is that length.
+_SHARED, _TEAM, _LONG = ("accumulate", "choose_boxes", "compact", "sort"), 512, 256
 
 
 @dace.library.expansion
@@ -36,15 +38,23 @@ class ExpandRoutinePure(Expansion):
         desc = sdfg.arrays[result.data.data]
         rows, *extents = node.extents
         arguments = ["_row", *map(sizes.to_cpp, extents), *sorted(edges), RESULT]
-        code = f"shoal::routine::{node.function}<shoal::routine::Fold::{node.fold}>({', '.join(arguments)});"
+        call = f"{node.function}<shoal::routine::Fold::{node.fold}>({', '.join(arguments)});"
+        code = f"shoal::routine::{call}"
         if desc.storage == dace.StorageType.GPU_Global:
-            blocks, threads = (0, last_index(sizes.ceil_div(rows, _GPU_BLOCK)), 1), (0, _GPU_BLOCK - 1, 1)
+            length = sizes.natural(extents[0]) if node.function in _SHARED else 0
+            is_long = sizes.minimum(sizes.floor_div(length, _LONG), 1)
+            size = _GPU_BLOCK if is_long == 0 else _TEAM
+            count = sizes.maximum(sizes.ceil_div(rows, size), rows * is_long)
+            blocks, threads = (0, last_index(count), 1), (0, size - 1, 1)
             scopes = [
                 state.add_map(node.label, {"_block": blocks}, dace.ScheduleType.GPU_Device),
                 state.add_map(f"{node.label}_block", {"_thread": threads}, dace.ScheduleType.GPU_ThreadBlock),
             ]
-            row = f"const int64_t _row = int64_t(_block) * {_GPU_BLOCK} + _thread;"
-            code = f"{row}\nif (_row < {sizes.to_cpp(rows)}) {code}"
+            is_inside = f"_row < {sizes.to_cpp(rows)}"
+            code = f"if (const int64_t _row = int64_t(_block) * {size} + _thread; {is_inside}) {code}"
+            if is_long != 0:
+                shared = f"if (const int64_t _row = _block; {is_inside}) shoal::team::{call}"
+                code = shared if is_long == 1 else f"if ({sizes.to_cpp(is_long)}) {{ {shared} }}\nelse {code}"
         else:
             scopes = [state.add_map(node.label, {"_row": (0, last_index(rows), 1)}, node.schedule)]
         entries, exits = [entry for entry, _ in scopes], [exit for _, exit in reversed(scopes)]
@@ -93,6 +103,7 @@ class Routine(nodes.LibraryNode):
         default="sort",
         choices=[
             "accumulate",
+            "choose_boxes",
             "compact",
             "eliminate",
             "locate",

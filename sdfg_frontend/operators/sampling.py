@@ -13,7 +13,7 @@ from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor, pick
 from sdfg_frontend.operators.matmuls import matmul
-from sdfg_frontend.operators.ordering import sorted_places, true_places
+from sdfg_frontend.operators.ordering import accumulated
 from sdfg_frontend.operators.resize import cubic_weight
 from sdfg_frontend.operators.windows import Geometry
 
@@ -259,24 +259,22 @@ def non_max_suppression(
         low, high = (a - b / 2, a + b / 2) if center_point_box else (call("min", a, b), call("max", a, b))
         return select(side < 2, low, high)
 
-    def eligible(n: Expr, c: Expr, i: Expr) -> Expr:
-        return ~call("is_nan", scores[n, c, i]) if lowest is None else scores[n, c, i] > lowest.item()
+    def eligible(score: Expr) -> Expr:
+        return score if lowest is None else select(score > lowest.item(), score, float("nan"))
 
-    keys = g.compute([*scores.shape, 1], lambda *at: select(eligible(*at[:3]), scores[at[:3]], -float("inf")))
-    order = sorted_places(g, keys, count, descending=True)
     inputs = {
-        "_0_candidates": g.compute(
-            order.shape, lambda n, c, i: select(eligible(n, c, order[n, c, i]), order[n, c, i], -1)
-        ),
+        "_0_scores": g.elementwise(eligible, scores),
         "_1_boxes": g.compute(boxes.shape, corner),
         "_2_most": g.reshape(most, []),
         "_3_overlap": g.constant(0, "float32") if overlap is None else g.reshape(overlap, []),
     }
-    kept = g.add(Routine("suppress", [batch * classes, count, classes], origin=g.name), inputs, scores.shape, "int64")
-    places = true_places(g, g.elementwise(lambda box: box >= 0, kept, dtype="bool"))
+    rows = batch * classes
+    kept = g.add(Routine("choose_boxes", [rows, count, classes], origin=g.name), inputs, [rows, count + 1], "int64")
+    starts = accumulated("add", g, g.compute([rows + 1], lambda row: select(row > 0, kept[row - 1, count], 0)))
+    total = g.size(starts[rows])
+    owners = g.add(Routine("locate", [total, rows], origin=g.name), {"_offsets": starts}, [total], "int64")
 
-    def element(row: Expr, column: Expr) -> Expr:
-        n, c = places[row] // count // classes, places[row] // count % classes
-        return pick((n, c, kept[n, c, places[row] % count]), column)
+    def element(i: Expr, column: Expr) -> Expr:
+        return pick((owners[i] // classes, owners[i] % classes, kept[owners[i], i - starts[owners[i]]]), column)
 
-    return g.compute([places.size, 3], element)
+    return g.compute([total, 3], element)

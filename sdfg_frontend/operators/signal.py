@@ -1,11 +1,10 @@
 """Fourier transforms and mel filters."""
 
-import math
-
 from libnodes import expression
 from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
+from libnodes.nodes.spectrum import Spectrum, rotation
 from sdfg_frontend.importing import known
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
@@ -14,47 +13,19 @@ from sdfg_frontend.operators.arithmetic import converted
 from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.reading.loading import dtype_name
 
-#: Longer transforms are cut into two shorter ones if they can be, and otherwise summed without a matrix.
+#: Up to this length, a transform is a product with a constant matrix.
 _LONGEST_BY_MATRIX = 1024
 
 
-def _turn(steps: Expr, length: Size, sign: int, part: Expr) -> Expr:
-    """The real or imaginary ``part`` of ``exp(sign * 2j * pi * steps / length)``."""
-    angle = cast(steps % length, "float64") * (sign * 2 * math.pi) / length
-    return select(equal(part, 0), call("cos", angle), call("sin", angle))
-
-
-def _transformed(g: Builder, x: Tensor, count: Size, sign: int) -> Tensor:
+def _transformed(g: Builder, x: Tensor, count: Size, inverse: bool) -> Tensor:
     """The first ``count`` frequencies of ``x`` (rows, length, 1 or 2), as (rows, count, 2)."""
     rows, length, parts = x.shape
-
-    def rotated(table: Tensor, step: Expr, given: Expr, wanted: Expr) -> Expr:
-        """What the part ``given`` of a number adds to the part ``wanted`` of its product with ``table[step]``."""
-        return select(equal(given, wanted), table[step, 0], select(given > 0, -table[step, 1], table[step, 1]))
-
-    table = g.compute([length, 2], lambda i, part: _turn(i, length, sign, part), x.dtype)
-    if sizes.is_static(length) and length <= _LONGEST_BY_MATRIX:
-        matrix = g.compute([length, parts, count, 2], lambda i, p, k, q: rotated(table, i * k % length, p, q))
-        product = matmul(g, g.reshape(x, [rows, length * parts]), g.reshape(matrix, [length * parts, 2 * count]))
-        return g.reshape(product, [rows, count, 2])
-    factors = [n for n in range(2, math.isqrt(length) + 1) if length % n == 0] if sizes.is_static(length) else []
-    if not factors:
-        return g.compute(
-            [rows, count, 2],
-            lambda r, k, q: g.reduce(
-                "add", [length, parts], lambda i, p: x[r, i, p] * rotated(table, i * k % length, p, q)
-            ),
-        )
-    # Cooley and Tukey: with i = b * i1 + i2 and k = k1 + a * k2, first over i1, then over i2.
-    a, b = factors[-1], length // factors[-1]
-    columns = g.compute([rows, b, a, parts], lambda r, i2, i1, p: x[r, b * i1 + i2, p])
-    first = g.reshape(_transformed(g, g.reshape(columns, [rows * b, a, parts]), a, sign), [rows, b, a, 2])
-    turned = g.compute(
-        [rows, a, b, 2],
-        lambda r, k1, i2, q: g.reduce("add", [2], lambda p: first[r, i2, k1, p] * rotated(table, i2 * k1, p, q)),
-    )
-    second = g.reshape(_transformed(g, g.reshape(turned, [rows * a, b, 2]), b, sign), [rows, a, b, 2])
-    return g.compute([rows, count, 2], lambda r, k, q: second[r, k % a, k // a, q])
+    if not sizes.is_static(length) or length > _LONGEST_BY_MATRIX:
+        return g.add(Spectrum(inverse, g.name), {"_x": x}, [rows, count, 2], x.dtype)
+    table = g.compute([length, parts, 2], lambda i, p, q: rotation(i, length, inverse, p, q), x.dtype)
+    matrix = g.compute([length, parts, count, 2], lambda i, p, k, q: table[i * k % length, p, q])
+    product = matmul(g, g.reshape(x, [rows, length * parts]), g.reshape(matrix, [length * parts, 2 * count]))
+    return g.reshape(product, [rows, count, 2])
 
 
 def _parts(g: Builder, x: Tensor) -> int:
@@ -92,7 +63,7 @@ def dft(
 
     rows = g.reshape(g.compute([*others, length, parts], sample), [sizes.product(others), length, parts])
     count = half if onesided and not inverse else length
-    y = g.reshape(_transformed(g, rows, count, 1 if inverse else -1), [*others, count, 2])
+    y = g.reshape(_transformed(g, rows, count, bool(inverse)), [*others, count, 2])
 
     def element(*at: Expr) -> Expr:
         value = y[(*at[:dim], *at[dim + 1 : -1], at[dim], at[-1])]
@@ -128,7 +99,7 @@ def stft(
 
     frames, count = sizes.floor_div(total - length, step) + 1, sizes.floor_div(length, 2) + 1 if onesided else length
     rows = g.reshape(g.compute([batch, frames, length, parts], sample), [batch * frames, length, parts])
-    return converted(g, g.reshape(_transformed(g, rows, count, -1), [batch, frames, count, 2]), x.dtype)
+    return converted(g, g.reshape(_transformed(g, rows, count, False), [batch, frames, count, 2]), x.dtype)
 
 
 @lowering("MelWeightMatrix", since=17)

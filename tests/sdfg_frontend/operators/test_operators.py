@@ -86,6 +86,27 @@ def test_long_fourier_transforms(device):
             cases.append(
                 node("DFT", x, inverse=inverse, is_open=is_open).gives(np.stack([y.real, y.imag], -1).astype("f"))
             )
+        for onesided, function in enumerate((np.fft.fft, np.fft.rfft)):
+            y = function(x[..., 0].astype(float))
+            case = node("DFT", x[..., :1], onesided=onesided, is_open=is_open)
+            cases.append(case.gives(np.stack([y.real, y.imag], -1).astype("f")))
+    check(cases, device)
+
+
+def test_rows_that_a_block_of_threads_shares(device):
+    rng, cases = np.random.default_rng(1), []
+    corners = rng.uniform(0, 60, (2, 3000, 2)).astype("f")
+    boxes, scores = np.concatenate([corners, corners + 5], -1), normal(2, 3, 3000).round(2)
+    for shape, count in [((3, 255), 7), ((3, 256), 256), ((2, 9001), 1), ((2, 9001), 3000), ((1, 40000), 300)]:
+        codes = rng.integers(0, 2000, shape)
+        for x, largest in ((codes, 0), (np.sort(codes).astype("f"), 1)):
+            cases.append(node("TopK", x, Constant([count]), largest=largest, outputs=2, is_open=bool(largest)))
+        cases.append(node("CumSum", codes, Constant(1), is_open=True))
+        cases.append(node("CumSum", codes.T.astype("d"), Constant(0), reverse=1))
+        cases.append(node("NonZero", codes > 10 * count % 2000, is_open=True))
+    for most, lowest in [(5, -1), (2000, 0), (2000, 9), (0, 0)]:
+        limits = np.array([most]), floats([0.3]), floats([lowest])
+        cases.append(node("NonMaxSuppression", boxes, scores, *limits))
     check(cases, device)
 
 

@@ -164,6 +164,7 @@ OPEN = {
     "Reshape": _on_open_sizes("t = Transpose(x) y = Flatten<axis=2>(t)"),
     "Pad": _on_open_sizes('y = Pad<mode="reflect">(x, p)', p=fixed([0, 1, 2, 1, 0, 1])),
     "Tile": _on_open_sizes("y = Tile(x, s)", s=fixed([2, 1, 2])),
+    "DFT": _on_open_sizes("u = Unsqueeze(x, a) f = DFT<onesided=1>(u) y = DFT<inverse=1>(f)", a=fixed([3])),
     "CumSum": _on_open_sizes("y = CumSum<reverse=1>(x, a)", a=fixed(1)),
     "MatMul": _on_open_sizes("t = Transpose<perm=[0,2,1]>(x) p = MatMul(x, t) y = Softmax(p)"),
     "MaxPool": _on_open_sizes("y = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x)"),

@@ -11,6 +11,7 @@ from transforms import LowerMultidevice, Shard
 from transforms.training.batch import plan_batch
 
 CONSTANTS = {"zero": 0, "one": 1, "first": [0], "two": [2], "rows": [-1, 4], "by_time": [3, -1, 4], "half": 0.5}
+CONSTANTS |= {"last": [3], "long": 2000}
 TIME_MAJOR = "t = Transpose<perm = [1, 0, 2]>(x) r = Reshape(t, rows)"
 
 
@@ -30,6 +31,7 @@ def sharded(body):
         (f"{TIME_MAJOR} p = MatMul(r, w) q = Add(p, r) y = Reshape(q, by_time)", 0),
         (f"{TIME_MAJOR} y = ReduceSum(r, first)", 1),
         ("y = CumSum(x, one)", 0),
+        ("u = Unsqueeze(x, last) y = DFT(u, long)", 0),
         ("y, i = TopK(x, two)", 0),
     ],
 )
