@@ -1,4 +1,7 @@
-"""The time of a first `shoal.compile`, with an empty cache, beside that of a later one in a new process."""
+"""The time of a first `shoal.compile`, with an empty cache, beside that of a later one in a new process.
+
+Both count `import shoal`.
+"""
 
 import argparse
 import multiprocessing
@@ -9,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 
 def seconds_to_compile(path, device):
+    start = time.perf_counter()
     import shoal
 
-    start = time.perf_counter()
     with shoal.compile(path, devices=device):
         return time.perf_counter() - start
 

@@ -1,13 +1,12 @@
 """Shoal beside PyTorch on a GPU, in fp16, with the inputs on the device.
 
-PyTorch gets channels-last halves and is replayed as a CUDA graph. Shoal gets the float32 input of the ONNX model, and
-is timed through `program.run`. Both wait for the result. Each case is prepared in a process of its own, all at once
-and from empty caches, and then they are measured one at a time.
+PyTorch gets fp16 tensors, channels-last images and GELU's tanh form, and is replayed as a CUDA graph. Shoal gets the
+float32 input of the ONNX model, and is timed through `program.run`. Both wait for the result. Each case is prepared in
+a process of its own, several at once and from empty caches, and then they are measured one at a time.
 """
 
 import argparse
 import copy
-import itertools
 import multiprocessing
 import os
 import re
@@ -22,6 +21,7 @@ import networks
 import torch
 import torch._inductor.config
 from timing import race
+from transformers.activations import GELUActivation
 
 import shoal
 from libnodes import environments
@@ -75,6 +75,15 @@ def used_memory():
     return total - free
 
 
+def for_peers(network):
+    """``network`` with the precision, the layout and the approximation that Shoal takes."""
+    for parent in list(network.modules()):
+        for name, part in parent.named_children():
+            if isinstance(part, torch.nn.GELU | GELUActivation):
+                setattr(parent, name, torch.nn.GELU("tanh"))
+    return network.half().to(memory_format=torch.channels_last)
+
+
 class Case:
     """One network at one batch size. ``seconds`` holds how long each contender took to get its first result."""
 
@@ -84,9 +93,11 @@ class Case:
         self.path = networks.export(network, name, folder)
         self.flops = batch * networks.operations(network, name)
         self.expected = network.cuda()(self.x)
-        half = network.half().to(memory_format=torch.channels_last)
+        half = for_peers(network)
         self.weight_bytes = sum(tensor.nbytes for tensor in half.parameters())
-        self.x_half = self.x.half().contiguous(memory_format=torch.channels_last) if name != "bert" else self.x
+        self.x_half = self.x.half() if self.x.is_floating_point() else self.x
+        if self.x.ndim == 4:
+            self.x_half = self.x_half.contiguous(memory_format=torch.channels_last)
         self.peers = {p: torch.compile(copy.deepcopy(half), mode=PEERS[p]) if PEERS[p] else half for p in options.peers}
         self.programs, self.seconds = {}, {}
 
@@ -96,12 +107,14 @@ class Case:
     def build(self):
         shapes = {"x": list(self.x.shape)}
         self.programs["shoal"], self.seconds["shoal"] = timed(self.compile)
-        self.programs["shoal fixed"] = self.compile(shapes=shapes)
+        if self.options.fixed:
+            self.programs["shoal fixed"] = self.compile(shapes=shapes)
         self.plan = shoal.plan(self.path, devices=shoal.Hardware.h100(1), precision="fp16", shapes=shapes)
 
     def tune(self):
         self.seconds["shoal"] += timed(self.programs["shoal"].run, {"x": self.x})[1]
-        self.programs["shoal fixed"].run({"x": self.x})
+        if self.options.fixed:
+            self.programs["shoal fixed"].run({"x": self.x})
 
     def build_peer(self, peer):
         self.seconds[peer] = timed(self.peers[peer], self.x_half)[1]
@@ -140,7 +153,7 @@ class Case:
     def profile(self, key, call):
         kernels = kernel_times(call)
         is_fused = any(re.search("flash|fmha|sdpa|attention", kernel, re.IGNORECASE) for kernel in kernels)
-        if self.name in ("bert", "vit") and not is_fused:
+        if networks.NETWORKS[self.name].attends and not is_fused:
             raise RuntimeError(f"{key} ran {self.name} without fused attention, so the comparison is not fair")
         for kernel, (total, count) in Counter(kernels).most_common(self.options.profile):
             yield f"    {total:7.1f} us {count:3}x " + re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
@@ -180,26 +193,34 @@ def build_support():
         list(pool.map(lambda environment: environment.library.build(tools), [environments.Tuned, environments.Fused]))
 
 
+def run_together(cases, options):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        shared = (options, manager.Barrier(len(cases)), manager.Lock(), has_support := manager.Event())
+        futures = [pool.submit(run_case, *case, *shared) for case in cases]
+        try:
+            print(f"Shoal's support libraries took {timed(build_support)[1]:.0f} s", flush=True)
+        finally:
+            has_support.set()
+    if failures := [future.exception() for future in futures if future.exception()]:
+        raise ExceptionGroup("some cases failed", failures)
+    return [future.result() for future in futures]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=networks.NETWORKS, default=list(networks.NETWORKS))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64])
+    parser.add_argument("--batches", nargs="+", type=int, help="by default 1, and a large one that suits the network")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["eager", "compile"])
+    parser.add_argument("--fixed", action="store_true", help="also time Shoal with fixed shapes")
+    parser.add_argument("--at-once", type=int, default=12, metavar="N", help="how many cases to prepare together")
     parser.add_argument("--profile", type=int, default=0, metavar="N", help="show the N kernels that take longest")
-    options = parser.parse_args()
-    cases, context = list(itertools.product(options.networks, options.batches)), multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as caches, context.Manager() as manager:
+    options, ratios = parser.parse_args(), []
+    cases = [(name, n) for name in options.networks for n in options.batches or (1, networks.NETWORKS[name].batch)]
+    with tempfile.TemporaryDirectory() as caches:
         os.environ.update({name: f"{caches}/{name}" for name in CACHES})
-        with ProcessPoolExecutor(len(cases), context) as pool:
-            shared = (options, manager.Barrier(len(cases)), manager.Lock(), has_support := manager.Event())
-            futures = [pool.submit(run_case, *case, *shared) for case in cases]
-            try:
-                print(f"Shoal's support libraries took {timed(build_support)[1]:.0f} s", flush=True)
-            finally:
-                has_support.set()
-    if failures := [future.exception() for future in futures if future.exception()]:
-        raise ExceptionGroup("some cases failed", failures)
-    ratios = [future.result() for future in futures]
+        for start in range(0, len(cases), options.at_once):
+            ratios += run_together(cases[start : start + options.at_once], options)
     print(torch.cuda.get_device_name())
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 

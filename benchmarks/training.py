@@ -1,7 +1,7 @@
 """A training step beside PyTorch's, with SGD and momentum, on inputs that are on the device.
 
-On a GPU PyTorch gets channels-last tensors and autocast to bf16, and Shoal `precision="bf16"`. On the CPU both are in
-float32. Each step waits for its loss.
+On a GPU PyTorch gets channels-last tensors and autocast to bf16, and Shoal `precision="bf16"`, and both replay a CUDA
+graph. On the CPU both are in float32. Each step waits for its loss.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def pytorch_step(network, x, labels, compiled):
     optimizer = torch.optim.SGD(network.parameters(), fused=True, **SETTINGS)
 
     def forward():
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda, cache_enabled=False):
             return torch.nn.functional.cross_entropy(network(x), labels)
 
     forward = torch.compile(forward) if compiled else forward
@@ -36,9 +36,28 @@ def pytorch_step(network, x, labels, compiled):
         loss = forward()
         loss.backward()
         optimizer.step()
-        return loss.item()
+        return loss.detach()
 
-    return step
+    return replayed(step) if x.is_cuda else lambda: step().item()
+
+
+def replayed(step, warm_ups=3):
+    """A call that takes one step: on a stream of its own at first, and then by replaying a CUDA graph."""
+
+    def losses():
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        for _ in range(warm_ups):
+            with torch.cuda.stream(stream):
+                value = step().item()
+            yield value
+        with torch.cuda.graph(graph, stream=stream):
+            loss = step()
+        while True:
+            graph.replay()
+            yield loss.item()
+
+    return losses().__next__
 
 
 def main():

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 from typing import Any
 
@@ -35,7 +35,7 @@ def copy(on_host: np.ndarray, on_gpu: Any, is_upload: bool) -> None:
         lanes = _lanes(on_gpu.device.id)
     starts = iter(range(0, on_host.nbytes, _PIECE))
     work = functools.partial(_copy_pieces, lanes, starts, on_host, on_gpu, is_upload)
-    running = []
+    running: list[Future] = []
     with contextlib.suppress(RuntimeError):  # once the main thread has ended, Python takes no more work
         running.extend(_HELPERS.submit(work) for _ in range(min(_THREADS, on_host.nbytes // _PIECE) - 1))
     try:
