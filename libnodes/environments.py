@@ -89,7 +89,9 @@ class OpenBLAS(VendorEnvironment):
 
 @dace.library.environment
 class Tiled(VendorEnvironment):
-    library = SupportLibrary("tiled", None, ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/max_pool.cpp", *_ON_CPU))
+    library = SupportLibrary(
+        "tiled", None, ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/max_pool.cpp", "cpu/recurrence.cpp", *_ON_CPU)
+    )
 
 
 @dace.library.environment
@@ -139,7 +141,9 @@ class Tuned(VendorEnvironment):
 
 @dace.library.environment
 class Fused(VendorEnvironment):
-    library = SupportLibrary("fused", None, ("cuda/attention.cu", "cuda/layer_norm.cu", "cuda/fused.cpp", *_ON_GPU))
+    library = SupportLibrary(
+        "fused", None, ("cuda/attention.cu", "cuda/layer_norm.cu", "cuda/recurrence.cu", "cuda/fused.cpp", *_ON_GPU)
+    )
 
 
 @dace.library.environment

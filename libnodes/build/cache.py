@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -29,6 +30,17 @@ def root() -> Path:
     if chosen := os.environ.get("SHOAL_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
+
+
+@functools.cache
+def own_code() -> str:
+    """A digest of this version of Shoal."""
+    digest, home = hashlib.sha256(), Path(__file__).parents[2]
+    for package in ("shoal", "libnodes", "sdfg_frontend", "transforms"):
+        for path in sorted((home / package).rglob("*")):
+            if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def tuning_folder() -> Path:

@@ -5,7 +5,9 @@ import functools
 import sympy
 
 from libnodes import expression
+from libnodes.codegen.alignment import LEAD
 from libnodes.codegen.emit import Emitter, accumulator
+from libnodes.codegen.pieces import is_comparison
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
@@ -48,7 +50,7 @@ class LaneEmitter(Emitter):
         if axis is not None:
             is_whole = sizes.is_static(extent) and extent % lanes == 0
             valid = lanes if is_whole else f"shoal::op::min<int64_t>({lanes}, {sizes.to_cpp(extent)} - {axis})"
-            self.lines.append(f"const int _valid = {valid};")
+            self.lines += [f"const int _valid = {valid};", f"const int64_t {LEAD} = {axis};"]
 
     def load_early(self, formula: Expr, loops: dict[Size, Size]) -> None:
         """Reads what is in range whichever branch is taken, since a branch would read it lane by lane."""
@@ -81,6 +83,25 @@ class LaneEmitter(Emitter):
         """The element that ``load`` names in the first lane."""
         return self.element(load.value, [self._index(i) if i.op == "index" else self.emit(i) for i in load.args])
 
+    def _gapless_type(self, node: Expr) -> str | None:
+        """The stored type, if the lanes of ``node`` lie side by side, in an array that their position may choose."""
+        if node.op == "load":
+            return self._operands[node.value].dtype if stride_along(node, self._axis, self._operands) == 1 else None
+        if node.op != "select" or not is_comparison(node.args[0]) or self._varies(node.args[0]):
+            return None
+        if any(i.op != "index" for side in node.args[1:] if side.op == "load" for i in side.args):
+            return None
+        first, second = map(self._gapless_type, node.args[1:])
+        return first if first == second else None
+
+    def _address(self, node: Expr) -> str:
+        """Threads that choose different arrays then wait for memory together, and not one after the other."""
+        if node.op == "load":
+            return f"&{self._first(node)}"
+        condition, *sides = node.args
+        compared = ", ".join(map(self._index, condition.args))
+        return f"(shoal::op::{condition.op}({compared}) ? {' : '.join(map(self._address, sides))})"
+
     def _index(self, node: Expr) -> str:
         """``node`` in the first lane."""
         return super().emit(node)
@@ -94,9 +115,9 @@ class LaneEmitter(Emitter):
         if self._is_in_lane or node in self._known:
             return super().emit(node)
         name, ctype = self.new_name(), dtypes.to_cpp(node.dtype)
-        if node.op == "load" and stride_along(node, self._axis, self._operands) == 1:
-            first = self._first(node)
-            self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>(&{first}, _valid);")
+        if self._gapless_type(node):
+            address = self._address(node)
+            self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>({address}, _valid);")
         elif node.op == "reduce" and str(self._axis) not in sizes.names(*node.value[2]):
             self._loops(node, name)
         elif node.op == "select" and not self._varies(node.args[0]):

@@ -26,23 +26,34 @@ class Cut:
 def first_cut(formula: Expr, choices: list[Expr], axis: Size) -> Cut | None:
     """A cut that decides a part of the condition of one of ``choices``, which are selects in ``formula``."""
     for condition in (part for choice in choices for part in _comparisons(choice.args[0])):
-        a, b = (sizes.substitute(arg.value, {str(axis): axis}) for arg in condition.args)
-        if str(axis) not in sizes.names(a, b):
+        if str(axis) not in expression.symbols(condition):
             return Cut(condition, *_decided(formula, condition))
-        margin = b - a + int(condition.op == "less_equal")  # the condition holds where this is positive
-        for slope in (-1, 1):
-            rest = sizes.plain(margin - slope * axis)
-            if condition.op != "equal" and str(axis) not in sizes.names(rest):
-                return Cut(condition, *_decided(formula, condition), rest if slope < 0 else 1 - rest, slope < 0)
+        if turn := turning_point(condition, axis):
+            return Cut(condition, *_decided(formula, condition), *turn)
     return None
 
 
+def turning_point(comparison: Expr, axis: Size) -> tuple[Size, bool] | None:
+    """Where ``comparison`` changes along ``axis``, if it does so once, and whether it holds before that."""
+    a, b = (sizes.substitute(arg.value, {str(axis): axis}) for arg in comparison.args)
+    margin = b - a + int(comparison.op == "less_equal")  # it holds where this is positive
+    for slope in (-1, 1):
+        rest = sizes.plain(margin - slope * axis)
+        if comparison.op != "equal" and str(axis) not in sizes.names(rest):
+            return rest if slope < 0 else 1 - rest, slope < 0
+    return None
+
+
+def is_comparison(node: Expr) -> bool:
+    """Whether it compares indices alone, and so may be evaluated anywhere."""
+    return node.op in ("less", "less_equal", "equal") and all(arg.op == "index" for arg in node.args)
+
+
 def _comparisons(condition: Expr) -> Iterator[Expr]:
-    """Those of indices alone, which may be evaluated anywhere."""
     if condition.op in ("bit_and", "bit_or", "bit_not"):
         for part in condition.args:
             yield from _comparisons(part)
-    elif condition.op in ("less", "less_equal", "equal") and all(arg.op == "index" for arg in condition.args):
+    elif is_comparison(condition):
         yield condition
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from libnodes import expression
+from libnodes.codegen.alignment import with_lead
 from libnodes.codegen.lanes import LaneEmitter, digits, stride_along
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
@@ -25,6 +26,8 @@ _WARP, _LARGEST_BLOCK, _MOST_LANES, _ROWS, _MOST_BLOCKS = 32, 1024, 8, 4, 1 << 1
 _TYPICAL_SIZE = 256
 #: This many threads keep a large GPU busy.
 _ENOUGH_THREADS = 1 << 15
+#: In a transpose, this many neighbouring threads write side by side, and the next ones read beside them.
+_TILE_WIDTH = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,15 @@ def kernel(
     formula, target, loops = _merged(formula, target, dict(loops), operands)
     axis, lanes = _lanes(formula, target, loops, operands, is_own)
     counts = {own: sizes.ceil_div(sizes.natural(extent), lanes if own == axis else 1) for own, extent in loops.items()}
-    total, reductions = sizes.product(counts.values()), _reductions(formula)
+    formula = with_lead(formula, axis, lanes) if lanes > 1 else formula
+    reductions, steps, guard = _reductions(formula), {axis: lanes}, []
+    if not reductions and (across := _transposed_axis(formula, target, axis, loops, operands)) is not None:
+        tile, within = sizes.symbol("_tile"), sizes.symbol("_within")
+        tiles, rows = sizes.ceil_div(counts.pop(axis), _TILE_WIDTH), counts.pop(across)
+        counts |= {tile: tiles, across: rows, within: _TILE_WIDTH}
+        steps = {tile: _TILE_WIDTH * lanes, within: lanes}
+        guard = [f"if (const int64_t {axis} = {tile} + {within}; {axis} < {sizes.to_cpp(loops[axis])}) {{"]
+    total = sizes.product(counts.values())
     lengths = [extent for node in reductions for extent in node.value[2]]
     is_planned = is_own and sizes.is_static(*lengths)
     team = _team_size(formula, total, operands) if is_planned else "_team" if reductions else 1
@@ -55,7 +66,7 @@ def kernel(
     emitter = LaneEmitter(operands, axis if lanes > 1 else None, loops.get(axis, 1), lanes, team)
     emitter.load_early(formula, loops)
     emitter.store(target, formula)
-    body = [*digits(counts, "_rest", {axis: lanes}), *emitter.lines, "}"]
+    body = [*digits(counts, "_rest", steps), *guard, *emitter.lines, *["}"] * (1 + len(guard))]
     if isinstance(team, int) and is_planned:
         block_size = team if team > _WARP else block_size
         code = [f"uint64_t _rest = (uint64_t(_block) * {block_size} + _thread) / {team};"]
@@ -125,6 +136,16 @@ def _lanes(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Opera
     lanes = min(_MOST_LANES, 16 // smallest)
     # Rows that do not start on a boundary would be moved element by element anyway.
     return axis, math.gcd(lanes, extent) if sizes.is_static(extent) and outer else lanes
+
+
+def _transposed_axis(formula: Expr, target: Expr, axis: Size, loops: dict[Size, Size], operands: Operands) -> Size:
+    """The axis along which a whole operand is gapless, if that is not ``axis``, along which the result is."""
+    if len(loops) < 2 or stride_along(target, axis, operands) != 1 or sizes.guess(loops[axis], _TYPICAL_SIZE) < _WARP:
+        return None
+    for load in expression.loads(formula):
+        if set(map(str, loops)) <= expression.symbols(load) and stride_along(load, axis, operands) not in (1, None):
+            return next((other for other in loops if stride_along(load, other, operands) == 1), None)
+    return None
 
 
 def _is_dense(x: Operand) -> bool:

@@ -9,7 +9,7 @@ from dace import properties
 from libnodes import expression
 from libnodes.codegen import emit
 from libnodes.codegen.vendor import VendorExpansion
-from libnodes.environments import Fused, Rows
+from libnodes.environments import CuDNNAttention, Fused, Rows
 from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
@@ -22,8 +22,8 @@ from libnodes.nodes.staged import Staged, Stages, in_stages
 
 class _InOnePass(VendorExpansion):
     function = "attention"
-    tensors = ("_q", "_k", "_v", "_mask", RESULT)
-    mixed = ("_mask",)
+    tensors: tuple[str, ...] = ("_q", "_k", "_v", "_mask", RESULT)
+    mixed: tuple[str, ...] = ("_mask",)
 
     @classmethod
     def arguments(cls, node: "Attention", operands: Operands) -> list[str]:
@@ -35,6 +35,8 @@ class _InOnePass(VendorExpansion):
 class ExpandAttentionFused(_InOnePass):
     environments = [Fused]
     types = dtypes.HALVES
+    tensors: tuple[str, ...] = ("_q", "_k", "_v", "_mask", "_tiles", RESULT)
+    mixed = ("_mask", "_tiles")
 
     @classmethod
     def limit(cls, node: "Attention", operands: Operands) -> str | None:
@@ -47,6 +49,16 @@ class ExpandAttentionFused(_InOnePass):
         return None
 
 
+@dace.library.expansion
+class ExpandAttentionTuned(ExpandAttentionFused):
+    environments = [CuDNNAttention]
+    tensors = ("_q", "_k", "_v", RESULT)
+
+    @classmethod
+    def limit(cls, node: "Attention", operands: Operands) -> str | None:
+        return "it has a mask" if node.causal or "_mask" in operands else super().limit(node, operands)
+
+
 @dace.library.node
 class Attention(Staged):
     """``softmax(scale * _q @ transposed _k + _mask) @ _v``, computed in at least 32 bits.
@@ -54,9 +66,12 @@ class Attention(Staged):
     The shapes are ``_q`` (B, H, S, D), ``_k`` (B, G, T, D), ``_v`` (B, G, T, E) and ``_y`` (B, H, S, E), with any
     strides. Each of the G heads of keys and values serves H / G consecutive heads of queries. ``_mask`` is optional,
     of any float type and the shape (B, H, S, T), where any size may be 1 instead.
+
+    ``_tiles`` is an optional hint for each 64 queries by 64 keys: 0 if the mask hides them, 1 if it is zero, or else 2.
     """
 
     implementations = {
+        "tuned": ExpandAttentionTuned,
         "fused": ExpandAttentionFused,
         "rows": _InOnePass.using(Rows, "Attention"),
         **in_stages("Attention"),

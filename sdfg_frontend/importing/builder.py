@@ -36,6 +36,8 @@ class Builder(Writer):
         self.reports: dict[str, Tensor] = {}
         self.capacities: list[str] = []
         self.seed: Tensor | None = None
+        #: Whether the graph will be differentiated, so that each node needs a gradient.
+        self.is_training = False
         #: In training: the latest value of each running statistic of a batch normalization.
         self.statistics: dict[Tensor, Tensor] = {}
         #: The iteration numbers of the loops around the current point.

@@ -1,6 +1,9 @@
-"""RNN, GRU and LSTM: one matmul for all of the input, then a loop over time."""
+"""RNN, GRU and LSTM: one matmul for all of the input, then a loop over time.
 
-from collections.abc import Callable, Sequence
+That loop is one node for the usual kinds of cell. For the others, and in training, it is a loop in the graph.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +12,7 @@ from libnodes.errors import InputError
 from libnodes.expression import Expr, call, cast, index, select
 from libnodes.formulas import dtypes
 from libnodes.formulas.sizes import Size
+from libnodes.nodes.recurrence import Recurrence
 from sdfg_frontend.importing import flow
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
@@ -72,9 +76,9 @@ Step = Callable[[_Cell], Callable[..., list[Tensor]]]
 def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Callable[[Expr], Expr]]:
     supplies, found = (iter(alphas), iter(betas)), []
     for name in names:
-        if name.lower() not in _ACTIVATIONS:
+        if name not in _ACTIVATIONS:
             raise InputError(f"there is no activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
+        function, defaults = _ACTIVATIONS[name]
         parameters = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
         found.append(partial(lambda f, rest, x: f(x, *rest), function, parameters))
     return list(found)
@@ -87,6 +91,7 @@ def _layer(
     defaults: Sequence[str],
     operands: Sequence[Any],
     initial: Sequence[Tensor | None],
+    cells: Mapping[tuple[str, ...], str],
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -96,6 +101,7 @@ def _layer(
     hidden_size: int = 0,
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
+    """``cells`` has the kind of :class:`Recurrence` that does ``step``, for each list of activations that one does."""
     x, w, r, bias, lengths = operands
     g.require(direction in ("forward", "reverse", "bidirectional"), f"there is no direction {direction!r}")
     g.require(x.rank == r.rank == 3, "its input and its weights must have three dimensions")
@@ -112,7 +118,8 @@ def _layer(
     ):
         if tensor is not None:
             g.require_shape(tensor, shape, what)
-    functions = _functions(activations or [*defaults] * sides, activation_alpha, activation_beta)
+    names = tuple(name.lower() for name in activations or [*defaults] * sides)
+    functions = _functions(names, activation_alpha, activation_beta)
     g.require(len(functions) >= sides * len(defaults), f"it needs {sides * len(defaults)} activations")
 
     def length(b: Expr) -> Expr:
@@ -144,9 +151,54 @@ def _layer(
         finals = (g.compute([1, batch, width], partial(final, state), dtype) for state in last)
         return [g.compute([count, 1, batch, width], output, dtype), *finals]
 
-    ys, *states = zip(*map(run, range(sides)), strict=True)
-    y = g.transpose(concat(g, *ys, axis=1), [2, 0, 1, 3] if layout else range(4))
-    return y, *(g.transpose(concat(g, *parts, axis=0), swap) for parts in states)
+    kind = next((kind for own, kind in cells.items() if own * sides == names), None)
+    if kind and x.dtype == "float32" and not (clip or g.is_training or 0 in (x.size, width)):
+        node = Recurrence(kind, direction == "reverse", g.name)
+        y, *states = _in_one_node(g, node, x, w, r, bias, starts, None if lengths is None else length)
+    else:
+        ys, *parts = zip(*map(run, range(sides)), strict=True)
+        y, states = concat(g, *ys, axis=1), [concat(g, *own, axis=0) for own in parts]
+    return g.transpose(y, [2, 0, 1, 3] if layout else range(4)), *(g.transpose(state, swap) for state in states)
+
+
+def _in_one_node(
+    g: Builder,
+    node: Recurrence,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    starts: list[Tensor],
+    length: Callable[[Expr], Expr] | None,
+) -> list[Tensor]:
+    """The outputs and the last states, in ONNX's first layout."""
+    (count, batch, depth), (sides, columns, width), dtype = x.shape, r.shape, r.dtype
+    shares = matmul(g, x, g.compute([depth, sides * columns], lambda i, j: w[j // columns, j % columns, i]))
+    inputs = {"_w": g.compute(r.shape, lambda *at: r[at])}
+    if bias is not None:
+        added = 2 * width if node.cell == "gru" else columns  # the reset gate scales the rest
+
+        def both(side: Expr, j: Expr) -> Expr:
+            return bias[side, j] + select(j < added, bias[side, columns + j], 0)
+
+        joined = g.compute([sides * columns], lambda j: both(j // columns, j % columns))
+        shares = g.elementwise(lambda a, b: a + b, shares, joined)
+        if node.cell == "gru":
+            inputs["_bias"] = g.compute([sides, width], lambda side, j: bias[side, columns + added + j])
+    if length is not None:
+        inputs["_running"] = g.compute([count, batch], lambda t, b: cast(t < length(b), x.dtype))
+    inputs["_start"] = g.compute(
+        [len(starts), batch, sides, width],
+        lambda part, b, side, j: select(part < 1, starts[0][side, b, j], starts[-1][side, b, j]),
+    )
+    y = g.add(node, {"_x": shares, **inputs}, [count + len(starts), batch, sides, width], x.dtype)
+
+    def final(part: int, side: Expr, b: Expr, j: Expr) -> Expr:
+        value = y[count + part, b, side, j]
+        return value if length is None else select(length(b) > 0, value, 0)
+
+    finals = (g.compute([sides, batch, width], partial(final, part), dtype) for part in range(len(starts)))
+    return [g.compute([count, sides, batch, width], lambda t, side, b, j: y[t, b, side, j], dtype), *finals]
 
 
 def _where_running(cell: _Cell, t: Size, length: Callable[[Expr], Expr], new: Tensor, old: Tensor) -> Tensor:
@@ -169,7 +221,7 @@ def rnn(g: Builder, *operands: Tensor | None, **attributes: Any) -> tuple[Tensor
         return advance
 
     *shared, start = _padded(operands, 6)
-    return _layer(g, step, 1, ["Tanh"], shared, [start], **attributes)
+    return _layer(g, step, 1, ["Tanh"], shared, [start], {("tanh",): "tanh", ("relu",): "relu"}, **attributes)
 
 
 @lowering("GRU", since=7)
@@ -197,7 +249,8 @@ def gru(g: Builder, *operands: Tensor | None, linear_before_reset: int = 0, **at
         return advance
 
     *shared, start = _padded(operands, 6)
-    return _layer(g, step, 3, ["Sigmoid", "Tanh"], shared, [start], **attributes)
+    cells: dict[tuple[str, ...], str] = {("sigmoid", "tanh"): "gru"} if linear_before_reset else {}
+    return _layer(g, step, 3, ["Sigmoid", "Tanh"], shared, [start], cells, **attributes)
 
 
 @lowering("LSTM", since=7)
@@ -228,4 +281,6 @@ def lstm(g: Builder, *operands: Tensor | None, input_forget: int = 0, **attribut
 
         return advance
 
-    return _layer(g, step, 4, ["Sigmoid", "Tanh", "Tanh"], shared, [first_h, first_c], **attributes)
+    is_usual = peepholes is None and not input_forget
+    cells: dict[tuple[str, ...], str] = {("sigmoid", "tanh", "tanh"): "lstm"} if is_usual else {}
+    return _layer(g, step, 4, ["Sigmoid", "Tanh", "Tanh"], shared, [first_h, first_c], cells, **attributes)

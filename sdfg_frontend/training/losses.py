@@ -97,6 +97,7 @@ def import_loss(
     with dace_settings():
         importer = Importer(model)
         g, arguments = importer.builder, {}
+        g.is_training = True
         for name in (*source.weights, *source.statistics):
             tensor = g.new_tensor(name, source.values[name].shape, source.values[name].dtype.name)
             g.declare(tensor).transient = False

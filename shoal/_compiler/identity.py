@@ -1,34 +1,21 @@
 """Everything, beyond the program itself, on which a build depends."""
 
-import functools
 import hashlib
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import dace
 import numpy as np
 from dace.codegen.compiler import host_isa_id
 
-import libnodes
 from libnodes.build import cache, toolchain
 from shoal._shadowing import PACKAGES
 from transforms.dace_faults import symbolic_math
 
 _VARIABLES = ("CXXFLAGS", "CUDAFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
 _INCIDENTAL = ("guid", "debuginfo", "orig_sdfg", "transformation_hist")
-
-
-@functools.cache
-def _own_code() -> str:
-    digest, home = hashlib.sha256(), Path(libnodes.__file__).parent.parent
-    for package in ("shoal", *PACKAGES):
-        for path in sorted((home / package).rglob("*")):
-            if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def environment(gpu_architecture: str | None) -> str:
@@ -38,7 +25,9 @@ def environment(gpu_architecture: str | None) -> str:
     libraries = [found and toolchain.file_identity(found.library) for found in (vendor.find() for vendor in vendors)]
     settings = [dace.Config.get(section) for section in ("compiler", "optimizer", "library")]
     variables = [os.environ.get(name) for name in _VARIABLES]
-    return cache.key(_own_code(), dace.__version__, host_isa_id(), gpu_architecture, libraries, settings, variables)
+    return cache.key(
+        cache.own_code(), dace.__version__, host_isa_id(), gpu_architecture, libraries, settings, variables
+    )
 
 
 def compilers(on_gpu: bool) -> str | None:

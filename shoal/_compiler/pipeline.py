@@ -12,6 +12,7 @@ from shoal._devices import Device
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.offload import StayOnHost
+from transforms.placement.summarize_masks import SummarizeMasks
 from transforms.sharding.shard import Planner
 from transforms.training.passes import NarrowActivations
 from transforms.training.step import AddBackwardPass, AddUpdate
@@ -62,6 +63,7 @@ def default_passes(
         *(statements if unit.has_statements and not unit.is_placed else []),
         # Place it on its device.
         not unit.is_placed and transforms.Offload() if on_gpu else StayOnHost(),
+        on_gpu and SummarizeMasks(),
         transforms.ExpandStages(),
         transforms.SelectExpansions(),
         transforms.Sequence(),

@@ -46,12 +46,14 @@ def nodes_of(sdfg, kind):
 # README.md and docs/commands.md
 
 
-def test_without_onednn_matmuls_use_openblas(monkeypatch):
+def test_without_onednn_matmuls_use_openblas_or_shoal_s_kernel(monkeypatch):
     search = toolchain._search
     monkeypatch.setattr(toolchain, "_search", lambda header, *rest: None if "dnnl" in header else search(header, *rest))
-    with shoal.compile(MODEL, devices="cpu") as program:
-        assert [node.implementation for node in nodes_of(program.sdfg, Gemm)] == ["OpenBLAS"]
-        assert_close(program.run(inputs(3))["y"], expected(inputs(3)))
+    x, w = np.float32([[1, 2], [3, 4]]), np.float32([[1, 0, 2], [5, 1, 0]])
+    model = parse("(float[2, 2] x) => (float[2, 3] y) { square = MatMul(x, x)  y = MatMul(square, w) }", w=w)
+    with shoal.compile(model, devices="cpu") as program:
+        assert {node.implementation for node in nodes_of(program.sdfg, Gemm)} == {"OpenBLAS", "tiled"}
+        assert_close(program.run({"x": x})["y"], x @ x @ w)
 
 
 @pytest.mark.parametrize("element", ["float8e4m3fn", "int4", "complex64", "string"])
@@ -350,6 +352,7 @@ def test_the_backend_hands_its_keywords_to_compile():
 
 def test_new_plans_are_printed_on_request(monkeypatch, capfd):
     monkeypatch.setenv("SHOAL_VERBOSE", "1")
+    monkeypatch.setattr(Gemm, "default_implementation", "oneDNN")
     with shoal.compile(MODEL, devices="cpu") as program:
         for n in (2, 2, 5):
             program.run(inputs(n))

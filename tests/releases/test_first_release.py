@@ -23,6 +23,15 @@ MLP = parse(
     **randoms(0, up=(4, 8), down=(8, 6), b=(6,)),
     **{"zero": [0], "one": [1], "two": [2], "far": [1000], "pads": [1, 0, 1, 0]},
 )
+#: The model of the plans ``plan-1-upsampling-*.json``.
+UPSAMPLING = parse(
+    """(float[n, 4, 6, 6] x) => (float[n, 4, 12, 12] y) {
+        [first] c = Conv <pads = [1, 1, 1, 1]> (x, w)  [norm] h = InstanceNormalization(c, scale, shift)
+        [up] u = ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1]> (h, spread)
+        [last] y = Conv <pads = [1, 1, 1, 1]> (u, w)
+    }""",
+    **randoms(0, w=(4, 4, 3, 3), scale=(4,), shift=(4,), spread=(4, 4, 4, 4)),
+)
 #: The model of ``operators-1.sdfgz``.
 OPERATORS = parse(
     """(float[n, 2, length] x, float[4, 2, 3] w, float[4, 4] m, float[4] g) => (float[n, 1, ?, 4] y) {
@@ -131,3 +140,14 @@ def test_the_graph_of_split_maps_runs():
     with shoal.compile(opened("split"), devices=["cpu"] * 2) as program:
         program(a=a, b=b, c=c)
     assert (b.tolist(), c.tolist()) == ([0, 4, 10, 20, 34, 52, 0], [0, 10, 24, 44, 72, 34, 0])
+
+
+@pytest.mark.parametrize("strategy", ["data", pytest.param("pipeline", marks=pytest.mark.slow)])
+def test_a_plan_is_carried_over_where_the_model_now_has_other_operators(strategy):
+    plan, given = shoal.Plan.load(FIXTURES / f"plan-1-upsampling-{strategy}.json"), randoms(1, x=(5, 4, 6, 6))
+    with pytest.warns(UserWarning, match="another version of Shoal"):
+        program = shoal.compile(UPSAMPLING, devices=["cpu"] * 2, parallel=plan)
+    with program:
+        assert_close(program.run(given)["y"], onnx_runtime(UPSAMPLING, given)["y"])
+        assert (program.plan.mesh, program.plan.whole) == (plan.mesh, [])
+        assert {at.column for _, at in program.plan.operators} == {at.column for _, at in plan.operators}

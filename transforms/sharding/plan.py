@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from libnodes.build import files
+from libnodes.build import cache, files
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
@@ -80,6 +80,12 @@ class Plan:
     assumed: dict[str, int] = dataclasses.field(default_factory=dict)
     #: The names of the nodes that have no placement, since no strategy can split them, such as sorts and running sums.
     _unplaced: tuple[str, ...] = ()
+    #: The version of Shoal that made it. Another may make a different graph of the same model.
+    _compiler: str = dataclasses.field(default_factory=lambda: cache.own_code()[:16], compare=False)
+
+    @property
+    def _is_foreign(self) -> bool:
+        return self._compiler != cache.own_code()[:16]
 
     @property
     def whole(self) -> list[str]:
@@ -135,7 +141,7 @@ class Plan:
             Load(*(_field(load, field.name, int, f"ranks[{n}].") for field in dataclasses.fields(Load)))
             for n, load in enumerate(_items(stored, "ranks", dict))
         )
-        stored = {"predicted_seconds": 0.0, "hardware": "", "assumed": {}, "unplaced": []} | stored
+        stored = {"predicted_seconds": 0.0, "hardware": "", "assumed": {}, "unplaced": [], "compiler": ""} | stored
         assumed = _field(stored, "assumed", dict)
         return cls(
             _field(stored, "strategy", str),
@@ -148,6 +154,7 @@ class Plan:
             _field(stored, "hardware", str),
             {name: _field(assumed, name, int, "assumed.") for name in assumed},
             tuple(_items(stored, "unplaced", str)),
+            _field(stored, "compiler", str),
         )
 
     def save(self, path: str | os.PathLike) -> None:

@@ -1,6 +1,7 @@
 """The pass that applies a plan."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from transforms import flow
 from transforms.base import Pass
 from transforms.multidevice import parts
 from transforms.sharding import strategies
+from transforms.sharding.carrying_over import carried_over, fits
 from transforms.sharding.mesh import MICRO_BATCH, Mesh
 from transforms.sharding.network import Network
 from transforms.sharding.plan import Plan
@@ -19,6 +21,10 @@ from transforms.sharding.writer import Writer
 
 #: Gives the plan for a graph, or None if it is to stay as it is.
 Planner = Callable[[dace.SDFG], Plan | None]
+_CARRIED_OVER = (
+    "The plan is from another version of Shoal, which made a different graph. Its placements were carried over where "
+    "they fit. Make it again for the best speed."
+)
 
 
 class Shard(Pass):
@@ -40,6 +46,9 @@ class Shard(Pass):
         if plan is None:
             return 0
         network = Network(sdfg)
+        if plan.graph != network.fingerprint and plan._is_foreign and (fitted := carried_over(plan, network)):
+            warnings.warn(_CARRIED_OVER, stacklevel=2)
+            plan = self.plan = fitted
         _check(plan, network)
         mesh = Mesh(*plan.mesh, plan.micro_batches)
         placements = {op.node: at for op, (_, at) in zip(network.ops, plan.operators, strict=True)}
@@ -66,17 +75,7 @@ def _check(plan: Plan, network: Network) -> None:
         )
     is_pipelined = plan.micro_batches > 1
     for op, (name, at) in zip(network.ops, plan.operators, strict=True):
-        axes = {str(axis.symbol): axis for axis in op.axes}
-        splits = [split for split in (at.rows, at.columns) if split]
-        fits = all(
-            split.axis in axes and network.cuts(op, axes[split.axis], split.count) is not None for split in splits
-        )
-        fits &= len({split.axis for split in splits}) == len(splits)
-        if at.column is not None:
-            fits &= 0 <= at.column < at.column + at.width <= plan.mesh[1] and (at.width > 1) == bool(at.columns)
-            # An allreduce would need all columns.
-            fits = fits and not (at.columns and axes[at.columns.axis].reduces)
-        if not fits or (at.rows and axes[at.rows.axis].reduces and plan.mesh[1] > 1):
+        if not fits(at, op, network, plan.mesh[1]):
             raise InputError(f"The plan places {name!r} in a way that it cannot run. Make the plan again.")
     if is_pipelined and not strategies.can_micro_batch(network, [at.rows for _, at in plan.operators]):
         raise InputError("The plan has micro-batches, but the model mixes its batch. Make the plan again.")

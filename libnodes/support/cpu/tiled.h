@@ -9,7 +9,7 @@ namespace shoal::tiled {
 
 struct Plans {
   PlanCache<std::shared_ptr<float>> weights;
-  Scratch scratch;
+  Scratch scratch, steps;  // the latter is for recurrent layers, whose matmuls use the former
 };
 
 }  // namespace shoal::tiled

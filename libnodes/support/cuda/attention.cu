@@ -26,7 +26,7 @@ struct Heads {
 };
 
 struct Problem {
-  Heads q, k, v, mask, y;
+  Heads q, k, v, mask, tiles, y;
   Type mask_type;
   Divisor query_blocks, heads;
   int heads_per_key;
@@ -43,6 +43,23 @@ SHOAL_DEVICE float power_of_two(float x) {
 template <class Fold> SHOAL_DEVICE float fold_row(float value, Fold fold) {  // four lanes share a row
   value = fold(value, __shfl_xor_sync(~0u, value, 1));
   return fold(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+struct Keys {
+  int first;
+  bool have_mask;
+};
+
+// The first step from `first` on that a block's queries see, or one past `count` keys. `tiles` is their row of those.
+SHOAL_DEVICE Keys next_keys(const Problem& p, const float* tiles, int first, int count) {
+  if (!tiles) return {first, p.mask.data != nullptr};
+  for (; first < count; first += 32 * keys_per_step) {
+    const int own = first + threadIdx.x % 32 * keys_per_step;
+    const float kind = own < count ? tiles[own / keys_per_step * p.tiles.strides[3]] : 0;
+    if (const int lane = __ffs(__ballot_sync(~0u, kind != 0)) - 1; lane >= 0)
+      return {first + lane * keys_per_step, __shfl_sync(~0u, kind, lane) > 1};
+  }
+  return {count, false};
 }
 
 // `depth` is at least the length of a row of q, k and v. What they lack is filled with zeros.
@@ -81,8 +98,8 @@ template <class T, int depth> struct Attention {
   }
 
   // Takes in `groups` times 16 keys. If `is_plain`, there is no mask and the scale is positive, so it can wait.
-  template <int groups, bool is_plain> static SHOAL_DEVICE void step(const Problem& p, Queries& q, uint32_t tile, int first_key) {
-    const int lane = threadIdx.x % 32, key = first_key + lane % 4 * 2;
+  template <int groups, bool is_plain> static SHOAL_DEVICE void step(const Problem& p, Queries& q, uint32_t tile, Keys keys) {
+    const int lane = threadIdx.x % 32, first_key = keys.first, key = first_key + lane % 4 * 2;
     float scores[2 * groups][4] = {};
 #pragma unroll
     for (int d = 0; d < depth / 16; ++d)
@@ -93,7 +110,7 @@ template <class T, int depth> struct Attention {
         multiply_add<T>(scores[2 * n], q.values[d], b[0], b[1]), multiply_add<T>(scores[2 * n + 1], q.values[d], b[2], b[3]);
       }
     if constexpr (!is_plain) {
-      if (!p.mask.data) {
+      if (!keys.have_mask) {
 #pragma unroll
         for (int n = 0; n < 8 * groups; ++n) scores[n / 4][n % 4] *= p.scale;
       } else if (p.mask_type == Type::float32) {
@@ -150,28 +167,32 @@ template <class T, int depth> struct Attention {
     const int first_query = p.query_blocks.take(batch) * queries_per_block, head = p.heads.take(batch);
     const int keys = p.scoring.causal ? min(p.k.rows, first_query + queries_per_block) : p.k.rows;
     const T *k = p.k.head<const T>(batch, head / p.heads_per_key), *v = p.v.head<const T>(batch, head / p.heads_per_key);
-    const auto keys_at = [&](int first_key) { return base + (1 + first_key / keys_per_step % 2 * 2) * tile_bytes; };
-    const auto load_step = [&](int first_key) {
-      if (first_key < keys) load_tile(keys_at(first_key), p.k, k, first_key), load_tile(keys_at(first_key) + tile_bytes, p.v, v, first_key);
+    const float* tiles = is_plain || !p.tiles.data ? nullptr : p.tiles.head<const float>(batch, head) + first_query / queries_per_block * p.tiles.strides[2];
+    const auto keys_at = [&](int turn) { return base + (1 + turn % 2 * 2) * tile_bytes; };
+    const auto load_step = [&](int turn, int first_key) {
+      const Keys next = next_keys(p, tiles, first_key, keys);
+      if (next.first < keys) load_tile(keys_at(turn), p.k, k, next.first), load_tile(keys_at(turn) + tile_bytes, p.v, v, next.first);
       commit_copies();
+      return next;
     };
     await_inputs();
     load_tile(base, p.q, p.q.head<const T>(batch, head), first_query);
-    load_step(0);
+    Keys next = load_step(0, 0);
 
     Queries q{batch, head, first_query + warp_row + lane / 4, {}, {}, {-INFINITY, -INFINITY}, {}};
-    for (int first_key = 0; first_key < keys; first_key += keys_per_step) {
+    for (int turn = 0; next.first < keys; ++turn) {
       await_copies<0>();
       __syncthreads();
-      load_step(first_key + keys_per_step);
+      const Keys now = next;
+      next = load_step(turn + 1, now.first + keys_per_step);
       if (first_query + warp_row >= p.q.rows) continue;
-      if (first_key == 0) {
+      if (turn == 0) {
 #pragma unroll
         for (int d = 0; d < depth / 16; ++d)
           load_matrices(q.values[d], base + swizzled<chunks>(warp_row + lane % 16, d * 2 + lane / 16));
       }
-      if (keys - first_key > 16) step<keys_per_step / 16, is_plain>(p, q, keys_at(first_key), first_key);
-      else step<1, is_plain>(p, q, keys_at(first_key), first_key);
+      if (keys - now.first > 16) step<keys_per_step / 16, is_plain>(p, q, keys_at(turn), now);
+      else step<1, is_plain>(p, q, keys_at(turn), now);
     }
     await_copies<0>();
     if (keys == 0) __syncthreads();
@@ -215,8 +236,8 @@ template <class T, int depth> void run(cudaStream_t stream, const Problem& p, in
 }  // namespace
 
 void launch_attention(cudaStream_t stream, const Scoring& scoring, const Tensor& q, const Tensor& k, const Tensor& v,
-                      const Tensor& mask, const Tensor& y, float* statistics) {
-  const Problem p{q, k, v, mask, y, mask.type, ceil_div(q.shape[2], queries_per_block), q.shape[1],
+                      const Tensor& mask, const Tensor& tiles, const Tensor& y, float* statistics) {
+  const Problem p{q, k, v, mask, tiles, y, mask.type, ceil_div(q.shape[2], queries_per_block), q.shape[1],
                   int(q.shape[1] / k.shape[1]), float(scoring.scale), scoring, statistics};
   const int blocks = q.shape[0] * q.shape[1] * p.query_blocks.value;
   const bool is_deep = std::max(q.shape[3], v.shape[3]) > 64;

@@ -172,6 +172,9 @@ template <class T> SHOAL_INLINE T relu(T x) { return is_negative(x) ? T(0) : x; 
 template <class T> SHOAL_INLINE T leaky_relu(T x, T slope) { return x < T(0) ? x * slope : x; }
 template <class T> SHOAL_INLINE T clip(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> SHOAL_INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+#ifdef __CUDA_ARCH__  // within two units in the last place, and cheap enough not to slow a kernel that only streams
+template <> SHOAL_INLINE float sigmoid(float x) { return __fdividef(1, 1 + exp(-x)); }
+#endif
 template <class T> SHOAL_INLINE T swish(T x) { return x * sigmoid(x); }
 template <class T> SHOAL_INLINE T hard_swish(T x) { return x * clip(x / T(6) + T(0.5), T(0), T(1)); }
 template <class T> SHOAL_INLINE T gelu(T x) { return T(0.5) * x * (T(1) + erf(x * T(0.7071067811865476))); }

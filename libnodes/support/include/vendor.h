@@ -73,6 +73,13 @@ struct Normalization {
   }
 };
 
+enum class Cell { tanh, relu, gru, lstm };
+
+struct Recurrent {
+  Cell cell;
+  bool reverse;
+};
+
 namespace rows {
 struct Plans;
 Plans* create();
@@ -93,6 +100,8 @@ void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& 
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
+void recurrence(Plans&, const Recurrent&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& start,
+                const Tensor& running, const Tensor& y);
 }  // namespace tiled
 
 namespace onednn {
@@ -185,7 +194,9 @@ Plans* create();
 void destroy(Plans*);
 // If `statistics` is given, it gets the log-sum-exp of each query's scores.
 void attention(Plans&, CUstream_st*, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v,
-               const Tensor& mask, const Tensor& y, float* statistics = nullptr);
+               const Tensor& mask, const Tensor& tiles, const Tensor& y, float* statistics = nullptr);
+void recurrence(Plans&, CUstream_st*, const Recurrent&, const Tensor& x, const Tensor& w, const Tensor& bias,
+                const Tensor& start, const Tensor& running, const Tensor& y);
 void layer_norm(Plans&, CUstream_st*, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias,
                 const Tensor& y);
 }  // namespace fused
@@ -194,6 +205,8 @@ namespace cudnn_attention {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
+// With no mask, by whichever of cuDNN and Shoal's own kernel is faster.
+void attention(Plans&, CUstream_st*, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y);
 void gradient(Plans&, CUstream_st*, double scale, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
               const Tensor& dy, const Tensor& result);
 }  // namespace cudnn_attention

@@ -73,6 +73,17 @@ def test_masks_that_hide_whole_blocks_match_numpy(device, expansion):
     cases.check(Attention, device, expansion)
 
 
+@pytest.mark.gpu
+def test_long_attention_with_no_mask_may_take_cudnn(capfd):
+    cases = Cases(seed=2)
+    for dtype, groups, depth in (("float16", 8, 64), ("bfloat16", 2, 128)):
+        cases.begin(dtype)
+        q = cases.apply("Transpose", lambda x: x.swapaxes(1, 2), cases.random([2, 515, 8, depth]), perm=[0, 2, 1, 3])
+        k, v = (cases.random([2, groups, 601, depth]) for _ in range(2))
+        cases.expect(cases.apply("Attention", attention, q, k, v), f"{groups} groups of {depth}")
+    assert cases.check_every_candidate(Attention, "tuned", capfd) == {"own", "cuDNN"}
+
+
 def normalized(x, scale, bias=0, *, axis, centered):
     axes = tuple(range(axis, x.ndim))
     x = x - x.mean(axes, keepdims=True) * centered
