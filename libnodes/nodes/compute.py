@@ -54,7 +54,12 @@ class Compute(Operator):
 
     @property
     def keeps_range(self) -> bool:  # type: ignore[override]
-        return self.body.op == "load"
+        return self.body.op == "load" or self.only_moves
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether each element is zero or one of the operands', chosen by its position alone, as in a join or a pad."""
+        return _only_moves(self.body)
 
     def define(self, operands: Operands) -> Expr:
         return self.body
@@ -72,3 +77,9 @@ class Compute(Operator):
             shortened = dict(zip(axes, extents, strict=True)) | {name: sizes.plain(stop - start)}
             self.body = expression.reduce(op, shortened, self.body.args[0])
         return cuts
+
+
+def _only_moves(value: Expr) -> bool:
+    if value.op == "select":
+        return not expression.loads(value.args[0]) and all(map(_only_moves, value.args[1:]))
+    return all(i.op == "index" for i in value.args) if value.op == "load" else value.is_constant and value.value == 0

@@ -169,7 +169,16 @@ def _pad(g: Builder, x: Tensor, dims: Sequence[int], pads: Sequence[Size], mode:
             place[dim] = start + i
         return select(inside, x[place], fill)
 
-    return g.compute(shape, element, x.dtype)
+    padded = g.compute(shape, element, x.dtype)
+    if (
+        mode == "constant"
+        and fill.is_constant
+        and fill.value == 0
+        and sizes.is_static(*pads)
+        and min(pads, default=0) >= 0
+    ):
+        g.computed["zeros around", padded] = x, edges
+    return padded
 
 
 def _folded_back(i: Expr, length: Size, mode: str) -> Expr:

@@ -73,6 +73,10 @@ def conv(
     g.require_shape(w, [filters, group_size, *(kernel_shape or w.shape[2:])], "the weight")
     fits = group > 0 and equal(x.shape[1], group_size * group) & equal(index(filters) % group, 0)
     g.require(fits, f"weights of shape {list(w.shape)} in {group} groups do not suit {x.shape[1]} channels")
+    inner, edges = g.computed.get(("zeros around", x), (x, {}))
+    if min(edges, default=0) >= 2 and inner.size != 0:  # a Pad before it, as TensorFlow's models have, costs nothing
+        more = (edges.get(dim, (0, 0))[side] for side in (0, 1) for dim in range(2, x.rank))
+        x, geometry.pads = inner, [a + b for a, b in zip(geometry.pads, more, strict=True)]
     inputs = {"_x": x, "_w": w}
     if bias is not None:
         g.require_shape(bias, [filters], "the bias")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import shoal
 import transforms
-from libnodes import Compute, Conv, Gemm, Operator
+from libnodes import Attention, Compute, Conv, Gemm, Operator
 from libnodes.formulas import sizes
 from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
@@ -54,6 +54,34 @@ def test_halves_are_stored_inside_and_arguments_keep_their_types():
         assert {operand.dtype for operand in node.operands(state).values()} == {"float16"}
     ports = [*model.inputs.values(), *model.outputs.values()]
     assert {model.sdfg.arrays[port.array].dtype.type for port in ports} == {np.float32}
+
+
+def test_attention_on_rotated_queries_stays_fused_in_fp16():
+    graph = """(float[1, 2, t, 16] x, float[t, 16] turns) => (float[1, 2, t, 16] y) {
+        v = MatMul(x, w)  q = Mul(v, turns)  mixed = Attention(q, q, v)  y = MatMul(mixed, w)
+    }"""
+    sdfg = transformed(parse(graph, 23, **randoms(0, w=(16, 16))), on_gpu=True, precision="fp16").sdfg
+    ((node, state),) = operators(sdfg, Attention)
+    assert {operand.dtype for operand in node.operands(state).values()} == {"float16"}
+
+
+def test_zeros_around_a_convolution_s_input_become_its_padding():
+    graph = """(float[n, 2, h, 5] x) => (float[] y, float[] other) {
+        padded = Pad(x, pads)  y = Conv <strides = [2, 1], pads = [1, 0, 0, 1]> (padded, w)
+        ones = Pad(x, pads, one)  other = Conv(ones, w)
+    }"""
+    model = parse(graph, pads=[0, 0, 0, 2, 0, 0, 1, 3], one=np.float32(1), **randoms(0, w=(3, 2, 3, 3)))
+    sdfg = run_and_compare(model, randoms(1, x=(2, 2, 6, 5)))
+    assert {tuple(node.pads) for node, _ in operators(sdfg, Conv)} == {(1, 2, 1, 4), (0, 0, 0, 0)}
+
+
+def test_an_image_that_is_rolled_along_two_axes_moves_once():
+    graph = """(float[h, 6] x) => (float[h, 6] y) {
+        a = Slice(x, two, far, zero)  b = Slice(x, zero, two, zero)  down = Concat <axis = 0> (a, b)
+        c = Slice(down, two, far, one)  d = Slice(down, zero, two, one)  y = Concat <axis = 1> (c, d)
+    }"""
+    sdfg = run_and_compare(parse(graph, zero=[0], one=[1], two=[2], far=[1 << 62]), randoms(0, x=(5, 6)))
+    assert len(operators(sdfg)) == 1
 
 
 def test_weights_that_float16_cannot_hold_are_refused():

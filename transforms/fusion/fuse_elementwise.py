@@ -11,6 +11,8 @@ from transforms.graph import Graph
 _MOST_OPERATIONS = 160
 #: An index may name an axis several times, as a remainder does, so each fused copy could multiply its length.
 _LONGEST_INDEX = 256
+#: A join may go into another one that reads it in this many places, as when an image is rolled along two axes.
+_MOST_COPIES = 2
 
 
 class FuseElementwise(GraphPass):
@@ -46,7 +48,8 @@ def _fuse(graph: Graph, producer: Compute, reader: Compute, is_free: bool) -> bo
         return False
     if not is_free:
         space = IterationSpace.of(outer, graph.shape(graph.result(reader)))
-        if len(loads) != 1 or not _reads_each_element_once(loads[0], space):
+        is_rearranged = producer.only_moves and reader.only_moves and len(loads) <= _MOST_COPIES
+        if not is_rearranged and (len(loads) != 1 or not _reads_each_element_once(loads[0], space)):
             return False
         parts = expression.walk(inner)
         if any(part.op == "reduce" for part in parts) and any(axis.reduces for axis in space.axes):

@@ -2,7 +2,7 @@
 
 from dace import properties
 
-from libnodes import Compute, Operator, Pool
+from libnodes import Attention, Compute, Operator, Pool
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from libnodes.nodes.contraction import Contraction, OnTensorCores
@@ -55,14 +55,18 @@ class LowerPrecision(GraphPass):
             if graph.dtype(access) == "float32" and graph.is_private(access):
                 graph.desc(access).dtype = dtypes.to_dace(stored)
 
+        def narrow_all(node: Operator) -> None:
+            for connector, edge in node.edges(graph.state).items():
+                access = edge.src if edge.dst is node else edge.dst
+                if connector != "_mask":
+                    narrow(access)
+                    if graph.dtype(access) != stored:
+                        graph.convert(node, connector, stored, graph.order(access))
+
         for node in found:
             if self.tanh_gelu and isinstance(node, Contraction) and node.activation == "gelu":
                 node.activation = "gelu_tanh"
-            for connector, edge in node.edges(graph.state).items():
-                access = edge.src if edge.dst is node else edge.dst
-                narrow(access)
-                if graph.dtype(access) != stored:
-                    graph.convert(node, connector, stored, graph.order(access))
+            narrow_all(node)
 
         for node in graph.operators() if found else ():
             for connector, table in graph.inputs(node).items():
@@ -80,6 +84,10 @@ class LowerPrecision(GraphPass):
             for access in graph.inputs(node).values():
                 if all(r in selectors and graph.dtype(graph.result(r)) == stored for r in graph.readers(access)):
                     narrow(access)
+        # Attention's kernels take one type. Rotated queries and keys would otherwise stay wide beside narrow values.
+        for node in (node for node in graph.operators() if isinstance(node, Attention)):
+            if {x.dtype for c, x in node.operands(graph.state).items() if c != "_mask"} == {"float32", stored}:
+                narrow_all(node)
         return len(found)
 
 

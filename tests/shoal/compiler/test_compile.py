@@ -157,6 +157,13 @@ def test_a_missing_compiler_is_named_with_its_remedy(monkeypatch, tmp_path):
         result(scaled(2))
 
 
+def test_the_frontend_imports_a_model_on_its_own(tmp_path):
+    onnx.save(scaled(2), tmp_path / "model.onnx")
+    script = "import sdfg_frontend, sys; sdfg_frontend.import_onnx('model.onnx'); print('shoal' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["False"], done.stderr
+
+
 def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
     (tmp_path / "transforms.py").touch()
     done = subprocess.run([sys.executable, "-c", "import shoal"], cwd=tmp_path, capture_output=True, text=True)
