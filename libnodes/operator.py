@@ -1,6 +1,7 @@
 """The base of all library nodes, and of their expansions."""
 
 import copy
+import functools
 import re
 from typing import Any, Self
 
@@ -53,7 +54,12 @@ def identifier(name: str) -> str:
 
 def extents_of(subset: subsets.Range) -> tuple[Size, ...]:
     """The exact size of ``subset``. DaCe's own ``size`` wraps it in ``ceiling``."""
-    return tuple(sizes.ceil_div(sizes.plain(b) + 1 - sizes.plain(a), sizes.plain(step)) for a, b, step in subset.ranges)
+    return tuple(_extent(*map(sizes.plain, bounds)) for bounds in subset.ranges)
+
+
+@functools.lru_cache(1 << 12)
+def _extent(first: Size, last: Size, step: Size) -> Size:
+    return sizes.ceil_div(last + 1 - first, step)
 
 
 @properties.make_properties

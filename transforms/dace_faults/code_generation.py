@@ -38,7 +38,7 @@ from libnodes.build.support_library import SOURCES
 from libnodes.environments import Primitives
 from libnodes.formulas import sizes
 from libnodes.operator import extents_of
-from transforms.dace_faults import cuda_code, symbolic_math
+from transforms.dace_faults import cuda_code, repeated_code, symbolic_math
 
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
@@ -137,7 +137,10 @@ def generate_code(sdfg: dace.SDFG) -> list[CodeObject]:
         objects: list[CodeObject] = codegen.generate_code(sdfg)
     for code in (code for code in objects if code.linkable):
         assert _DACE_HEADER in code.code
-        code.code = code.code.replace(_DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "include" / "sizes.h"}"', 1)
+        code.code = code.clean_code.replace(
+            _DACE_HEADER, f'{_DACE_HEADER}\n#include "{SOURCES / "include" / "sizes.h"}"', 1
+        )
         code.code = _with_reports_by_rank(code.code, sdfg)
+    objects[0].code = repeated_code.with_shared_tasklets(objects[0].code, sdfg)
     cuda_code.edit(objects)
     return objects

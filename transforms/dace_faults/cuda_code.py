@@ -12,6 +12,7 @@ from dace.sdfg import nodes
 from libnodes.build.support_library import SOURCES
 from libnodes.codegen.threads import PERSISTENT_KERNEL
 from libnodes.formulas import dtypes
+from transforms.dace_faults.repeated_code import with_shared_kernels
 
 #: DaCe's initializer selects GPU 0. A Shoal program runs on whichever is current.
 _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
@@ -35,7 +36,7 @@ def edit(objects: Sequence[CodeObject]) -> None:
         assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
-            code.code = _with_large_grids(_with_persistent_kernels(code.code))
+            code.code = with_shared_kernels(_with_large_grids(_with_persistent_kernels(code.code)))
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
 
