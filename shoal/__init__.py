@@ -8,8 +8,22 @@ from libnodes.errors import Error  # noqa: E402
 from shoal._api import compile, load, plan  # noqa: E402
 from shoal._runtime.program import Program  # noqa: E402
 from shoal._runtime.sdfg_program import SdfgProgram  # noqa: E402
+from shoal._runtime.sharded.array import Array  # noqa: E402
 from shoal._training.optimizers import SGD, Adam  # noqa: E402
 from shoal._training.trainer import Trainer  # noqa: E402
 from transforms.sharding import Hardware, Plan  # noqa: E402
 
-__all__ = ["SGD", "Adam", "Error", "Hardware", "Plan", "Program", "SdfgProgram", "Trainer", "compile", "load", "plan"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "Array",
+    "Error",
+    "Hardware",
+    "Plan",
+    "Program",
+    "SdfgProgram",
+    "Trainer",
+    "compile",
+    "load",
+    "plan",
+]

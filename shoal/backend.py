@@ -11,7 +11,7 @@ from libnodes.errors import Error, InputError
 from sdfg_frontend import import_onnx
 from sdfg_frontend.model import ValuesNeededError
 from shoal import _devices
-from shoal._runtime.arrays import _shared
+from shoal._runtime.arrays import shared
 from shoal._runtime.program import Program
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -62,7 +62,7 @@ class Backend(base.Backend):
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise InputError(f"The node takes the {len(names)} inputs {names}, but got {len(inputs)}.")
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        arrays = {name: _shared(name, value) for name, value in given.items()}
+        arrays = {name: shared(name, value) for name, value in given.items()}
         helper = onnx.helper
         graph = helper.make_graph(
             [node],

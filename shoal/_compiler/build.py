@@ -3,8 +3,9 @@
 import functools
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import dace
 
 from libnodes.build import cache
 from libnodes.codegen.emit import FAULT_ARRAY
-from libnodes.collectives import RANKS
+from libnodes.collectives import RANKS, Synchronize
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from shoal._compiler import identity, weights
@@ -20,8 +21,10 @@ from shoal._compiler.codegen import DESCRIPTION, link_or_copy
 from shoal._compiler.sources import Unit
 from transforms.dace_faults import symbolic_math
 from transforms.dace_faults.stray_symbols import stray_symbols
+from transforms.flow import assigned_symbols
 from transforms.multidevice.lowering import Lowered
 from transforms.multidevice.schedule import RANK
+from transforms.multidevice.shards import can_evaluate
 from transforms.sharding import Plan
 
 _MANIFEST, _GRAPH = "build.json", "graph.sdfgz"
@@ -39,6 +42,8 @@ class Part:
     #: The file with its weights, and the offset of each in it.
     weights_file: str
     weights: dict[str, int]
+    #: For the arguments whose shards are buffers of the arena, and so can be put elsewhere: see :func:`_shards`.
+    shards: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 class Build:
@@ -102,6 +107,25 @@ class Code:
     is_for_gpu: bool
 
 
+def _shards(code: Code, lowered: Lowered) -> dict[str, dict[str, Any]]:
+    sdfg, found = code.sdfg, defaultdict[int, dict](dict)
+    for node, state in sdfg.all_nodes_recursive():
+        if isinstance(node, Synchronize):
+            array = next(state.out_edges_by_connector(node, "_out")).data.data
+            found[node.array_id][array if state.sdfg is sdfg else None] = node
+    buffers, shards = json.loads((code.folder / DESCRIPTION).read_text())["buffer_names"], {}
+    known = set(sdfg.symbols) - assigned_symbols(sdfg).keys()
+    for name, number in lowered.loaded.items():
+        for array, node in found[number].items() if len(found[number]) == 1 else ():
+            if array in buffers:
+                desc = sdfg.arrays[array]
+                parts = {"origin": node.origin, "shape": desc.shape, "strides": desc.strides}
+                if all(sizes.names(size) <= known and can_evaluate(size) for part in parts.values() for size in part):
+                    shards[name] = {key: list(map(sizes.to_json, part)) for key, part in parts.items()}
+                    shards[name] |= {"buffer": array, "on_gpu": desc.storage == dace.StorageType.GPU_Global}
+    return shards
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What the passes and the compiler have made of a source."""
@@ -123,6 +147,7 @@ class Outcome:
     def store(self, folder: Path) -> None:
         """Fills ``folder``, for :class:`Build`."""
         parts, files, ranks = [], dict[str, dict[str, int]](), len(self.codes)
+        shards = {folder: _shards(code, self.lowered) for folder, code in {c.folder: c for c in self.codes}.items()}
         for rank, code in enumerate(self.codes):
             on_gpu = self._checked_arguments(code)
             if not (own := folder / code.folder.name).exists():
@@ -134,7 +159,8 @@ class Outcome:
             if (file := f"weights-{cache.key(boxes)}.bin") not in files:  # ranks with the same weights share a file
                 symbols = {RANK.name: rank, RANKS.name: ranks}
                 files[file] = weights.write(folder / file, code.sdfg, self.unit.weights, boxes, symbols)
-            parts.append(vars(Part(own.name, code.library.name if code.library else None, on_gpu, file, files[file])))
+            library = code.library.name if code.library else None
+            parts.append(vars(Part(own.name, library, on_gpu, file, files[file], shards[code.folder])))
         self.codes[0].sdfg.save(str(folder / _GRAPH), hash=False, compress=True)
         (folder / _MANIFEST).write_text(json.dumps(self._manifest() | {"parts": parts}))
 

@@ -25,7 +25,7 @@ def default_passes(
     weights, training, ranks = unit.weights, unit.training, len(devices)
     any_gpu = any(device.is_gpu for device in devices)
     # After these, the graph is the program of one rank.
-    sharding = [transforms.Shard(planner), transforms.LowerMultidevice(ranks, any_gpu, bool(weights))]
+    sharding = [transforms.Shard(planner), transforms.LowerMultidevice(ranks, True, bool(weights))]
     splitting = [*_lifting(), transforms.SplitStatements(ranks, any_gpu)]
     statements = [
         *_lifting(),

@@ -11,15 +11,24 @@ from libnodes.formulas import dtypes
 _DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
+class OnRanks:
+    """What the checks of a call need to know of a :class:`shoal.Array`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 def as_array(name: str, value: Any, dtype: str) -> Any:
     """``value`` as a NumPy or CuPy array of type ``dtype``, sharing its memory unless it must be converted.
 
     Floats convert to other floats, and integers to other integers, provided that the values fit.
     """
     wanted = dtypes.to_numpy(dtype)
-    array = value if type(value) is np.ndarray else _shared(name, value)
+    array = value if type(value) is np.ndarray or isinstance(value, OnRanks) else shared(name, value)
     if array.dtype == wanted:
         return array
+    if isinstance(array, OnRanks):
+        raise InputError(f"The input {name!r} must be of type {dtype}, but is {array.dtype}. Make it with this `put`.")
     own = array.dtype.name
     is_literal = isinstance(value, list | tuple | int) and (own in dtypes.INTEGERS or array.size == 0)
     is_kin = own == dtype or any(own in kind and dtype in kind for kind in (dtypes.FLOATS, dtypes.INTEGERS))
@@ -42,7 +51,7 @@ def as_array(name: str, value: Any, dtype: str) -> Any:
     return converted
 
 
-def _shared(name: str, value: Any, is_written: bool = False) -> Any:
+def shared(name: str, value: Any, is_written: bool = False) -> Any:
     """``value`` as a NumPy or CuPy array of its own type. It is a copy only if its memory does not hold its values."""
     if type(value).__module__ == "cupy":
         return value
@@ -90,9 +99,9 @@ def _exported(value: Any) -> Any:
 
 def gpu_of(array: Any) -> int | None:
     """The GPU on which a result of :func:`as_array` lies, if any."""
-    return None if isinstance(array, np.ndarray) else int(array.device.id)
+    return None if isinstance(array, np.ndarray | OnRanks) else int(array.device.id)
 
 
 def on_host(array: Any) -> np.ndarray:
     """A result of :func:`as_array`, as a NumPy array."""
-    return array if isinstance(array, np.ndarray) else array.get()
+    return np.asarray(array) if gpu_of(array) is None else array.get()

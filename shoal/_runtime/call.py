@@ -1,5 +1,6 @@
 """What a call hands to the ranks."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +64,20 @@ class Call:
         counts = {name: max(int(sizes.evaluate(size, symbols)), 0) for name, size in build.lowered.scratch.items()}
         scratch = {name: Layout(np.dtype(np.uint8), (count,), (1,), is_read=False) for name, count in counts.items()}
         return cls(symbols, {**layouts, **scratch}, **others)
+
+
+def shard_layout(
+    shard: Mapping[str, Any], dtype: np.dtype, symbols: Mapping[str, int]
+) -> tuple[tuple[int, ...], Layout]:
+    """The origin and the layout of an entry of :attr:`Part.shards`, given a rank's ``symbols``."""
+    origin, shape, strides = (
+        tuple(int(sizes.evaluate(_size(size), symbols)) for size in shard[key])
+        for key in ("origin", "shape", "strides")
+    )
+    return origin, Layout(dtype, tuple(max(n, 0) for n in shape), tuple(max(n, 0) * dtype.itemsize for n in strides))
+
+
+_size = functools.lru_cache(1024)(sizes.from_json)
 
 
 def assign(target: Any, source: Any) -> None:

@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from libnodes.formulas import dtypes
-from sdfg_frontend.model import Signature
+from libnodes.errors import InputError
+from libnodes.formulas import dtypes, sizes
+from sdfg_frontend.model import Port, Signature
 from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.call import Call, Layout, new_arrays
 from shoal._runtime.ranks import launch
 from shoal._runtime.shapes import shape_of, solve
+from shoal._runtime.sharded.array import Array
+from shoal._runtime.sharded.placer import Placer
+from shoal._runtime.sharded.sources import Source
 
 #: How many elements a result whose size depends on data may have before the first call has to run twice.
 _FIRST_CAPACITY = 1 << 16
@@ -24,9 +28,17 @@ class LoadedModel:
     def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
         self.build, self.signature = build, Signature.from_json(build.interface["signature"])
         self._capacities = dict.fromkeys(self.signature.capacities, _FIRST_CAPACITY)
-        self._results = [port.array for port in self.signature.outputs.values()]
+        outputs = self.signature.outputs.values()
+        self._results, self._cut_results = (
+            [p.array for p in outputs if bool(p.capacity) == cut] for cut in (False, True)
+        )
         self._call = functools.lru_cache(256)(functools.partial(_call, self.signature, build))
         self.ranks = launch(build, devices, timeout)
+        self._placer = Placer(build, devices, self.ranks)
+
+    def put(self, name: str, source: Source) -> Array:
+        port, layout, symbols = one_input(self.signature.inputs, name, source)
+        return self._placer.put(port.array, layout, symbols, source)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """``inputs`` holds a NumPy or CuPy array of the right type for each input."""
@@ -38,8 +50,10 @@ class LoadedModel:
         while True:
             call = self._call(shapes, *capacities.values())
             reports = {name: np.zeros(1, np.int64) for name in signature.reports.values()}
-            arrays |= new_arrays(call, self._results, inputs) | reports
-            self.ranks.run(call, arrays, {})
+            arrays |= self._placer.results(call, self._results, inputs) | reports
+            if self._cut_results:
+                arrays |= new_arrays(call, self._cut_results, inputs)
+            self._placer.run(call, arrays, {})
             found = {symbol: int(reports[name][0]) for symbol, name in signature.reports.items()}
             if not (needed := [name for name in capacities if found.get(name)]):
                 break
@@ -52,9 +66,21 @@ class LoadedModel:
     def shortcut(self, given: Mapping[str, Any], taken: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
         """A quicker way to repeat the run that has just made ``results`` of ``taken``, or None."""
         signature = self.signature
-        if signature.seed or signature.reports or signature.capacities:
+        if signature.seed or signature.reports or signature.capacities or Array in map(type, taken.values()):
             return None
         return self.ranks.shortcut(given, taken, results)
+
+
+def one_input(ports: Mapping[str, Port], name: str, source: Source) -> tuple[Port, Layout, dict[str, int]]:
+    """The port called ``name``, its layout for ``source``, and the open sizes that this shows."""
+    if name not in ports:
+        raise InputError(f"The model has no input {name!r}. Its inputs are {list(ports)}.")
+    port = ports[name]
+    if source.shape is None and not sizes.is_static(*port.shape):
+        raise InputError(f"The input {name!r} has the open shape {list(port.shape)}. Give `shape` with a function.")
+    shape = port.shape if source.shape is None else source.shape
+    symbols, _ = solve(Signature({name: port}, {}), {name: shape})
+    return port, Layout.row_major(dtypes.to_numpy(port.dtype), tuple(shape), is_output=False), symbols
 
 
 def _call(signature: Signature, build: Build, shapes: Sequence[tuple[int, ...]], *capacities: int) -> Call:

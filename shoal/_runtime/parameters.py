@@ -3,7 +3,7 @@
 import functools
 import itertools
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 import dace
@@ -14,7 +14,7 @@ from dace import data
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
-from shoal._runtime.arrays import _shared, gpu_of
+from shoal._runtime.arrays import OnRanks, gpu_of, shared
 from shoal._runtime.call import Call, Layout
 from transforms.dace_faults.stray_symbols import stray_symbols
 
@@ -62,7 +62,10 @@ class Parameters:
                 raise InputError(f"The arguments {a!r} and {b!r} share memory, and one is written. Pass a copy.")
         values = {name: _number(name, given[name], dtype) for name, dtype in self.scalars.items()}
         stated = [(name, self._symbol(name, given[name])) for name in self.symbols if name in given]
-        key = (tuple([(array.shape, array.strides) for array in arrays.values()]), tuple(stated))
+        key = (
+            tuple([(x.shape, None if isinstance(x, OnRanks) else x.strides) for x in arrays.values()]),
+            tuple(stated),
+        )
         return key, arrays, values
 
     def _symbol(self, name: str, value: Any) -> int:
@@ -71,42 +74,59 @@ class Parameters:
 
     def _array(self, name: str, value: Any) -> Any:
         array, dtype = value, self._dtypes[name]
-        if type(value) is not np.ndarray:
+        if type(value) is not np.ndarray and not isinstance(value, OnRanks):
             if not any(hasattr(value, way) for way in ("__dlpack__", "__cuda_array_interface__")):
                 raise InputError(f"The argument {name!r} must be an array of {dtype}, not a {type(value).__name__}.")
-            array = _shared(name, value, name in self.written)
+            array = shared(name, value, name in self.written)
         if array.dtype is not dtype and array.dtype != dtype:
             raise InputError(f"The argument {name!r} must be of type {dtype}, but is {array.dtype}. Convert it first.")
         if name in self.written and isinstance(array, np.ndarray) and not array.flags.writeable:
             raise InputError(f"The program writes to {name!r}, which is read-only. Pass a copy.")
-        return array[None] if array.ndim == 0 else array
+        return array if array.shape else array[None]
 
     def call(self, key: tuple) -> Call:
         """Raises InputError if the shapes in ``key`` do not agree with the program or with each other."""
         forms = dict(zip(self.arrays, key[0], strict=True))
-        symbols = self._solve(forms, dict(key[1]))
+        solved = self._solve(forms, dict(key[1]), self._needed)
+        symbols = {name: solved.get(name, 0) for name in (RANKS.name, *self.symbols)}
         known = symbols | self._constants
-        layouts = {}
-        for name, desc in {**self.arrays, **self._results}.items():
-            dtype = desc.dtype.as_numpy_dtype()
-            shape, strides = (tuple(_value(name, n, known) for n in part) for part in (desc.shape, desc.strides))
-            if name in forms and forms[name][0] != shape:
-                used = ", ".join(f"{s} = {known[s]}" for s in sorted(sizes.names(*desc.shape)))
-                raise InputError(
-                    f"The argument {name!r} must have the shape {list(desc.shape)}, but has {list(forms[name][0])}"
-                    f"{f', and {used}' if used else ''}. Give arrays and symbols that agree."
-                )
-            layouts[name] = Layout(
-                dtype,
-                tuple(max(extent, 0) for extent in shape),
-                tuple((stride if min(shape) > 0 else abs(stride)) * dtype.itemsize for stride in strides),
-                is_read=name in forms,
-                is_written=name in self.written,
-            )
-            self._check_indices(name, desc, layouts[name])
+        layouts = {name: self._layout(name, forms.get(name), known) for name in (*self.arrays, *self._results)}
         return Call(symbols, layouts, {name: dtype.name for name, dtype in self.scalars.items()})
 
-    def _solve(self, forms: Mapping[str, tuple], stated: dict[str, int]) -> dict[str, int]:
+    def alone(
+        self, name: str, shape: tuple[int, ...] | None, given: Mapping[str, Any]
+    ) -> tuple[Layout, dict[str, int]]:
+        """The layout of one array, and the symbols that its ``shape`` and the ``given`` ones show."""
+        if name not in self.arrays:
+            raise InputError(f"The program has no array {name!r}. It takes {sorted(self.arrays)}.")
+        if unknown := sorted(given.keys() - self.symbols.keys()):
+            raise InputError(f"The program has no symbol {unknown[0]!r}. It has {sorted(self.symbols)}.")
+        forms, desc = {} if shape is None else {name: (shape, None)}, self.arrays[name]
+        stated = {symbol: self._symbol(symbol, value) for symbol, value in given.items()}
+        symbols = self._solve(forms, stated, sizes.names(*desc.shape, *desc.strides))
+        return self._layout(name, forms.get(name), symbols), symbols
+
+    def _layout(self, name: str, form: tuple | None, known: Mapping[str, int]) -> Layout:
+        desc = self.arrays[name] if name in self.arrays else self._results[name]
+        dtype = desc.dtype.as_numpy_dtype()
+        shape, strides = (tuple(_value(name, n, known) for n in part) for part in (desc.shape, desc.strides))
+        if form and form[0] != shape:
+            used = ", ".join(f"{s} = {known[s]}" for s in sorted(sizes.names(*desc.shape)))
+            raise InputError(
+                f"The argument {name!r} must have the shape {list(desc.shape)}, but has {list(form[0])}"
+                f"{f', and {used}' if used else ''}. Give arrays and symbols that agree."
+            )
+        layout = Layout(
+            dtype,
+            tuple(max(extent, 0) for extent in shape),
+            tuple((stride if min(shape) > 0 else abs(stride)) * dtype.itemsize for stride in strides),
+            is_read=name in self.arrays,
+            is_written=name in self.written,
+        )
+        self._check_indices(name, desc, layout)
+        return layout
+
+    def _solve(self, forms: Mapping[str, tuple], stated: dict[str, int], needed: Set[str]) -> dict[str, int]:
         if stated.setdefault(RANKS.name, self._ranks) != self._ranks:
             raise InputError(f"{RANKS} is the number of devices, {self._ranks}. Leave it out of the call.")
         extents, steps = list[tuple](), list[tuple]()
@@ -115,16 +135,16 @@ class Parameters:
             if len(shape) != len(desc.shape):
                 raise InputError(f"The argument {name!r} must have the shape {list(desc.shape)}, not {list(shape)}.")
             extents += zip(desc.shape, shape, strict=True)
-            steps += zip(desc.strides, (stride // desc.dtype.bytes for stride in strides), strict=True)
+            steps += zip(desc.strides, (stride // desc.dtype.bytes for stride in strides or ()), strict=False)
         symbols = stated | self._constants
         for equations in (extents, steps):
             while found := _solve_one(equations, symbols):
                 symbols |= found
-        if missing := sorted(self.symbols.keys() & self._needed - symbols.keys()):
+        if missing := sorted(self.symbols.keys() & needed - symbols.keys()):
             raise InputError(f"No array shows the value of the symbol {missing[0]}. Pass it, as {missing[0]}=....")
         for name in self.symbols.keys() & symbols.keys():
             _number(name, symbols[name], self.symbols[name])
-        return {name: symbols.get(name, 0) for name in (RANKS.name, *self.symbols)}
+        return symbols
 
     def _check_indices(self, name: str, desc: data.Data, layout: Layout) -> None:
         if any(stride < 0 for stride in layout.strides):
@@ -184,6 +204,8 @@ def _number(name: str, value: Any, dtype: np.dtype) -> np.generic:
 
 
 def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, OnRanks) or isinstance(b, OnRanks):
+        return a is b
     if type(a) is np.ndarray and type(b) is np.ndarray:
         if a.base is None and b.base is None:
             return a is b and a.size > 0

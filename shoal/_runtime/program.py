@@ -27,6 +27,8 @@ from shoal._runtime.shapes import (
     open_sizes,
     solve,
 )
+from shoal._runtime.sharded.array import Array
+from shoal._runtime.sharded.sources import Source
 from shoal._runtime.stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
@@ -109,12 +111,21 @@ class Program(Closing):
         gpu = self._devices[0].gpu if len(self._devices) == 1 else None
         return Transfers() if gpu is None else GpuTransfers(gpu, self.inputs)
 
+    def put(self, name: str, values: Any, /, shape: Sequence[int] | None = None) -> Array:
+        """Makes an :class:`Array` on the ranks, laid out as the input ``name`` is.
+
+        ``values`` is as for :meth:`SdfgProgram.put`. A function needs the whole ``shape``, unless that is fixed.
+        """
+        with self._lock:
+            return self._latest().put(name, Source.of(name, values, shape))
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the model, and gives its outputs by their ONNX names once they are ready.
 
         :param inputs: An array for each input, by its ONNX name: NumPy, or anything with DLPack or
             ``__cuda_array_interface__``. One that is row-major and on the program's device is not copied.
-        :return: New NumPy arrays, or CuPy arrays if an input was on a GPU.
+        :return: New NumPy arrays, or CuPy arrays if an input was on a GPU. If an input was an :class:`Array`, so
+            is each output that has more than one element and a size that does not depend on data.
         :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
         """
         with self._lock:

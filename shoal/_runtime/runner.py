@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class _Sized:
     instance: Instance
     offsets: list[int]
     byte_counts: list[int]
-    bases: tuple[int, int] | None = None  # of the arenas, when the instance was last placed
+    bases: tuple[int, ...] | None = None  # of the arenas and of the buffers outside, when the instance was last placed
     guards: list[Guards] = field(default_factory=list)
 
 
@@ -65,30 +65,35 @@ class Runner:
         self._stop.atexit = False  # CUDA may be gone by then
 
     def run(
-        self, symbols: Mapping[str, int], addresses: Mapping[str, int], values: Mapping[str, Any] | None = None
+        self,
+        symbols: Mapping[str, int],
+        addresses: Mapping[str, int],
+        values: Mapping[str, Any],
+        outside: Mapping[str, int],
     ) -> None:
         """Runs to the end, with arrays at ``addresses`` and scalar arguments ``values``. It checks neither.
 
-        Raises InputError if a check inside the program fails.
+        ``outside`` has the addresses of buffers that are not to be in the arena. Raises InputError if a check
+        inside the program fails.
         """
-        key = tuple(symbols.items())
-        sized = self._sized.get(key) or self._start(key, {**symbols, **(values or {})})
+        key = (*symbols.items(), *outside)
+        sized = self._sized.get(key) or self._start(key, {**symbols, **values}, outside)
         self._sized.move_to_end(key)
         instance = sized.instance
         if self.library.persistent:
             self._take_persistent(sized, symbols)
-        if sized.bases != self._bases:
+        if sized.bases != (bases := (*self._bases, *outside.values())):
             self.device.forget(instance)
-            buffers = zip(self.library.buffers, sized.offsets, strict=True)
-            instance.place([self._bases[buffer[0]] + offset for buffer, offset in buffers])
-            sized.bases = self._bases
+            buffers = zip(self.library.buffer_names, self.library.buffers, sized.offsets, strict=True)
+            instance.place([outside.get(name, bases[buffer[0]] + offset) for name, buffer, offset in buffers])
+            sized.bases = bases
             if self.checking is Mode.GUARDS:
                 sized.guards = self._guards(sized)
         instance.set_addresses(addresses)
         if values:
             instance.set_values(values)
         self._latest_guards = sized.guards
-        self._latest = instance, (*addresses.values(), *map(repr, values.values() if values else ()))
+        self._latest = instance, (*addresses.values(), *map(repr, values.values()))
         self.repeat()
 
     def _take_persistent(self, sized: _Sized, symbols: Mapping[str, int]) -> None:
@@ -132,9 +137,10 @@ class Runner:
             self._fault[0] = 0
             raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
 
-    def _start(self, key: tuple, values: Mapping[str, Any]) -> _Sized:
+    def _start(self, key: tuple, values: Mapping[str, Any], outside: Collection[str]) -> _Sized:
         by_size = {size: max(int(sizes.evaluate(size, values)), 0) for size in self._sizes}
-        byte_counts = [by_size[buffer[1]] for buffer in self.library.buffers]
+        buffers = zip(self.library.buffer_names, self.library.buffers, strict=True)
+        byte_counts = [0 if name in outside else by_size[buffer[1]] for name, buffer in buffers]
         room, offsets = self._widest or (None, [])
         if room is None or self.checking is Mode.GUARDS or any(map(operator.gt, byte_counts, room)):
             offsets = self._place(byte_counts)

@@ -19,11 +19,14 @@ from shoal._compiler.progress import Report
 from shoal._compiler.recipe import Recipe
 from shoal._compiler.sources import ProgramSource
 from shoal._devices import Device
-from shoal._runtime.call import Call, new_arrays
+from shoal._runtime.call import Call
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.parameters import Parameters
 from shoal._runtime.program_plan import ProgramPlan, complaint, plan_of
 from shoal._runtime.ranks import launch
+from shoal._runtime.sharded.array import Array
+from shoal._runtime.sharded.placer import Placer
+from shoal._runtime.sharded.sources import Source
 from transforms.dace_faults.reach import Reach
 
 
@@ -60,6 +63,7 @@ class SdfgProgram(Closing):
             warnings.warn(found, stacklevel=3)
         report("Starting the ranks")
         self._executor = launch(self._build, devices, timeout)
+        self._placer = Placer(self._build, devices, self._executor)
 
     @property
     def sdfg(self) -> dace.SDFG:
@@ -84,7 +88,8 @@ class SdfgProgram(Closing):
         """Runs the program to its end, writing to its arrays in place, and gives what it returns.
 
         Arrays are NumPy's, or anything with DLPack or ``__cuda_array_interface__``, and may have any strides. A symbol
-        that the shape of an array shows may be left out.
+        that the shape of an array shows may be left out. If an argument is an :class:`Array`, so is each result of more
+        than one element.
 
         :raises shoal.Error: If an argument's name, type or shape is wrong, or a rank fails or times out.
         """
@@ -95,15 +100,27 @@ class SdfgProgram(Closing):
             kwargs = self._implied() | kwargs
         key, arrays, values = parameters.check(kwargs)
         call = self._call(key)
-        if parameters.returned:
-            arrays |= new_arrays(call, parameters.returned, arrays)
-        given = (_under(self._renamed, arrays), _under(self._renamed, values)) if self._renamed else (arrays, values)
         with self._lock:
-            self._last = call
-            self._executor.run(call, *given)
+            if parameters.returned:
+                arrays |= self._placer.results(call, parameters.returned, arrays)
+            renamed, self._last = self._renamed, call
+            self._placer.run(call, *(_under(renamed, arrays), _under(renamed, values)) if renamed else (arrays, values))
         if parameters.returned in ([], ["__return"]):
             return arrays.get("__return")
         return tuple(arrays[name] for name in parameters.returned)
+
+    def put(self, name: str, values: Any, /, **symbols: int) -> Array:
+        """Makes an :class:`Array` on the ranks, laid out as the argument ``name`` is.
+
+        :param values: An array, the path of an .npy file, or a function that gives the elements at a tuple of slices.
+            No process reads or asks for more than its ranks' parts, and those in pieces of some megabytes.
+        :param symbols: Those of the array's shape, for a function.
+        :raises shoal.Error: If the name, the shape or the type is wrong.
+        """
+        source = Source.of(name, values)
+        layout, known = self._parameters.alone(name, source.shape, symbols)
+        with self._lock:
+            return self._placer.put(self._renamed.get(name, name), layout, _under(self._renamed, known), source)
 
     def _named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = self._parameters.positional

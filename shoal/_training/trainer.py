@@ -24,6 +24,8 @@ from shoal._compiler.recipe import Recipe
 from shoal._devices import Device, parse_devices
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.ranks import launch
+from shoal._runtime.sharded.array import Array
+from shoal._runtime.sharded.sources import Source
 from shoal._training.batches import Batches
 from shoal._training.checkpoint import Checkpoint
 from shoal._training.optimizers import SGD, Adam, checked
@@ -96,7 +98,7 @@ class Trainer(Closing):
         self._ranks = launch(self._build, ranks, timeout or math.inf)
         try:
             self._state = State(self._ranks, self._build.interface, optimizer._moments, self._source.values)
-            self._batches = Batches(self._ranks, self._build)
+            self._batches = Batches(self._ranks, self._build, ranks)
         except BaseException:
             self._ranks.close()
             raise
@@ -120,6 +122,14 @@ class Trainer(Closing):
     def sdfg(self) -> dace.SDFG:
         """The step of one rank, after all passes. Changing it does not change the trainer."""
         return self._build.sdfg
+
+    def put(self, name: str, values: Any, /, shape: Sequence[int] | None = None) -> Array:
+        """Makes an :class:`Array` of the input ``name``, or of ``"labels"``, in which each rank has its own samples.
+
+        The other arguments are as for :meth:`Program.put`.
+        """
+        with self._lock:
+            return self._batches.put(name, Source.of(name, values, shape))
 
     def step(self, inputs: Mapping[str, Any], labels: Any = None) -> float:
         """Learns from one batch, and gives the mean loss that it had before. Arrays are as for ``Program.run``.

@@ -52,7 +52,7 @@ def with_shared_kernels(cuda: str) -> str:
 
 def with_shared_tasklets(cpp: str, sdfg: dace.SDFG) -> str:
     """Makes a function of each generated loop, and each call of a support library, that several tasklets have."""
-    own = {kind.full_class_path() for kind in (Primitives, *VendorEnvironment.__subclasses__())}
+    own = {Primitives.full_class_path(), *(kind.full_class_path() for kind in VendorEnvironment.__subclasses__())}
     found = (node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, nodes.Tasklet))
     tasklets = [node for node in found if node.environments and node.environments <= own]
     counts = Counter(_squeezed(t.code.as_string) for t in tasklets if re.search(r"for \(|__state", t.code.as_string))

@@ -3,6 +3,7 @@
 Code outside multi-device maps runs on every rank, on current copies of what it reads.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -32,21 +33,35 @@ class Coherence:
         self.sdfg, self.accesses, self.ids = sdfg, accesses, ids
         # Every rank must take the same branches, so these are always whole, with the values of one rank.
         self.steering = read_by_control_flow(sdfg) & ids.keys()
+        #: Those that may have to move after the start of a call.
+        self._moving = set(ids)
 
-    def add_nodes(self, results: Collection[str], agreement: Agreement) -> None:
-        """``results`` names the arrays that go back to the caller."""
-        self._add(self.sdfg.start_block, [self._fetch_whole(name) for name in sorted(self.steering)], after=False)
+    def add_nodes(self, inputs: Collection[str], results: Collection[str], agreement: Agreement) -> None:
+        """``inputs`` names the arguments that are only read, and ``results`` the arrays that go back to the caller."""
+        first = [self._fetch_whole(name) for name in sorted(self.steering)]
+        self._add(self.sdfg.start_block, first + self._fetch_inputs(set(inputs) - self.steering), after=False)
         loops = loops_without_maps(self.sdfg)
         settled = {pair for loop in loops for pair in self._settle(loop, loop in agreement.loops)}
         for state, accesses in self.accesses.items():
             before: list[Synchronize] = []
             after: list[Synchronize] = []
-            for name in sorted({a.array for a in accesses if (state, a.array) not in settled} & self.ids.keys()):
+            for name in sorted({a.array for a in accesses if (state, a.array) not in settled} & self._moving):
                 self._plan(name, state, before, after)
             self._add(state, before, after=False)
             self._add(state, after, after=True)
         for block, after_block in self._exits():
             self._add(block, [self._node("store", name, []) for name in sorted(results)], after_block)
+
+    def _fetch_inputs(self, names: set[str]) -> list[Synchronize]:
+        """All that a rank will read of an array that nobody writes comes at once, unless its shape changes."""
+        changing, reads = assigned_symbols(self.sdfg).keys(), defaultdict(list)
+        for access in (access for found in self.accesses.values() for access in found if access.array in names):
+            box = tuple(intervals.without(dim, changing) for dim in access.box)
+            conditions = tuple(c for c in access.conditions if sizes.names(c).isdisjoint(changing))
+            reads[access.array].append(replace(access, box=box, conditions=conditions))
+        steady = sorted(name for name in names if sizes.names(*self.sdfg.arrays[name].shape).isdisjoint(changing))
+        self._moving.difference_update(steady)
+        return [self._node("fetch", name, _joined(reads[name])) for name in steady if name in reads]
 
     def _settle(self, loop: LoopRegion, agrees_after: bool) -> list[tuple[dace.SDFGState, str]]:
         """Fetches arrays once for all of a loop that every rank runs, and gives them with the states in it.
@@ -55,7 +70,7 @@ class Coherence:
         it may need little of that.
         """
         states, changing = list(loop.states()), assigned_symbols(self.sdfg).keys()
-        inside = [access for state in states for access in self.accesses[state] if access.array in self.ids]
+        inside = [access for state in states for access in self.accesses[state] if access.array in self._moving]
         names = {access.array for access in inside}
         if not agrees_after:
             split = {a.array for state, found in self.accesses.items() if map_of(state) for a in found if a.writes}

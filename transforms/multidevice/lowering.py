@@ -65,11 +65,14 @@ class Lowered:
     maps: tuple[MapRange, ...] = ()
     sends_messages: bool = False
 
-    def symbols_of(self, rank: int, ranks: int, given: Mapping[str, int]) -> dict[str, int]:
+    def symbols_of(
+        self, rank: int, ranks: int, given: Mapping[str, int], as_far_as_known: bool = False
+    ) -> dict[str, int]:
         """All that the program of ``rank`` takes, in a call with the ``given`` symbols."""
         symbols = {**given, RANK.name: rank, RANKS.name: ranks}
         for name, size in self.derived.items():
-            symbols[name] = int(sizes.evaluate(size, symbols))
+            if not as_far_as_known or sizes.names(size) <= symbols.keys():
+                symbols[name] = int(sizes.evaluate(size, symbols))
         return symbols
 
     def to_json(self) -> dict[str, Any]:
@@ -98,7 +101,7 @@ class LowerMultidevice(Pass):
 
     ranks = properties.Property(dtype=int, default=1, desc="The number of ranks")
     window_inputs = properties.Property(
-        dtype=bool, default=False, desc="Give each rank its shard of the inputs, if it cannot read them where they lie"
+        dtype=bool, default=False, desc="Give each rank a shard of the arguments that are only read, too"
     )
     cut_weights = properties.Property(dtype=bool, default=False, desc="Let each rank take only its piece of a weight")
 
@@ -178,7 +181,7 @@ class LowerMultidevice(Pass):
         ids = {name: number for number, name in enumerate(sorted(tracked))}
 
         coherence = Coherence(sdfg, accesses, ids)
-        coherence.add_nodes(tracked & arguments & written, agreement)
+        coherence.add_nodes(tracked & arguments - written, tracked & arguments & written, agreement)
         add_barriers(accesses, shared)
         for name in tracked & arguments:
             sdfg.arrays[name].transient, sdfg.arrays[name].lifetime = True, dace.AllocationLifetime.Scope

@@ -163,6 +163,17 @@ void shoal_ranks_set_argument(void* context, int id, void* data, int on_gpu, int
   static_cast<Context*>(context)->arrays[id].set_argument(data, on_gpu, shared);
 }
 
+// `homes` has a rank, the first indices and the ends for each of `count` boxes.
+void shoal_ranks_set_resident(void* context, int id, int dims, const int64_t* homes, int count) {
+  RankBoxes boxes;
+  for (; count-- > 0; homes += 1 + 2 * dims) {
+    Box& box = boxes.emplace_back(RankBox{int(homes[0]), {dims}}).box;
+    std::copy_n(homes + 1, dims, box.begin.begin());
+    std::copy_n(homes + 1 + dims, dims, box.end.begin());
+  }
+  static_cast<Context*>(context)->arrays[id].set_resident(std::move(boxes));
+}
+
 void shoal_ranks_begin(void* context) {
   running = static_cast<Context*>(context);
   running->rank.status.bytes_sent = 0;

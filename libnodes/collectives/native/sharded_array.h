@@ -22,9 +22,18 @@ class ShardedArray {
     argument_on_gpu_ = on_gpu;
     argument_shared_ = shared;
     is_argument_ = true;
+    is_resident_ = false;
   }
 
-  void begin_call() { known_ = false; }
+  // In place of that: the shards are the caller's array, and stay on the ranks. Each rank's `homes` are current now,
+  // and will be after each call. What else is current is remembered from call to call.
+  void set_resident(RankBoxes homes) {
+    homes_ = std::move(homes);
+    is_resident_ = true;
+    is_argument_ = known_ = false;
+  }
+
+  void begin_call() { known_ &= is_resident_; }
 
   // `rank` and `shard` must outlive the actions that follow.
   void attach(Rank& rank, const Shard& shard) {
@@ -43,6 +52,8 @@ class ShardedArray {
     loaded_ = false;
     // A transient starts undefined, which is as good on one rank as on another.
     is_argument_ ? directory_.reset(whole, kCaller, {}) : directory_.reset(whole, 0, RankSet().set());
+    if (is_resident_)
+      for (const auto& [home, box] : homes_) directory_.overwrite(box, home, RankSet().set(home));
   }
 
   const Box& whole() const { return whole_; }
@@ -55,7 +66,8 @@ class ShardedArray {
         if (source == rank_->index) sends.push_back({reader, local(part)});
         if (reader != rank_->index) return;
         if (source != kCaller) return recvs.push_back({source, local(part)});
-        copy(local(part), in_argument(part), rank_->stream);
+        // A shard that is only read may be a part of the caller's array itself.
+        if (local(part).data != in_argument(part).data) copy(local(part), in_argument(part), rank_->stream);
       });
     }
     rank_->exchange(shard_->name, std::move(sends), recvs);
@@ -94,6 +106,7 @@ class ShardedArray {
 
   // Writes what changed into the caller's array.
   void store() {
+    if (is_resident_) return fetch(homes_);
     // A slower rank may still be loading the old values.
     if (argument_shared_ && loaded_) rank_->barrier();
     Messages sends, recvs;
@@ -179,7 +192,8 @@ class ShardedArray {
   Rank* rank_ = nullptr;
   const Shard* shard_ = nullptr;
   char* argument_ = nullptr;
-  bool is_argument_ = false, argument_on_gpu_ = false, argument_shared_ = false;
+  RankBoxes homes_;
+  bool is_resident_ = false, is_argument_ = false, argument_on_gpu_ = false, argument_shared_ = false;
   bool known_ = false, loaded_ = false, prepared_ = false;
   Box whole_;
   std::array<int, kMaxDims> order_;  // the dimensions as they lie in memory, so that messages are packed in long runs

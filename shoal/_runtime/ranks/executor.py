@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal._runtime.call import Call
+from shoal._runtime.sharded.peers import Block, Peers
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,25 @@ class Resident:
     offset: int
 
 
+@dataclass(frozen=True)
+class Held:
+    """Stands for a :class:`shoal.Array`. A rank's shard is at the start of its block."""
+
+    blocks: Mapping[int, Block]
+    #: As :attr:`Distribution.homes_of_shards`.
+    homes: tuple[int, ...]
+    version: int
+
+
 class Executor:
+    peers = Peers()
     #: The ranks whose blocks this process holds. A block outlasts a rank that fails.
     ranks: list[int]
     #: What each rank sent to the others in the last call.
     bytes_sent: list[int]
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
-        """Runs to the end, writing to ``arrays`` in place: NumPy's or CuPy's with any strides, or residents."""
+        """Runs to the end, writing to ``arrays`` in place: NumPy's or CuPy's with any strides, or the ranks' own."""
         raise NotImplementedError
 
     def sent_by_array(self) -> list[list[int]]:

@@ -9,8 +9,8 @@ from shoal._runtime.arrays import gpu_of
 from shoal._runtime.call import Call, assign
 from shoal._runtime.checking import Mode
 from shoal._runtime.host import Host
-from shoal._runtime.ranks.executor import Executor, Resident
-from shoal._runtime.ranks.rank import Rank
+from shoal._runtime.ranks.executor import Executor, Held, Resident
+from shoal._runtime.ranks.rank import Place, Rank, details
 
 _HOST = Host()
 #: GPU code may load this many bytes at once.
@@ -22,6 +22,7 @@ class InProcess(Executor):
         self.rank, self.ranks, self.bytes_sent = rank, [rank.index], [0] * len(rank.build.parts)
         self._on_gpu = set(rank.part.on_gpu if rank.device.is_gpu else ())
         self._blocks: dict[str, Any] = {}
+        self._is_sharded = bool(rank.build.lowered.loaded)
 
     def allocate(self, block: str, size: int) -> list[Any]:
         with self.rank.memory.current():
@@ -34,6 +35,14 @@ class InProcess(Executor):
             for name, layout in call.layouts.items():
                 if isinstance(given := arrays.get(name), Resident):
                     given = layout.on(self._blocks[given.block], given.offset)
+                elif isinstance(given, Held):
+                    block = given.blocks[rank.index].memory
+                    if name in rank.build.lowered.loaded:
+                        on_gpu = gpu_of(block) is not None
+                        start = (rank.memory if on_gpu else _HOST).address(block)
+                        places[name] = Place(start, on_gpu, **details(layout, given))
+                        continue
+                    given = layout.on(block)
                 gpu = None if given is None else gpu_of(given)
                 # A rank loads and stores its window of an array from either memory.
                 is_either = gpu is not None and rank.device.is_gpu and name in rank.build.lowered.loaded
@@ -48,7 +57,7 @@ class InProcess(Executor):
                     address = memory.address(copy)
                     if layout.is_read:
                         assign(copy, given)
-                places[name] = (address, on_gpu)
+                places[name] = Place(address, on_gpu, **details(layout, given) if self._is_sharded else {})
             if rank.device.is_gpu and rank.part.library:
                 import cupy
 

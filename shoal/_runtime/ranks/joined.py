@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -20,6 +21,7 @@ from shoal._runtime.call import Call
 from shoal._runtime.ranks import environment, pmi, watch
 from shoal._runtime.ranks.in_process import InProcess
 from shoal._runtime.ranks.rank import Rank
+from shoal._runtime.sharded.peers import MpiPeers
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _LONGEST_MESSAGE = 1 << 27  # MPI counts in int
@@ -37,6 +39,7 @@ class JoinedRanks(InProcess):
         if build.lowered.shared:
             raise InputError("use_p2p needs ranks that Shoal starts itself. Leave it off, or run without mpiexec.")
         self._world = world = _world()
+        self.peers = _peers()
         world.Barrier()
         pmi.unlink_own_memory()
         if world.size != len(devices):
@@ -137,6 +140,11 @@ def _world() -> Any:
         MPI.Init_thread()
         atexit.register(_finalize)
     return MPI.COMM_WORLD.Dup()
+
+
+@functools.cache
+def _peers() -> MpiPeers:
+    return MpiPeers(_world())
 
 
 def _finalize() -> None:

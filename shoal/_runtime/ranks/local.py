@@ -1,7 +1,9 @@
 """Ranks in processes that the caller starts on its own machine. Arrays reach them through shared memory."""
 
 import ctypes
+import itertools
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,14 +19,19 @@ from shoal._runtime.arrays import gpu_of
 from shoal._runtime.call import Call, assign
 from shoal._runtime.ranks import environment, pmi
 from shoal._runtime.ranks.copier import Copier
-from shoal._runtime.ranks.executor import Executor, Resident
+from shoal._runtime.ranks.executor import Executor, Held, Resident
 from shoal._runtime.ranks.processes import Processes
+from shoal._runtime.ranks.rank import details
 from shoal._runtime.ranks.segments import GpuSegment, HostSegment
 from shoal._runtime.ranks.watch import Status, Watch
+from shoal._runtime.sharded.peers import Block, LocalPeers
 from transforms.placement.plan_memory import ALIGNMENT, aligned
 
 #: The blocks in which all ranks see the caller's arrays, on the host and on the GPU.
 _SHARED = ("shared on the host", "shared on the GPU")
+_OF_AN_ARRAY, _NUMBERS = "array ", itertools.count()
+#: The block, the offset and the version of what lies on the ranks, or else whether an array is shared on the GPU.
+_Home = tuple[str, int, int | None] | bool
 
 
 class LocalRanks(Executor):
@@ -33,8 +40,11 @@ class LocalRanks(Executor):
     def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
         self._build, self._devices, self._timeout = build, devices, timeout
         self.ranks, self.bytes_sent = list(range(len(devices))), [0] * len(devices)
-        #: For each block of memory, each rank's segment and where in that it starts.
-        self._blocks: dict[str, list[tuple[Any, int]]] = {}
+        self.peers = LocalPeers(tuple(map(tuple, environment.share_cores(devices))))
+        #: For each block of memory, each rank's segment, where in that it starts, and its size.
+        self._blocks: dict[str, list[tuple[Any, int, int]]] = {}
+        #: The names of those that belong to arrays, which may be dropped at any time.
+        self._of_arrays: weakref.WeakKeyDictionary[Block, str] = weakref.WeakKeyDictionary()
         self._guard = 0 if checking.mode() is checking.Mode.OFF else checking.GUARD
         self._all_gpus = all(device.is_gpu for device in devices)
         #: The GPU through which arrays reach the ranks, if all of them can read its memory.
@@ -76,7 +86,7 @@ class LocalRanks(Executor):
             self._blocks.pop(name, None)
         #: The blocks that the ranks have open. CUDA forbids freeing one before they let go.
         self._mapped: dict[str, list] = {}
-        self._arranged: tuple[Call, dict[str, Any]] | None = None
+        self._arranged: tuple[Call, dict[str, Any], int] | None = None
         self._loads: list[tuple[str, Any]] = []
         self._stores: list[tuple[str, Any]] = []
         self._scalars: list[tuple[str, np.ndarray]] = []
@@ -86,20 +96,20 @@ class LocalRanks(Executor):
     def allocate(self, block: str, size: int) -> list[Any]:
         size = aligned(size)
         if self._all_gpus:
-            self._blocks[block] = [(GpuSegment(size, device.gpu or 0), 0) for device in self._devices]
+            self._blocks[block] = [(GpuSegment(size, device.gpu or 0), 0, size) for device in self._devices]
         else:
             segment = HostSegment(size * len(self.ranks))
-            self._blocks[block] = [(segment, rank * size) for rank in self.ranks]
+            self._blocks[block] = [(segment, rank * size, size) for rank in self.ranks]
         self._arranged = None
-        return [segment.bytes[start : start + size] for segment, start in self._blocks[block]]
+        return [segment.bytes[start : start + size] for segment, start, _ in self._blocks[block]]
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
         if self.processes.closed:
             self._start()
         try:
             homes = {name: self._home(name, arrays.get(name)) for name in call.layouts}
-            if self._arranged != (call, homes):
-                self._arrange(call, homes)
+            if self._arranged != (call, homes, len(self._of_arrays)):
+                self._arrange(call, homes, arrays)
             for memory, _ in self._guarded:
                 assign(memory, np.full(memory.shape, checking.POISON, np.uint8))
             self._copier.copy((view, arrays[name]) for name, view in self._loads)
@@ -117,30 +127,32 @@ class LocalRanks(Executor):
     def sent_by_array(self) -> list[list[int]]:
         return [list(status.sent_by_array) for status in self._statuses]
 
-    def _home(self, name: str, array: Any) -> Resident | bool:
-        """Where it lies already, or else whether it is shared on the GPU."""
+    def _home(self, name: str, array: Any) -> _Home:
         if isinstance(array, Resident):
-            return array
+            return array.block, array.offset, None
+        if isinstance(array, Held):
+            if (block := self._of_arrays.get(array.blocks[0])) is None:
+                block = self._of_arrays[array.blocks[0]] = f"{_OF_AN_ARRAY}{next(_NUMBERS)}"
+                own = (array.blocks[rank] for rank in self.ranks)
+                self._blocks[block] = [(one.segment, one.start, one.memory.size) for one in own]
+            return block, 0, array.version
         return self._hub is not None and (name in self._build.lowered.shared or gpu_of(array) is not None)
 
-    def _arrange(self, call: Call, homes: dict[str, Any]) -> None:
+    def _arrange(self, call: Call, homes: dict[str, Any], arrays: Mapping[str, Any]) -> None:
         """Gives each array that has none a place in shared memory, and tells the ranks."""
         self._arranged, ends = None, [self._guard] * 2
         spans: list[dict[str, tuple[int, int]]] = [{}, {}]
         for name, side in homes.items():
-            if not isinstance(side, Resident):
+            if isinstance(side, bool):
                 spans[side][name] = (ends[side], call.layouts[name].size)
                 ends[side] += aligned(call.layouts[name].size) + self._guard
         scalars = {name: (ends[False] + n * ALIGNMENT, dtype) for n, (name, dtype) in enumerate(call.scalars.items())}
         ends[False] += len(scalars) * ALIGNMENT
         memories = [self._shared(side, ends[side]) if spans[side] or not side else None for side in (False, True)]
-        for name, block in self._blocks.items():
-            if self._mapped.get(name) is not block:
-                requests = [{"do": "map", "block": name, "start": at, "handle": one.handle} for one, at in block]
-                self.processes.ask(requests, [] if block[0][0].handle else [block[0][0].file])
-                self._mapped[name] = block
-        places = {name: (home.block, home.offset) for name, home in homes.items() if isinstance(home, Resident)}
-        places |= {name: (_SHARED[side], at) for side in (False, True) for name, (at, _) in spans[side].items()}
+        self._map_blocks()
+        starts = {name: home[:2] for name, home in homes.items() if not isinstance(home, bool)}
+        starts |= {name: (_SHARED[side], at) for side in (False, True) for name, (at, _) in spans[side].items()}
+        places = {name: (*start, details(call.layouts[name], arrays.get(name))) for name, start in starts.items()}
         message = {"do": "place", "places": places, "scalars": scalars, "block_of_scalars": _SHARED[False]}
         self.processes.ask([message | {"symbols": call.symbols}] * len(self.ranks))
 
@@ -150,12 +162,27 @@ class LocalRanks(Executor):
         self._stores = [(name, view) for name, view in views if call.layouts[name].is_written and view.size]
         self._scalars = [(n, np.ndarray(1, dtypes.to_numpy(t), memories[0], at)) for n, (at, t) in scalars.items()]
         self._guarded = [(memory, checking.Guards(memory, found)) for memory, found in sides if self._guard]
-        self._arranged = (call, homes)
+        self._arranged = (call, homes, len(self._of_arrays))
+
+    def _map_blocks(self) -> None:
+        alive = set(self._of_arrays.values())
+        if dropped := [name for name in self._blocks if name.startswith(_OF_AN_ARRAY) and name not in alive]:
+            self.processes.ask([{"do": "unmap", "blocks": dropped}] * len(self.ranks))
+            for name, table in itertools.product(dropped, (self._blocks, self._mapped)):
+                table.pop(name, None)
+        for name, block in self._blocks.items():
+            if self._mapped.get(name) is not block:
+                requests = [
+                    {"do": "map", "block": name, "start": start, "size": size, "handle": one.handle}
+                    for one, start, size in block
+                ]
+                self.processes.ask(requests, [one.file for one, *_ in block if not one.handle][:1])
+                self._mapped[name] = block
 
     def _shared(self, on_gpu: bool, size: int) -> Any:
         if (name := _SHARED[on_gpu]) not in self._blocks or self._blocks[name][0][0].bytes.size < size:
             segment = GpuSegment(size, self._hub or 0) if on_gpu else HostSegment(size)
-            self._blocks[name] = [(segment, 0)] * len(self.ranks)
+            self._blocks[name] = [(segment, 0, 0)] * len(self.ranks)
         return self._blocks[name][0][0].bytes
 
     def close(self) -> None:

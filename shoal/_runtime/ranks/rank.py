@@ -2,17 +2,21 @@
 
 import contextlib
 import ctypes
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from libnodes.errors import InputError, MachineError
 from shoal._compiler.build import Build
 from shoal._devices import Device
+from shoal._runtime.call import Layout, shard_layout
+from shoal._runtime.checking import Mode
 from shoal._runtime.native import open_library
+from shoal._runtime.ranks.executor import Held
 from shoal._runtime.ranks.watch import Status
 from shoal._runtime.runner import Runner
 
@@ -22,9 +26,30 @@ _FUNCTIONS: dict[str, tuple[Any, list]] = {
     "create": (c_char_p, [c_int, c_int, c_char_p, c_void_p, c_void_p, c_int, c_void_p]),
     "destroy": (None, [c_void_p]),
     "set_argument": (None, [c_void_p, c_int, c_void_p, c_int, c_int]),
+    "set_resident": (None, [c_void_p, c_int, c_int, c_void_p, c_int]),
     "begin": (None, [c_void_p]),
     "end": (c_char_p, []),
 }
+
+
+class Place(NamedTuple):
+    """Where an argument is."""
+
+    address: int
+    on_gpu: bool
+    #: Of a whole array that is only read. The strides count bytes.
+    strides: Sequence[int] | None = None
+    itemsize: int = 0
+    #: Of an array on the ranks, as in :class:`Held`. The address is then that of the shard.
+    version: int | None = None
+    homes: Sequence[int] = ()
+
+
+def details(layout: Layout, given: Any) -> dict[str, Any]:
+    """The fields of the :class:`Place` of ``given``, after the first two."""
+    if isinstance(given, Held):
+        return {"version": given.version, "homes": given.homes}
+    return {} if layout.is_written else {"strides": layout.strides, "itemsize": layout.dtype.itemsize}
 
 
 class Rank:
@@ -37,6 +62,9 @@ class Rank:
         self._context = c_void_p()
         self._symbols: dict[str, int] = {}
         self._addresses: dict[str, int] = {}
+        self._outside: dict[str, int] = {}
+        #: Those of the arrays on the ranks, as the library knows them.
+        self._versions: dict[str, int] = {}
         self._has_run = False  # since the latest `bind`
         self._stream: Any = contextlib.nullcontext()
         self.runner = runner = Runner(build.folder / self.part.folder, device)
@@ -73,16 +101,31 @@ class Rank:
             with self.memory.current():
                 _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
 
-    def bind(self, symbols: Mapping[str, int], places: Mapping[str, tuple[int, bool]], shared: bool) -> None:
-        """Sets the sizes, and for each array its address and whether that is on a GPU.
-
-        ``shared`` says that all ranks see the same memory there.
-        """
+    def bind(self, symbols: Mapping[str, int], places: Mapping[str, Place], shared: bool) -> None:
+        """Sets the sizes and the arrays. ``shared`` says that all ranks see the same memory for a whole array."""
         self._symbols = self.build.lowered.symbols_of(self.index, len(self.build.parts), symbols)
         self._has_run = False
-        self._addresses = {name: address for name, (address, _) in places.items()}
+        self._addresses = {name: place.address for name, place in places.items()}
+        self._outside, versions, self._versions = {}, self._versions, {}
         for name, number in self.build.lowered.loaded.items():
-            self._native.shoal_ranks_set_argument(self._context, number, *places[name], shared)
+            place, shard = places[name], self.part.shards.get(name)
+            if place.version is None:
+                self._native.shoal_ranks_set_argument(self._context, number, place.address, place.on_gpu, shared)
+                if shard and (start := self._start_within(shard, place)) is not None:
+                    self._outside[shard["buffer"]] = place.address + start
+                continue
+            assert shard
+            self._outside[shard["buffer"]], self._versions[name] = place.address, place.version
+            if versions.get(name) != place.version:
+                homes, dims = (ctypes.c_int64 * len(place.homes))(*place.homes), len(shard["shape"])
+                self._native.shoal_ranks_set_resident(self._context, number, dims, homes, len(homes) // (1 + 2 * dims))
+
+    def _start_within(self, shard: Mapping[str, Any], place: Place) -> int | None:
+        """Where the shard starts in the caller's array, if the rank can read it there."""
+        if place.strides is None or self.device.is_gpu or place.on_gpu or self.checking is Mode.GUARDS:
+            return None
+        origin, own = shard_layout(shard, np.dtype(f"V{place.itemsize}"), self._symbols)
+        return sum(map(operator.mul, origin, place.strides)) if own.fits(place) else None
 
     def run(self, values: Mapping[str, Any]) -> None:
         """Raises InputError only if the program ran to its end, so that the other ranks are not left waiting."""
@@ -96,7 +139,9 @@ class Rank:
         if native:
             native.shoal_ranks_begin(self._context)
         try:
-            self.runner.repeat() if is_repeat else self.runner.run(self._symbols, self._addresses, values)
+            self.runner.repeat() if is_repeat else self.runner.run(
+                self._symbols, self._addresses, values, self._outside
+            )
         except InputError:
             _check(native and native.shoal_ranks_end())
             raise

@@ -20,13 +20,20 @@ class HostSegment:
             self.file = os.memfd_create("shoal")
             weakref.finalize(self, os.close, self.file)
             os.ftruncate(self.file, max(size, 1))
-            self.bytes = map_file(self.file)
+            self._mapping = mmap.mmap(self.file, 0)
+            self.bytes = np.frombuffer(self._mapping, np.uint8)
         except (OSError, OverflowError) as error:
             raise MachineError(f"Cannot share {size} bytes with the ranks: {error}. Use smaller arrays.") from error
 
+    def forget_pages(self) -> None:
+        """They keep their contents, and no longer count as this process's memory."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
-def map_file(file: int) -> np.ndarray:
-    return np.frombuffer(mmap.mmap(file, 0), np.uint8)
+
+def map_file(file: int, start: int = 0, size: int = 0) -> np.ndarray:
+    """From ``start`` on. With no ``size``, to the end."""
+    skipped = start % mmap.PAGESIZE
+    return np.frombuffer(mmap.mmap(file, size and size + skipped, offset=start - skipped), np.uint8)[skipped:]
 
 
 class GpuSegment:

@@ -20,7 +20,7 @@ from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.ranks import channel, pmi
 from shoal._runtime.ranks.bell import Bell
-from shoal._runtime.ranks.rank import Rank
+from shoal._runtime.ranks.rank import Place, Rank
 from shoal._runtime.ranks.segments import GpuMapping, map_file
 from shoal._runtime.ranks.watch import BEAT, Status
 
@@ -52,20 +52,26 @@ class _Worker:
         pmi.unlink_own_memory()
         return {}
 
-    def map(self, files: list[int], block: str, start: int, handle: str | None) -> dict:
+    def map(self, files: list[int], block: str, start: int, size: int, handle: str | None) -> dict:
         """Takes memory on the host or the GPU, in place of an earlier block of that name."""
+        self.unmap([], [block])
         with self._rank.memory.current():
-            if isinstance(old := self._blocks.pop(block, None), GpuMapping):
-                old.close()
-            self._blocks[block] = GpuMapping(handle) if handle else map_file(files[0])[start:]
+            self._blocks[block] = GpuMapping(handle) if handle else map_file(files[0], start, size)
+        return {}
+
+    def unmap(self, files: list[int], blocks: list[str]) -> dict:
+        with self._rank.memory.current():
+            for block in blocks:
+                if isinstance(old := self._blocks.pop(block, None), GpuMapping):
+                    old.close()
         return {}
 
     def place(self, files: list[int], symbols: dict, places: dict, scalars: dict, block_of_scalars: str) -> dict:
-        def address(block: str, at: int) -> tuple[int, bool]:
+        def located(block: str, at: int, details: dict) -> Place:
             on_gpu = isinstance(memory := self._blocks[block], GpuMapping)
-            return (memory.address if on_gpu else memory.ctypes.data) + at, on_gpu
+            return Place((memory.address if on_gpu else memory.ctypes.data) + at, on_gpu, **details)
 
-        self._rank.bind(symbols, {name: address(*place) for name, place in places.items()}, shared=True)
+        self._rank.bind(symbols, {name: located(*place) for name, place in places.items()}, shared=True)
         host = self._blocks[block_of_scalars]
         self._scalars = {name: np.ndarray(1, dtypes.to_numpy(t), host, at) for name, (at, t) in scalars.items()}
         return {}

@@ -1,0 +1,1 @@
+"""Arrays that stay on their ranks between calls."""

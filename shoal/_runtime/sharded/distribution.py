@@ -1,0 +1,90 @@
+"""Where the elements of an array lie on the ranks."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shoal._runtime.call import Layout
+from shoal._runtime.sharded import boxes
+from shoal._runtime.sharded.boxes import Box
+from transforms.placement.plan_memory import aligned
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Memory of one rank, ``offset`` bytes into its block. The rest of it, around its ``homes``, is the halo."""
+
+    rank: int
+    offset: int
+    origin: tuple[int, ...]
+    layout: Layout
+    #: Between calls, these boxes are current. Each element is in one of all pieces' homes.
+    homes: tuple[Box, ...]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    #: Where each rank's block lies.
+    gpus: tuple[int | None, ...]
+    #: First the shard of each rank, at the start of its block. The others have what no shard has.
+    pieces: tuple[Piece, ...]
+    #: The least bytes of a block.
+    room: int = 0
+
+    @classmethod
+    def around(
+        cls, whole: Layout, gpus: Sequence[int | None], shards: Sequence[tuple[tuple[int, ...], Layout]]
+    ) -> "Distribution":
+        """``shards`` has the origin and the layout of each rank's."""
+        held = [tuple(range(a, a + n) for a, n in zip(origin, own.shape, strict=True)) for origin, own in shards]
+        homes, left = boxes.homes(held, whole.shape)
+        pieces = [Piece(rank, 0, *shard, tuple(homes[rank])) for rank, shard in enumerate(shards)]
+        ends = [aligned(own.size) for _, own in shards]
+        for box in left:
+            dim = max(range(len(box)), key=lambda dim: (len(box[dim]) >= len(gpus), -dim))
+            for rank in range(len(gpus)):
+                if all(part := boxes.share(box, dim, rank, len(gpus))):
+                    layout = Layout.row_major(whole.dtype, boxes.shape_of(part), is_output=False)
+                    pieces.append(Piece(rank, ends[rank], tuple(own.start for own in part), layout, (part,)))
+                    ends[rank] += aligned(layout.size)
+        return cls(whole.dtype, whole.shape, tuple(gpus), tuple(pieces))
+
+    @classmethod
+    def even(cls, whole: Layout, gpus: Sequence[int | None], dim: int = 0) -> "Distribution":
+        """With no halo. One rank has the array as ``whole`` says."""
+        if len(gpus) == 1 or not whole.shape:
+            own = Layout(whole.dtype, whole.shape, whole.strides)
+            return cls.around(whole, gpus, [((0,) * len(whole.shape), own)] * len(gpus))
+        return cls.of_boxes(
+            whole, gpus, [boxes.share(boxes.whole(whole.shape), dim, n, len(gpus)) for n in range(len(gpus))]
+        )
+
+    @classmethod
+    def of_boxes(cls, whole: Layout, gpus: Sequence[int | None], parts: Sequence[Box]) -> "Distribution":
+        """Each rank has its part in row-major order."""
+        shards = [
+            (tuple(own.start for own in part), Layout.row_major(whole.dtype, boxes.shape_of(part), is_output=False))
+            for part in parts
+        ]
+        return cls.around(whole, gpus, shards)
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The bytes of each rank's block."""
+        found = [0] * len(self.gpus)
+        for piece in self.pieces:
+            found[piece.rank] = max(piece.offset + piece.layout.size, self.room)
+        return found
+
+    @functools.cached_property
+    def homes_of_shards(self) -> tuple[int, ...]:
+        """For each of those boxes, its rank, its starts and its stops."""
+        found = ((piece.rank, home) for piece in self.pieces[: len(self.gpus)] for home in piece.homes)
+        return tuple(n for rank, home in found for n in (rank, *(r.start for r in home), *(r.stop for r in home)))
+
+    def homes(self) -> Iterator[tuple[Piece, Box]]:
+        return ((piece, home) for piece in self.pieces for home in piece.homes)

@@ -1,0 +1,100 @@
+"""Finds the distribution in which a build wants each array, and runs calls that have arrays on the ranks."""
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from libnodes.errors import InputError
+from shoal._compiler.build import Build
+from shoal._devices import Device
+from shoal._runtime.call import Call, Layout, new_arrays, shard_layout
+from shoal._runtime.ranks.executor import Executor, Held
+from shoal._runtime.sharded.array import Array
+from shoal._runtime.sharded.distribution import Distribution
+from shoal._runtime.sharded.sources import Source
+from shoal._runtime.sharded.storage import Storage
+
+_NUMBERS = itertools.count()
+
+
+class Placer:
+    def __init__(self, build: Build, devices: Sequence[Device], executor: Executor) -> None:
+        self._build, self._gpus, self._executor = build, [device.gpu for device in devices], executor
+        self._number = next(_NUMBERS)
+        self._wanted = functools.lru_cache(256)(functools.partial(_wanted, build, self._gpus))
+
+    def put(self, name: str, layout: Layout, symbols: Mapping[str, int], source: Source) -> Array:
+        """If ``symbols`` do not tell the shards, the array is split evenly until its first call."""
+        try:
+            found = _distribution(self._build, self._gpus, name, layout, symbols)
+        except KeyError:
+            found = None
+        dim = self._build.interface.get("split", {}).get("dims", {}).get(name)
+        return filled(
+            found or Distribution.even(layout, self._gpus, dim if isinstance(dim, int) else 0), self._executor, source
+        )
+
+    def results(self, call: Call, names: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
+        """New arrays. They are on the ranks if one of ``given`` is, unless they have one element."""
+        if Array not in map(type, given.values()):
+            return new_arrays(call, list(names), given)
+        large = (name for name in names if call.layouts[name].size > call.layouts[name].dtype.itemsize)
+        wanted = {name: self._wanted(call, name) or Distribution.even(call.layouts[name], self._gpus) for name in large}
+        kept = {name: Array(Storage(found, self._executor.peers)) for name, found in wanted.items()}
+        return new_arrays(call, [name for name in names if name not in kept], {}) | kept
+
+    def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:
+        """As :meth:`Executor.run`. An :class:`Array` whose shard the code cannot take in place is gathered."""
+        if Array not in map(type, arrays.values()):
+            return self._executor.run(call, arrays, values)
+        kept, taken = {name: x for name, x in arrays.items() if isinstance(x, Array)}, dict(arrays)
+        for name, array in kept.items():
+            if found := self._wanted(call, name):
+                storage, version = array._take(
+                    found, self._executor.peers, (self._number, name), call.layouts[name].is_written
+                )
+                taken[name] = Held(storage.blocks, found.homes_of_shards, version)
+            else:
+                taken[name] = np.asarray(array)
+        written = {name: array for name, array in kept.items() if call.layouts[name].is_written}
+        try:
+            self._executor.run(call, taken, values)
+        except InputError:  # the ranks ran to the end, or did not start
+            raise
+        except BaseException as error:
+            for array in (array for name, array in written.items() if isinstance(taken[name], Held)):
+                array._lose(f"A call stopped while it was changing them: {error or type(error).__name__}")
+            raise
+        for name, array in written.items():
+            if not isinstance(taken[name], Held):
+                array._overwrite(taken[name])
+        return None
+
+
+def filled(distribution: Distribution, executor: Executor, source: Source) -> Array:
+    storage = Storage(distribution, executor.peers)
+    storage.fill(lambda box: source.values(box, distribution.dtype))
+    return Array(storage)
+
+
+def _wanted(build: Build, gpus: Sequence[int | None], call: Call, name: str) -> Distribution | None:
+    return _distribution(build, gpus, name, call.layouts[name], call.symbols)
+
+
+def _distribution(
+    build: Build, gpus: Sequence[int | None], name: str, layout: Layout, symbols: Mapping[str, int]
+) -> Distribution | None:
+    """None if the ranks have no shards that can be put elsewhere. Raises KeyError if it lacks a symbol."""
+    if len(gpus) == 1:
+        return Distribution.even(layout, gpus)
+    if not all(name in part.shards for part in build.parts):
+        return None
+    shards, places = [], []
+    for rank, (part, gpu) in enumerate(zip(build.parts, gpus, strict=True)):
+        known = build.lowered.symbols_of(rank, len(gpus), symbols, as_far_as_known=True)
+        shards.append(shard_layout(part.shards[name], layout.dtype, known))
+        places.append(gpu if part.shards[name]["on_gpu"] else None)
+    return Distribution.around(layout, places, shards)
