@@ -15,6 +15,7 @@ from transforms.lifting.passes import FuseStatements, LiftStatements, Paralleliz
 from transforms.lifting.persistent_loops import PersistentLoops
 from transforms.lifting.split_reductions import SplitReductions
 from transforms.multidevice import GPUMultiTransformMap, LowerMultidevice, infer_multidevice, validate_multidevice
+from transforms.multidevice.overlap import OverlapTransfers
 from transforms.patterns.activations import RecognizeActivations
 from transforms.patterns.attention import RecognizeAttention
 from transforms.patterns.norms import RecognizeNorms
@@ -45,6 +46,7 @@ __all__ = [
     "MakeViews",
     "MergeProducts",
     "Offload",
+    "OverlapTransfers",
     "PackPatches",
     "ParallelizeLoops",
     "PersistentLoops",

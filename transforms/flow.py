@@ -1,7 +1,7 @@
 """Reads and changes an SDFG's control flow, and moves the work of a state into a line of new ones."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dace
@@ -168,6 +168,23 @@ class Part:
                 ends = (access, "views", array, None) if writes else (array, None, access, "views")
                 self.new.add_edge(*ends, Memlet(data=array.data, subset=part))
         return self._accesses[node]
+
+
+def lines(sdfg: dace.SDFG) -> Iterator[list[Any]]:
+    """The longest runs of blocks that follow each other in any case, with the assignments between them."""
+    for region in (found for found in sdfg.all_control_flow_regions() if isinstance(found, ControlFlowRegion)):
+        following = {
+            edge.src: edge
+            for edge in region.edges()
+            if edge.data.is_unconditional() and region.out_degree(edge.src) == region.in_degree(edge.dst) == 1
+            if edge.dst is not region.start_block
+        }
+        for block in region.nodes():
+            if all(edge.dst is not block for edge in region.in_edges(block) if edge.src in following):
+                line = [block]
+                while edge := following.get(line[-1]):
+                    line += [edge.data] * bool(edge.data.assignments) + [edge.dst]
+                yield line
 
 
 def exits(sdfg: dace.SDFG) -> list[tuple[Any, bool]]:

@@ -30,6 +30,9 @@ class Synchronize(Communication):
     All ranks track who holds current values, so only what a rank lacks is sent. The actions are:
 
     - ``fetch``: each rank gets current values in its boxes.
+    - ``start``: as ``fetch``, but the values come by the next ``wait``. The messages of several leave together.
+    - ``launch``: lets those messages leave. If one is for this rank's boxes, it waits for them.
+    - ``wait``: waits for all that were started, of any array.
     - ``prepare``: as ``fetch``, before writes that may leave elements untouched.
     - ``publish``: each rank has written its boxes. Writes that were prepared may overlap, and are merged.
     - ``replicate``: all ranks have written the same values to the same boxes.
@@ -41,7 +44,9 @@ class Synchronize(Communication):
     implementations = expansions("Synchronize")
 
     action = properties.Property(
-        dtype=str, default="fetch", choices=["fetch", "prepare", "publish", "replicate", "store"]
+        dtype=str,
+        default="fetch",
+        choices=["fetch", "start", "launch", "wait", "prepare", "publish", "replicate", "store"],
     )
     array = properties.Property(dtype=str, default="", desc="The name of the whole array, for messages")
     array_id = properties.Property(dtype=int, default=0, desc="The number by which the launcher knows the array")

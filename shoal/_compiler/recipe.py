@@ -25,7 +25,11 @@ def optional_passes() -> list[str]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     needed = (transforms.FoldConstants, transforms.LowerPrecision)
-    return [kind.__name__ for kind in kinds if kind not in needed and not kind.__subclasses__()]
+    return [
+        kind.__name__
+        for kind in (*kinds, transforms.OverlapTransfers)
+        if kind not in needed and not kind.__subclasses__()
+    ]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Recipe:
     fuse_maps: bool = False
     maps: dict[str, dict[str, Any]] = field(default_factory=dict)
     split: dict[str, int | None] = field(default_factory=dict)
+    grid: list[int] = field(default_factory=list)
     search: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -71,7 +76,7 @@ class Recipe:
         passes = [step for step in default if type(step).__name__ not in self.skip]
         for step in passes:
             if isinstance(step, transforms.SplitStatements):
-                step.dims = dict(self.split)
+                step.dims, step.grid = dict(self.split), self.grid or None
         if self.expansions or self.block_sizes:
             at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
             passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))

@@ -25,6 +25,8 @@ class ArrayPlan:
     #: For each rank. An argument that a rank reads where it lies takes none.
     bytes_held: list[int]
     bytes_sent: list[int]
+    #: If it is cut into blocks, the number of ranks along each of its first dimensions.
+    grid: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class ProgramPlan:
         lines.append(f"{'array':20} {'dim':>4} {'most bytes held':>16} {'most bytes sent':>16}")
         rows = sorted(self.arrays.items(), key=lambda pair: (-max(pair[1].bytes_sent), -max(pair[1].bytes_held)))
         for name, found in rows[:_LONGEST_LIST]:
-            dim = "" if found.dim is None else found.dim
+            dim = "x".join(map(str, found.grid)) or ("" if found.dim is None else found.dim)
             lines.append(f"{name[-20:]:20} {dim:>4} {max(found.bytes_held):16,} {max(found.bytes_sent):16,}")
         return "\n".join(lines + [f"and {len(rows) - _LONGEST_LIST} more"] * (len(rows) > _LONGEST_LIST))
 
@@ -110,7 +112,9 @@ def plan_of(build: Build, symbols: Mapping[str, int] | None, sent: Sequence[Sequ
             held = [max(number(desc.total_size, known), 0) * desc.dtype.bytes * desc.transient for known in each]
             counts = [row[node.array_id] if node and node.array_id < len(row) else 0 for row in sent]
             name = node.array if node else name
-            arrays[users.get(name, name)] = ArrayPlan(outcome["dims"].get(name), held, counts)
+            arrays[users.get(name, name)] = ArrayPlan(
+                outcome["dims"].get(name), held, counts, tuple(outcome.get("grids", {}).get(name, ()))
+            )
     return ProgramPlan(
         ranks,
         [users.get(name, name) for name, _ in outcome["split"]],

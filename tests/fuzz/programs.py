@@ -25,6 +25,7 @@ from tests.ranks import one_after_another
 from transforms import GPUMultiTransformMap, SplitStatements
 from transforms.dace_faults import repairs
 from transforms.dace_faults.reach import Reach
+from transforms.multidevice import grids
 
 CASES_IN_A_BUILD = 20
 
@@ -61,6 +62,8 @@ def _draw_case(choices, ranks, sizes, is_fixed):
         "skip_scalar": choices.random() < 0.8,
         "use_p2p": choices.random() < 0.1,
     }
+    if ranks > 1 and choices.random() < 0.25:
+        options |= {"number_of_gpus": None, "grid": choices.choice(list(grids.all_of(ranks, 2))[1:])}
     # Most graphs that the user simplified are refused if a condition has an equality of floats.
     parsers = [1, 6, 3] if re.search(r"if .*(== 0\.5|!= )", body) else [6, 3, 1]
     return Case(
@@ -106,7 +109,7 @@ def run(cases, devices):
 
 
 def _with_drawn_dims(cases):
-    """A value for ``passes``. Two in three cases fix dimensions at random, so that poor splits are tried too."""
+    """A value for ``passes``. Two in three cases fix dimensions at random, and some builds a grid of ranks."""
 
     class Drawn(SplitStatements):
         def _fixed(self, reader, costs):
@@ -119,7 +122,11 @@ def _with_drawn_dims(cases):
                         fixed[name] = choices.randrange(len(reader.sdfg.arrays[name].shape))
             return fixed
 
-    return lambda default: [Drawn(p.machine.ranks) if isinstance(p, SplitStatements) else p for p in default]
+    def drawn(ranks):
+        grid = [(2, 2)] * 3 if ranks == 4 else []
+        return Drawn(ranks, grid=random.Random(cases[0].seed).choice([None, None, (1, ranks), *grid]))
+
+    return lambda default: [drawn(p.machine.ranks) if isinstance(p, SplitStatements) else p for p in default]
 
 
 def _named(sizes, call):
@@ -186,6 +193,10 @@ def _call(program, cases, call, symbols, returned):
     """What differs from NumPy in each of ``cases``, at its sizes of that number."""
     sizes = {number: case.sizes[call % len(case.sizes)] for number, case in cases.items()}
     values = {number: case.inputs(sizes[number]) for number, case in cases.items()}
+    for number in (number for number, case in cases.items() if case.seed % 5 < 2):  # their arrays stay on the ranks
+        for name, value in values[number].items():
+            if isinstance(value, np.ndarray):
+                values[number][name] = program.put(f"case{number}_{name}", value, **symbols if call else {})
     results = program(**{f"case{n}_{name}": v for n in cases for name, v in values[n].items()}, **symbols)
     for graph, result in zip(returned, [results] if len(returned) == 1 else results or (), strict=True):
         values[int(graph.removeprefix("case"))]["return"] = result

@@ -9,7 +9,7 @@ from dace.sdfg.state import ConditionalBlock, LoopRegion
 
 from libnodes import Compute
 from transforms import flow
-from transforms.lifting.passes import lines, statements_of
+from transforms.lifting.passes import statements_of
 from transforms.lifting.reader import Reader
 from transforms.lifting.statement import Statement
 
@@ -37,7 +37,9 @@ class Barriers:
             node.schedule = ScheduleType.GPU_Persistent
             if state in alone or statement.array in self._private:
                 node.schedule = ScheduleType.Sequential if _is_one_step(statement) else ScheduleType.GPU_ThreadBlock
-        needs = [list(self._needed(line, serial)) for line in lines(self._kernel) if line[0].parent_graph not in alone]
+        needs = [
+            list(self._needed(line, serial)) for line in flow.lines(self._kernel) if line[0].parent_graph not in alone
+        ]
         for block, is_after in dict.fromkeys(need for found in needs for need in found):
             state = (flow.state_after if is_after else flow.state_before)(block, "barrier")
             state.add_tasklet("barrier", {}, {}, "shoal::barrier();", dace.Language.CPP, side_effects=True)

@@ -9,7 +9,7 @@ import dace
 from dace import data
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
-from dace.sdfg.state import ControlFlowRegion, LoopRegion
+from dace.sdfg.state import LoopRegion
 
 from libnodes import Compute
 from libnodes.formulas import sizes
@@ -68,7 +68,7 @@ class FuseStatements(StatementPass):
 
     def rewrite(self, sdfg: dace.SDFG) -> int:
         reader, changes = Reader(sdfg), []
-        for line in lines(sdfg):
+        for line in flow.lines(sdfg):
             steps = [_step(reader, part) for part in line]
             counts, spans = reader.uses.of_all(line), reader.scope_of(line[0]).spans
             fused = Fusion(reader.arrays, spans, reader.is_temporary, reader.locals_of(counts))(steps)
@@ -146,23 +146,6 @@ def _step(reader: Reader, part: Any) -> Step:
             if len(found := reader.whole(part)) == 1:
                 return found[0]
     return Other(part, set(reader.uses.of(part)), reader.uses.written(part), flow.is_left_early(part))
-
-
-def lines(sdfg: dace.SDFG) -> Iterator[list[Any]]:
-    """The longest runs of blocks that follow each other in any case, with the assignments between them."""
-    for region in (found for found in sdfg.all_control_flow_regions() if isinstance(found, ControlFlowRegion)):
-        following = {
-            edge.src: edge
-            for edge in region.edges()
-            if edge.data.is_unconditional() and region.out_degree(edge.src) == region.in_degree(edge.dst) == 1
-            if edge.dst is not region.start_block
-        }
-        for block in region.nodes():
-            if all(edge.dst is not block for edge in region.in_edges(block) if edge.src in following):
-                line = [block]
-                while edge := following.get(line[-1]):
-                    line += [edge.data] * bool(edge.data.assignments) + [edge.dst]
-                yield line
 
 
 def _runs(parts: list[Any], steps: list[Step]) -> Iterator[tuple[list[Any], list[Statement]]]:

@@ -1,4 +1,4 @@
-"""Splits one dimension of a plain map over the ranks."""
+"""Splits a plain map over the ranks."""
 
 import dace
 from dace import subsets
@@ -27,23 +27,37 @@ def obstacle(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling) -> st
         )
     if (dim := tiling.choose([extent != 1 for extent in entry.map.range.size()])) is None:
         return tiling.why_none(len(entry.map.params))
+    if reason := _why_fixed(state, entry, dim):
+        return reason
+    spans = _tiled(state, entry, tiling, dim, PEER)
+    accesses = accesses_of(state, entry, Footprints(state.sdfg, {entry: spans}))
+    return next((f"it {fault}" for fault in faults_of_writes(state.sdfg, accesses)), None)
+
+
+def _why_fixed(state: dace.SDFGState, entry: nodes.MapEntry, dim: int) -> str | None:
     span = entry.map.range[dim]
     hidden = {*entry.map.params, *(edge.dst_conn for edge in sdfg_utils.dynamic_map_inputs(state, entry))}
     if varying := sizes.names(*map(sizes.plain, span)) & (hidden | state.sdfg.arrays.keys()):
         return f"the range of {entry.map.params[dim]} depends on {min(varying)}, which is not a symbol outside the map"
     if sizes.is_static(span[2]) and span[2] < 0:
         return f"{entry.map.params[dim]} counts down. Let it count up"
-    spans = [_tile(span, tiling, PEER, state.sdfg) if d == dim else other for d, other in enumerate(entry.map.range)]
-    accesses = accesses_of(state, entry, Footprints(state.sdfg, {entry: spans}))
-    return next((f"it {fault}" for fault in faults_of_writes(state.sdfg, accesses)), None)
+    return None
 
 
-def _tile(span: Span, tiling: Tiling, rank: Size, sdfg: dace.SDFG) -> Span:
+def _tiled(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling, dim: int, rank: Size) -> list[Span]:
+    spans, lengths = list(entry.map.range), entry.map.range.size()
+    others = (d for d in range(dim + 1, len(spans)) if lengths[d] != 1 and not _why_fixed(state, entry, d))
+    for own, (place, count) in tiling.directions(dim, others, rank).items():
+        spans[own] = _tile(spans[own], place, count, state.sdfg)
+    return spans
+
+
+def _tile(span: Span, rank: Size, ranks: Size, sdfg: dace.SDFG) -> Span:
     first, last, step = map(sizes.plain, span)
     count = sizes.floor_div(intervals.unify(last - first + step), step)
     extents = {extent for desc in sdfg.arrays.values() if not desc.transient for extent in desc.shape}
     # C++ and SymPy round the shares of a negative count differently.
-    start, stop = parts.share(count if count in extents else sizes.maximum(count, 0), rank, tiling.ranks)
+    start, stop = parts.share(count if count in extents else sizes.maximum(count, 0), rank, ranks)
     return intervals.unify(first + start * step), intervals.unify(first + (stop - 1) * step), step
 
 
@@ -58,8 +72,7 @@ def tile(state: dace.SDFGState, entry: nodes.MapEntry, tiling: Tiling) -> nodes.
     """Tiles the map at ``entry``, and gives the entry of the multi-device map around it."""
     dim = tiling.choose([extent != 1 for extent in entry.map.range.size()])
     outer, rank = tiling.new_map(state, entry.label, entry.map.params[dim])
-    spans = [_tile(span, tiling, rank, state.sdfg) if d == dim else span for d, span in enumerate(entry.map.range)]
-    entry.map.range = subsets.Range(spans)
+    entry.map.range = subsets.Range(_tiled(state, entry, tiling, dim, rank))
     exit_node = state.exit_node(entry)
     outer_entry = parts.enclose(state, state.scope_subgraph(entry).nodes(), outer)
 

@@ -1,4 +1,6 @@
-"""Splits one axis of an operator's iteration space over the ranks. The parts are nodes of the same kind."""
+"""Splits an operator's iteration space over the ranks. The parts are nodes of the same kind."""
+
+from typing import Any
 
 import dace
 from dace import Memlet, subsets
@@ -44,12 +46,17 @@ def tile(state: dace.SDFGState, node: Operator, tiling: Tiling) -> nodes.MapEntr
     axis = _axis(state, node, tiling)
     assert axis is not None
     outer, rank = tiling.new_map(state, node.label, str(axis.symbol))
+    axes = node.space(state).axes
+    first = axes.index(axis)
+    later = (n for n in range(first + 1, len(axes)) if axes[n].extent != 1 and not axes[n].reduces)
+    directions = tiling.directions(first, [n for n in later if _can_split(state, node, axes[n], tiling)], rank)
     cores = parts.peel_epilogue(state, node, axis)[0] if axis.reduces else [node]
     added = [new for core in cores if axis.reduces for new in _accumulate(state, core, axis.reduces, tiling)]
     entry = parts.enclose(state, [*cores, *added], outer)
     for core in cores:
-        part = parts.cut(state, core, axis, *parts.share(axis.extent, rank, tiling.ranks))
-        assert part is not None
+        part: Any = core
+        for n, (place, count) in directions.items():
+            part = parts.cut(state, part, axes[n], *parts.share(axes[n].extent, place, count))
         for connector, edge in part.edges(state).items():
             box = [(sizes.plain(first), sizes.plain(last)) for first, last, _ in edge.data.subset]
             is_dense = all(step == 1 for _, _, step in edge.data.subset)

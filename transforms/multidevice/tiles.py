@@ -1,6 +1,7 @@
 """The choices that tiling a map and tiling an operator share."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from dace.sdfg import nodes
 from libnodes.collectives import RANKS
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
-from transforms.multidevice import local_copies
+from transforms.multidevice import grids, local_copies
 from transforms.multidevice.intervals import Interval
 from transforms.multidevice.schedule import MULTIDEVICE, mark
 
@@ -26,6 +27,18 @@ class Tiling:
     transient_prefix: str
     skip_scalar: bool
     use_p2p: bool
+    grid: tuple[int, ...] = ()
+
+    def directions(self, first: int, others: Iterable[int], rank: Size) -> dict[int, tuple[Size, Size]]:
+        """For each dimension to split, the place of ``rank`` along it and the number of places.
+
+        A grid takes ``first`` and as many ``others`` as it needs. If those are too few, all ranks share ``first``.
+        """
+        dims = [first, *itertools.islice(others, max(len(self.grid) - 1, 0))]
+        if len(dims) != len(self.grid):
+            return {first: (rank, self.ranks)}
+        places = zip(dims, grids.coordinates(rank, self.grid), self.grid, strict=True)
+        return {dim: (place, count) for dim, place, count in places if count > 1} or {first: (rank, 1)}
 
     def choose(self, worthwhile: Sequence[bool]) -> Any:
         """The dimension that was asked for, else the first worthwhile one. None if there is no such dimension."""

@@ -1,5 +1,6 @@
 """The transformation that splits a map, a library node or a copy over the ranks."""
 
+import math
 from typing import Any
 
 import dace
@@ -13,7 +14,7 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.operator import Operator
 from transforms.dace_faults import copies
-from transforms.multidevice import tile_library_node, tile_map, tile_operator
+from transforms.multidevice import grids, tile_library_node, tile_map, tile_operator
 from transforms.multidevice.schedule import enclosing_scopes
 from transforms.multidevice.tiles import Tiling
 
@@ -24,7 +25,7 @@ _COPY = 2
 @properties.make_properties
 @transformation.explicit_cf_compatible
 class GPUMultiTransformMap(transformation.SingleStateTransformation):
-    """Splits one dimension of a map, a library node or a copy over the ranks of a ``GPU_Multidevice`` map.
+    """Splits a map, a library node or a copy over the ranks of a ``GPU_Multidevice`` map, into slabs or blocks.
 
     Each rank's slice and halo follow from the memlets. The result runs on CPU ranks as well as on GPUs.
     """
@@ -47,6 +48,9 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
     new_dim_prefix = properties.Property(dtype=str, default="gpu", desc="Prefix of the new map's parameter")
     new_transient_prefix = properties.Property(dtype=str, default="gpu_multi", desc="Prefix of the local copies")
     use_p2p = properties.Property(dtype=bool, default=False, desc="Reach arrays where they lie, with no local copy")
+    grid = properties.ListProperty(
+        element_type=int, default=None, allow_none=True, desc="The ranks along each of several dimensions to split"
+    )
 
     @classmethod
     def expressions(cls) -> list:
@@ -104,9 +108,11 @@ class GPUMultiTransformMap(transformation.SingleStateTransformation):
             if not dace.dtypes.validate_name(prefix):
                 raise InputError(f"The prefix {prefix!r} is not an identifier.")
         ranks = RANKS if self.number_of_gpus is None else sizes.plain(self.number_of_gpus)
-        return Tiling(
-            ranks, self.dim_idx, self.new_dim_prefix, self.new_transient_prefix, self.skip_scalar, self.use_p2p
-        )
+        grid = grids.checked(self.grid or ())
+        if grid and self.number_of_gpus not in (None, ranks := math.prod(grid)):
+            raise InputError(f"The grid {list(grid)} has {ranks} ranks. Leave out number_of_gpus.")
+        prefixes = (self.new_dim_prefix, self.new_transient_prefix)
+        return Tiling(ranks, self.dim_idx, *prefixes, self.skip_scalar, self.use_p2p, grid)
 
     def _obstacle(self, state: dace.SDFGState, node: nodes.Node) -> str | None:
         if outer := next(enclosing_scopes(state, node), None):

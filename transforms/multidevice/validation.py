@@ -13,7 +13,7 @@ from libnodes.collectives.messages import Message
 from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
-from transforms.multidevice import conflicts, intervals
+from transforms.multidevice import conflicts, grids, intervals
 from transforms.multidevice.accesses import Access, Footprints
 from transforms.multidevice.schedule import (
     enclosing_scopes,
@@ -65,8 +65,8 @@ def accesses_of(state: dace.SDFGState, entry: nodes.MapEntry, footprints: Footpr
 
 def are_apart(writes: Sequence[Access]) -> bool:
     """Whether no two ranks can write the same element."""
-    boxes = zip(*(access.box for access in writes), strict=True)
-    return any(intervals.are_apart(intervals.hull(dim), PEER.name) for dim in boxes)
+    box = [intervals.hull(dim) for dim in zip(*(access.box for access in writes), strict=True)]
+    return any(intervals.are_apart(dim, PEER.name) for dim in box) or grids.are_apart(box, PEER)
 
 
 def faults_of_writes(sdfg: dace.SDFG, accesses: Sequence[Access], several: bool = True, step: int = 1) -> Iterator[str]:

@@ -47,6 +47,10 @@ class Machine:
     def of(cls, ranks: int, on_gpu: bool) -> "Machine":
         return cls(ranks, 1 << 20, 1 << 27, True) if on_gpu else cls(ranks, 1 << 13, 1 << 24, False)
 
+    def transfer(self, elements: float) -> float:
+        """What one more message adds to an exchange. Their latencies overlap."""
+        return self.latency / 4 + _MOVE * elements
+
 
 @dataclass
 class Option:

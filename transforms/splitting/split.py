@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,9 @@ from transforms.lifting.passes import StatementPass, statements_of
 from transforms.lifting.reader import Reader
 from transforms.lifting.statement import UnliftableError
 from transforms.lifting.writer import Writer
-from transforms.multidevice import tile_map
+from transforms.multidevice import grids, tile_map
 from transforms.multidevice.tiles import Tiling
+from transforms.splitting.blocks import choose_grid
 from transforms.splitting.costs import WHOLE, Costs, Job, Machine, Option
 from transforms.splitting.indices import with_rolled_copies
 from transforms.splitting.search import Step, choose_dimensions
@@ -35,12 +36,20 @@ class SplitStatements(StatementPass):
 
     A reduction along such a dimension gives a partial result on each rank. A map that is no statement is tiled. What
     would gain less than its messages cost runs whole. ``dims`` fixes the dimension of some arrays, or None for none.
+
+    Stencils are cut into blocks where that saves much. ``grid`` fixes the number of ranks along each dimension.
     """
 
     forbids = ("lowered", *StatementPass.forbids)
 
-    def __init__(self, ranks: int, on_gpu: bool = False, dims: Mapping[str, int | None] | None = None) -> None:
-        self.machine, self.dims = Machine.of(ranks, on_gpu), dict(dims or {})
+    def __init__(
+        self,
+        ranks: int,
+        on_gpu: bool = False,
+        dims: Mapping[str, int | None] | None = None,
+        grid: Sequence[int] | None = None,
+    ) -> None:
+        self.machine, self.dims, self.grid = Machine.of(ranks, on_gpu), dict(dims or {}), grid
         #: What it made of the last graph, as JSON data.
         self.outcome: dict[str, Any] | None = None
 
@@ -58,15 +67,28 @@ class SplitStatements(StatementPass):
         chosen = choose_dimensions([*steps.values(), *others.values(), *holding], fixed)
         dims = {name: dim for name, dim in chosen.items() if dim != WHOLE}
 
-        shares = Shares(sdfg, reader.arrays, self.machine.ranks, dims)
+        work = {state: [(job, job.best(chosen).axis) for job in step.best(chosen)] for state, step in steps.items()}
+        grid = grids.checked(self.grid or ())
+        if grid and math.prod(grid) != self.machine.ranks:
+            raise InputError(
+                f"The grid {list(grid)} needs {math.prod(grid)} devices, but there are {self.machine.ranks}."
+            )
+        if self.grid is None and not log.split:
+            split = (
+                (job.statement, job.is_partial)
+                for jobs in work.values()
+                for job, axis in jobs
+                if axis and job.statement
+            )
+            grid = choose_grid(split, dims, reader.arrays, self.machine, costs.assumed)
+        shares = Shares(sdfg, reader.arrays, self.machine.ranks, dims, grid)
         changing = flow.assigned_symbols(sdfg).keys()
         for statement in reversed(statements.values()):
             if changing.isdisjoint(expression.symbols(statement.target)):
                 names = dims.keys() & statement.reads - costs.partials - {statement.array}
                 shares.align(statement, [n for n in names if reader.is_temporary(n) and reader.uses.everywhere[n] == 2])
         for state, step in steps.items():
-            jobs = [(job, job.best(chosen).axis) for job in step.best(chosen)]
-            log.statement(state, step, *jobs[0])
+            log.statement(state, step, *(jobs := work[state])[0])
             state.remove_nodes_from(state.nodes())
             shares.state, shares.outer = state, spans[state]
             for job, axis in jobs:
@@ -81,7 +103,12 @@ class SplitStatements(StatementPass):
                 if axis:
                     shares.cut(state, node, axis)
         own = {name: dim for name, dim in dims.items() if name in sdfg.arrays}
-        self.outcome = {"dims": own, "assumed": costs.assumed, **log.to_json()}
+        self.outcome = {
+            "dims": own,
+            "grids": {name: list(grid) for name in own if name in shares.blocked},
+            "assumed": costs.assumed,
+            **log.to_json(),
+        }
         return len(log.split)
 
     def _fixed(self, reader: Reader, costs: Costs) -> dict[str, int]:

@@ -74,7 +74,13 @@ inline void copy_rows(char* to, int64_t to_pitch, const char* from, int64_t from
     return;
   }
 #endif
-  for (int64_t row = 0; row < rows; ++row) std::memcpy(to + row * to_pitch, from + row * from_pitch, width);
+  const auto each_row = [&](auto bytes) {
+    for (int64_t row = 0; row < rows; ++row) std::memcpy(to + row * to_pitch, from + row * from_pitch, bytes);
+  };
+  // A column is single numbers, which the compiler copies with no call if it knows their size.
+  if (width == 4) each_row(std::integral_constant<size_t, 4>());
+  else if (width == 8) each_row(std::integral_constant<size_t, 8>());
+  else each_row(width);
 }
 
 // Copies between blocks of one shape. A copy to the host has finished on return; one to the GPU is in `stream`.

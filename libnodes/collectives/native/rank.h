@@ -43,32 +43,41 @@ class Rank {
     leave();
   }
 
-  // Blocks that the transport cannot move where they lie go through a packed copy.
-  void exchange(const char* array, Messages sends, const Messages& recvs) {
+  // Notes messages for the next exchange. Both ends of each must list them in the same order.
+  void queue(const char* array, const Messages& sends, const Messages& recvs) {
     if (sends.empty() && recvs.empty()) return;
-    int64_t bytes = 0;
-    for (const Message& message : sends) bytes += staging_bytes(message.block);
-    for (const Message& message : recvs) bytes += staging_bytes(message.block);
-    char* next = staging_.reserve(bytes);
-    auto stage = [&](const Block& block) {
-      const int64_t needed = staging_bytes(block);
-      return needed ? block.packed_at(std::exchange(next, next + needed), Transport::kOnGpu) : block;
-    };
-
-    for (Message& message : sends) {
-      const Block staged = stage(message.block);
-      if (staged.data != message.block.data) copy(staged, message.block, stream);
-      message.block = staged;
-      status.bytes_sent += staged.bytes();
-    }
-    Messages arrivals = recvs;
-    for (Message& message : arrivals) message.block = stage(message.block);
-    enter("an exchange of ", array);
-    transport.exchange(sends, arrivals);
-    leave();
-    for (size_t i = 0; i < recvs.size(); ++i)
-      if (arrivals[i].block.data != recvs[i].block.data) copy(recvs[i].block, arrivals[i].block, stream);
+    array_ = array;
+    sends_.insert(sends_.end(), sends.begin(), sends.end());
+    recvs_.insert(recvs_.end(), recvs.begin(), recvs.end());
+    for (const Message& message : sends) status.bytes_sent += message.block.bytes();
   }
+
+  // Lets the queued messages travel beside the program, unless it is about to wait for them.
+  void launch(bool beside = true) {
+    if (sends_.empty() && recvs_.empty()) return;
+    int64_t bytes = 0;
+    for (Messages* side : {&sends_, &recvs_}) bytes += arrange(*side, nullptr).bytes;
+    char* room = staging_.reserve(bytes + 1);
+    const Packing leaving = arrange(sends_, room);
+    arriving_ = arrange(recvs_, room + leaving.bytes);
+    for (const auto& [block, packed] : leaving.copies) copy(packed, block, stream);
+    sends_.clear(), recvs_.clear();
+    enter("an exchange of ", array_);
+    transport.start(leaving.messages, arriving_.messages, beside);
+    leave();
+    is_travelling_ = true;
+  }
+
+  void complete() {
+    launch(false);
+    if (!std::exchange(is_travelling_, false)) return;
+    enter("an exchange of ", array_);
+    transport.finish();
+    leave();
+    for (const auto& [block, packed] : arriving_.copies) copy(block, packed, stream);
+  }
+
+  void exchange(const char* array, const Messages& sends, const Messages& recvs) { queue(array, sends, recvs), complete(); }
 
   void send(const Block& block, int dest) {
     if (block.bytes() == 0) return;
@@ -111,10 +120,44 @@ class Rank {
   Transport transport;
 
  private:
+  struct Packing {
+    Messages messages;
+    std::vector<std::pair<Block, Block>> copies;  // a block, and its packed twin
+    int64_t bytes = 0;
+  };
+
+  // The small blocks of one peer make one message. Those, and any that the transport cannot move where they lie, are
+  // packed into `room`.
+  static Packing arrange(Messages& given, char* room) {
+    const auto group = [](const Message& m) { return std::pair(m.peer, m.block.bytes() > kLargestJoined); };
+    const auto by_group = [&](const Message& a, const Message& b) { return group(a) < group(b); };
+    if (!std::is_sorted(given.begin(), given.end(), by_group)) std::stable_sort(given.begin(), given.end(), by_group);
+    Packing result;
+    for (auto first = given.begin(), end = first; first != given.end(); first = end) {
+      end = group(*first).second ? first + 1 : std::upper_bound(first, given.end(), *first, by_group);
+      if (end == first + 1 && !staging_bytes(first->block)) {
+        if (room) result.messages.push_back(*first);
+        continue;
+      }
+      const int64_t start = result.bytes;
+      for (auto part = first; part != end; result.bytes += part++->block.bytes())
+        if (room) result.copies.push_back({part->block, part->block.packed_at(room + result.bytes, Transport::kOnGpu)});
+      if (room) result.messages.push_back({first->peer, Block::bytes_at(room + start, result.bytes - start, Transport::kOnGpu)});
+      result.bytes = (result.bytes + 255) / 256 * 256;
+    }
+    return result;
+  }
+
   static int64_t staging_bytes(const Block& block) {
     return block.on_gpu == Transport::kOnGpu && block.packed() ? 0 : (block.bytes() + 255) / 256 * 256;
   }
 
+  static constexpr int64_t kLargestJoined = 1 << 16;
+
+  const char* array_ = "";
+  Messages sends_, recvs_;
+  Packing arriving_;
+  bool is_travelling_ = false;
   Buffer staging_{Transport::kOnGpu};
   std::list<Buffer> kept_;
   std::list<Block> to_self_;

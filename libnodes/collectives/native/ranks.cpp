@@ -61,11 +61,15 @@ void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t,
   ShardedArray& array = shard.persistent ? here.persistent[{shard.global_shape, shard.id}] : here.arrays[shard.id];
   array.attach(here.rank, shard);
   Collector found(array.whole());
-  for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
+  if (action == Action::launch) list(closure, found.rank = here.rank.index, found);
+  else for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
   Status& status = here.rank.status;
   const int64_t before = status.bytes_sent;
   switch (action) {
     case Action::fetch: array.fetch(found.boxes); break;
+    case Action::start: array.start(found.boxes); break;
+    case Action::launch: array.launch(found.boxes); break;
+    case Action::wait: here.rank.complete(); break;
     case Action::prepare: array.prepare(found.boxes); break;
     case Action::publish: array.publish(found.boxes); break;
     case Action::replicate: array.replicate(found.boxes); break;

@@ -58,19 +58,29 @@ class ShardedArray {
 
   const Box& whole() const { return whole_; }
 
-  void fetch(const RankBoxes& wanted) {
+  void fetch(const RankBoxes& wanted) { start(wanted), rank_->complete(); }
+
+  void launch(const RankBoxes& needed) {
+    for (const RankBox& own : needed)
+      for (const Box& part : coming_)
+        if (part.meets(own.box)) return rank_->complete();
+    rank_->launch();
+  }
+
+  void start(const RankBoxes& wanted) {
     Messages sends, recvs;
+    coming_.clear();
     for (const auto& [reader, box] : wanted) {
       directory_.fetch(reader, box, [&, reader = reader](const Box& part, int source) {
         loaded_ |= source == kCaller;
         if (source == rank_->index) sends.push_back({reader, local(part)});
         if (reader != rank_->index) return;
-        if (source != kCaller) return recvs.push_back({source, local(part)});
+        if (source != kCaller) return coming_.push_back(part), recvs.push_back({source, local(part)});
         // A shard that is only read may be a part of the caller's array itself.
         if (local(part).data != in_argument(part).data) copy(local(part), in_argument(part), rank_->stream);
       });
     }
-    rank_->exchange(shard_->name, std::move(sends), recvs);
+    rank_->queue(shard_->name, sends, recvs);
   }
 
   // Before writes that may leave elements of their boxes untouched. Where the boxes of two ranks overlap, both
@@ -119,7 +129,7 @@ class ShardedArray {
       for (int peer = 0; mine && peer < rank_->size; ++peer)
         if (peer != rank_->index) sends.push_back({peer, local(region.box)});
     }
-    rank_->exchange(shard_->name, std::move(sends), recvs);
+    rank_->exchange(shard_->name, sends, recvs);
   }
 
  private:
@@ -149,7 +159,7 @@ class ShardedArray {
       sends.push_back({o.peer, local(o.box)});
       recvs.push_back({o.peer, o.theirs.shaped_like(local(o.box))});
     }
-    rank_->exchange(shard_->name, std::move(sends), recvs);
+    rank_->exchange(shard_->name, sends, recvs);
   }
 
   void merge() {
@@ -199,6 +209,7 @@ class ShardedArray {
   std::array<int, kMaxDims> order_;  // the dimensions as they lie in memory, so that messages are packed in long runs
   Directory directory_;
   std::vector<Overlap> overlaps_;
+  std::vector<Box> coming_;
 };
 
 }  // namespace shoal::ranks

@@ -28,7 +28,7 @@ struct Boxes {
   virtual void add(Indices first, Indices last) = 0;
 };
 
-enum class Action { fetch, prepare, publish, replicate, store };
+enum class Action { fetch, start, launch, wait, prepare, publish, replicate, store };
 
 void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t, Boxes&), void* closure);
 

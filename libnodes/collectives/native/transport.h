@@ -2,7 +2,8 @@
 //
 // Each has the same members:
 //   kOnGpu                   where the blocks that it moves must lie
-//   exchange(sends, recvs)   all at once, so that no order can deadlock; both sides list their messages alike
+//   start(sends, recvs, ..)  all at once, so that no order can deadlock; both sides list their messages alike
+//   finish()                 waits for those. If they were started `beside` the program, it may have run meanwhile.
 //   post(message)            starts a send that nobody waits for; the block must live until `drain`
 //   receive(message)         takes the oldest posted message of a peer
 //   flush()                  lets posted messages travel before a collective
@@ -35,7 +36,8 @@ namespace shoal::ranks {
 struct Transport {
   static constexpr bool kOnGpu = false;
   Transport(int, int, const void*, Stream) {}
-  void exchange(const Messages&, const Messages&) {}
+  void start(const Messages&, const Messages&, bool) {}
+  void finish() {}
   void post(const Message&) {}
   void receive(const Message&) {}
   void connect_all() {}

@@ -35,11 +35,14 @@ class Transport {
     MPI_Comm_free(&comm_);
   }
 
-  void exchange(const Messages& sends, const Messages& recvs) {
+  void start(const Messages& sends, const Messages& recvs, bool beside) {
     for (const Message& message : recvs) start(MPI_Irecv, message, kExchange, requests_);
     for (const Message& message : sends) start(MPI_Isend, message, kExchange, requests_);
-    finish(requests_);
+    int finished;  // an MPI with no progress thread begins a long transfer only inside its calls
+    if (beside) MPI_Testall(int(requests_.size()), requests_.data(), &finished, MPI_STATUSES_IGNORE);
   }
+
+  void finish() { finish(requests_); }
 
   void post(const Message& message) { start(MPI_Isend, message, kPosted, posted_); }
 

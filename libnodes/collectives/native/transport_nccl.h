@@ -27,9 +27,14 @@ class Transport {
     if (beside_) cudaStreamDestroy(beside_), cudaEventDestroy(event_);
   }
 
-  void exchange(const Messages& sends, const Messages& recvs) {
+  void start(const Messages& sends, const Messages& recvs, bool beside) {
     posted_.insert(posted_.end(), sends.begin(), sends.end());
-    group(std::exchange(posted_, {}), recvs);
+    is_beside_ = beside;
+    group(std::exchange(posted_, {}), recvs, beside ? after_the_program() : stream_);
+  }
+
+  void finish() {
+    if (std::exchange(is_beside_, false)) order(beside_, stream_);
   }
 
   // NCCL's send blocks the stream until it is received. So posted messages wait here and leave in one group with a
@@ -40,10 +45,10 @@ class Transport {
   void receive(const Message& message) {
     const int onward = (2 * rank_ - message.peer + size_) % size_;
     const auto match = std::find_if(posted_.begin(), posted_.end(), [&](const Message& m) { return m.peer == onward; });
-    if (match == posted_.end()) return exchange({}, {message});
+    if (match == posted_.end()) return start({}, {message}, false);
     const Message sent = *match;
     posted_.erase(match);
-    group({sent}, {message});
+    group({sent}, {message}, stream_);
   }
 
   // NCCL connects two ranks at their first message, and only if both group their messages alike. Sends and
@@ -56,18 +61,13 @@ class Transport {
       sends.push_back({peer, Block::bytes_at(bytes + rank_, 1, true)});
       recvs.push_back({peer, Block::bytes_at(bytes + peer, 1, true)});
     }
-    exchange(sends, recvs);
+    start(sends, recvs, false);
     wait_for(stream_);
   }
 
   // The communicator is that of all other collectives, since NCCL can deadlock if two run at once.
   void start_sum(void* data, int64_t count, int64_t itemsize) {
-    if (!beside_) {
-      check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
-      check(cudaStreamCreateWithFlags(&beside_, cudaStreamNonBlocking));
-    }
-    order(stream_, beside_);
-    check(ncclAllReduce(data, data, count, itemsize == 8 ? ncclDouble : ncclFloat, ncclSum, comm_, beside_));
+    check(ncclAllReduce(data, data, count, itemsize == 8 ? ncclDouble : ncclFloat, ncclSum, comm_, after_the_program()));
   }
 
   void finish_sums() {
@@ -75,7 +75,7 @@ class Transport {
   }
 
   void flush() {
-    if (!posted_.empty()) exchange({}, {});
+    if (!posted_.empty()) start({}, {}, false);
   }
 
   void drain() {
@@ -102,20 +102,33 @@ class Transport {
   }
 
  private:
+  // The second stream, made to wait for what the program has queued so far. Its kernels go before the program's.
+  Stream after_the_program() {
+    if (!beside_) {
+      int lowest, highest;
+      check(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+      check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
+      check(cudaStreamCreateWithPriority(&beside_, cudaStreamNonBlocking, highest));
+    }
+    order(stream_, beside_);
+    return beside_;
+  }
+
   void order(Stream first, Stream then) {
     check(cudaEventRecord(event_, first));
     check(cudaStreamWaitEvent(then, event_, 0));
   }
 
-  void group(const Messages& sends, const Messages& recvs) {
+  void group(const Messages& sends, const Messages& recvs, Stream stream) {
     check(ncclGroupStart());
-    for (const Message& m : sends) check(ncclSend(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
-    for (const Message& m : recvs) check(ncclRecv(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream_));
+    for (const Message& m : sends) check(ncclSend(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream));
+    for (const Message& m : recvs) check(ncclRecv(m.block.data, m.block.bytes(), ncclChar, m.peer, comm_, stream));
     check(ncclGroupEnd());
   }
 
   int rank_, size_;
   Stream stream_, beside_ = nullptr;
+  bool is_beside_ = false;
   cudaEvent_t event_;
   ncclComm_t comm_;
   std::map<int, ncclComm_t> groups_;
