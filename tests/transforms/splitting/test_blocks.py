@@ -96,7 +96,7 @@ def passes_on(function, ranks, last):
 
 @pytest.mark.parametrize(
     ("function", "ranks", "grid"),
-    [(corners, 4, None), (corners, 64, [16, 4]), (heat, 16, [4, 4, 1]), (product, 16, None)],
+    [(corners, 4, None), (corners, 64, [32, 2]), (heat, 16, [4, 4, 1]), (product, 16, None)],
 )
 def test_blocks_are_chosen_where_their_halos_are_much_shorter(function, ranks, grid):
     assert passes_on(function, ranks, "SplitStatements")[0].outcome["grids"].get("u") == grid
