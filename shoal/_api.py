@@ -23,6 +23,7 @@ from shoal._compiler.recipe import Recipe
 from shoal._compiler.saved import Saved
 from shoal._compiler.sources import ModelSource
 from shoal._devices import Device, parse_devices
+from shoal._job import local_seats
 from shoal._runtime.loaded_model import LoadedModel
 from shoal._runtime.program import Form, Loader, Program
 from shoal._runtime.sdfg_program import SdfgProgram
@@ -112,7 +113,8 @@ def plan(
     if isinstance(devices, Hardware):
         machine, ranks = devices, [Device(0, "90") if devices.on_gpu else Device()] * len(devices.processors)
     else:
-        machine = hardware_of(ranks := parse_devices(devices))
+        ranks = parse_devices(devices)
+        machine = hardware_of(ranks, local_seats(ranks))
     builder = Builder(ranks, precision, Parallel(parallel, memory_limit, annotations), passes, hardware=machine)
     if (found := builder.plan(ModelSource.of(source, shapes))) is None:
         raise InputError("The model has multi-device maps already, so there is nothing to plan. Compile it as it is.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from libnodes.build.toolchain import GPU_EXTRA
 from libnodes.errors import InputError, MachineError
+from shoal import _gpus
 
 _AFTER_FORK = (
     "No GPU can be used, since CUDA does not start in a forked child of a process that used it. Start the process "
@@ -34,11 +35,7 @@ class Device:
 
     def architecture(self) -> str | None:
         """The GPU's compute capability, such as ``"90"``."""
-        if not self.is_gpu or self.assumed:
-            return self.assumed
-        import cupy
-
-        return str(cupy.cuda.Device(self.gpu).compute_capability)
+        return self.assumed if self.gpu is None or self.assumed else _gpus.compute_capability(self.gpu)
 
 
 def threads(sharers: int, cores: int) -> int:

@@ -1,12 +1,19 @@
-"""The cache on disk. An entry is a folder that appears whole or not at all, and is built by one process only."""
+"""The cache on disk. An entry is a folder that appears whole or not at all.
+
+A lock spares other processes from building the same entry. Nothing else depends on it, since a cluster's file system
+may have no locks, or locks that each node keeps to itself.
+"""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
 import json
 import os
+import secrets
 import shutil
+import socket
 import tempfile
 import time
 import zlib
@@ -21,6 +28,9 @@ _LARGEST_CHECKED = 1 << 25
 _DEFAULT_GIGABYTES = 20
 #: An entry that was used this recently may be about to be loaded, so it stays even if the cache is too large.
 _GRACE_SECONDS = 600
+#: No build takes this long, so what is older was left by one that was killed.
+_ABANDONED_SECONDS = 86400
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 #: With fewer free bytes than the first, a disk is full. With more than the second, it has not stopped a compiler.
 _LEAST_ROOM, _ROOM_FOR_COMPILERS = 1 << 20, 1 << 28
 
@@ -97,9 +107,7 @@ def entry(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _build(folder: Path, fill: Callable[[Path], None]) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
-    for stale in (partial, folder):
-        shutil.rmtree(stale, ignore_errors=True)
+    partial = folder.with_name(f".{folder.name}.{_host()}.{secrets.token_hex(4)}.partial")
     try:
         partial.mkdir()
         try:
@@ -109,9 +117,19 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
                 raise
             raise clearer from error
         (partial / _CONTENTS).write_text(json.dumps(_contents(partial)))
-        partial.rename(folder)
+        if folder.exists() and not is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not is_whole(folder):  # or else another process was first
+                raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _host() -> str:
+    return key(socket.gethostname())[:8]
 
 
 def _explained(error: OSError | MachineError) -> MachineError:
@@ -138,14 +156,25 @@ def _unwritable(reason: str, is_full: bool) -> MachineError:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, name: str, waits: bool = True) -> Iterator[None]:
-    """Keeps other processes from building or removing the entry ``name``, which lies beside ``folder``."""
+def _locked(folder: Path, name: str, waits: bool = True) -> Iterator[bool]:
+    """Keeps other processes from building or removing the entry ``name``, which lies beside ``folder``.
+
+    Gives False if the file system has no locks.
+    """
     with folder.with_name(f".{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         try:
-            yield
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            is_held = False
+        else:
+            is_held = True
+        try:
+            yield is_held
         finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do, if this process has forked meanwhile
+            if is_held:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do, if this process has forked meanwhile
 
 
 def _limit() -> float:
@@ -162,7 +191,7 @@ def _trim() -> None:
     for folder in (*root().glob("models/*"), *root().glob("code/*"), *root().glob("support/.*.partial")):
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
             if folder.suffix == ".partial":
-                _remove(folder, folder.stem[1:])
+                _remove_if_abandoned(folder)
             elif folder.is_dir():
                 size = sum(size for size, _ in json.loads((folder / _CONTENTS).read_text()).values())
                 found.append((folder.stat().st_mtime, size, folder))
@@ -172,6 +201,14 @@ def _trim() -> None:
             with contextlib.suppress(OSError):
                 _remove(folder, folder.name)
                 excess -= size
+
+
+def _remove_if_abandoned(partial: Path) -> None:
+    """A free lock shows only that no process on this host is building."""
+    name, _, builder = partial.stem[1:].partition(".")
+    with _locked(partial, name, waits=False) as is_held:
+        if (is_held and builder.startswith(_host())) or partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+            shutil.rmtree(partial)
 
 
 def _remove(folder: Path, name: str) -> None:

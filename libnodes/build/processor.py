@@ -23,4 +23,4 @@ def switches() -> frozenset[str]:
 @functools.cache
 def _switches(cxx: Path, given: tuple[str, ...]) -> frozenset[str]:
     done = subprocess.run([cxx, *given, "-dM", "-E", "-x", "c++", "/dev/null"], capture_output=True, text=True)
-    return frozenset(re.findall(r"#define __(\w+)__ 1", done.stdout))
+    return frozenset(re.findall(r"#define __(\w+(?=__ )|ARM_FEATURE_\w+)_* 1\b", done.stdout))

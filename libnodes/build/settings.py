@@ -1,7 +1,8 @@
-"""DaCe's settings while Shoal works. They are put back afterwards."""
+"""DaCe's settings and the environment while Shoal works. They are put back afterwards."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 
 from dace import config
 
@@ -26,4 +27,15 @@ def dace_settings(gpu_architecture: str | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for path, value in settings.items():
             stack.enter_context(config.set_temporary(*path, value=value))
+        yield
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Changes the environment, for the processes that are started meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for name, value in variables.items():
+            old = os.environ.get(name)
+            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.__setitem__, name, old)
+            os.environ[name] = value
         yield

@@ -96,7 +96,7 @@ class SupportLibrary:
         device: list = []
         if self.on_gpu:
             nvcc = tools.nvcc or toolchain.nvcc()
-            includes.append(nvcc.parent.parent / "include")
+            includes.append(toolchain.cuda_home(nvcc) / "include")
             device = [nvcc, "-ccbin", cxx, "-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-O2", *tools.targets]
 
         def compile_one(source: str) -> Path:

@@ -37,7 +37,14 @@ def find_nvcc() -> Path | None:
     homes = [Config.get("compiler", "cuda", "path"), os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     named = [os.environ.get("CUDACXX"), *(f"{home}/bin/nvcc" for home in homes if home)]
     found = (path.resolve() for path in _programs([*named, "nvcc", "/usr/local/cuda/bin/nvcc"]))
-    return next((path for path in found if (path.parent.parent / "include" / "cuda_runtime.h").is_file()), None)
+    return next((path for path in found if (cuda_home(path) / "include" / "cuda_runtime.h").is_file()), None)
+
+
+def cuda_home(compiler: Path) -> Path:
+    """The folder above the toolkit's headers and libraries. conda has them under ``targets`` alone."""
+    home = compiler.parent.parent
+    folders = (home, *sorted(home.glob("targets/*")))
+    return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").is_file()), home)
 
 
 def cxx() -> Path:
@@ -54,7 +61,7 @@ def nvcc() -> Path:
 
 def cuda_library_folders(compiler: Path | None = None) -> list[Path]:
     """The folders of the toolkit that hold the CUDA runtime."""
-    home = (compiler or nvcc()).parent.parent
+    home = cuda_home(compiler or nvcc())
     return [folder for folder in (home / "lib64", home / "lib") if folder.is_dir()]
 
 
@@ -113,17 +120,26 @@ def _search(header: str, library_pattern: str, named: tuple[str, ...]) -> Instal
     return None
 
 
+def _cuda_major() -> str | None:
+    """That of CuPy, which Shoal's extra chose. Beside it, torch may have installed the libraries of another."""
+    installed = (major for major in ("13", "12") if any(importlib.metadata.distributions(name=f"cupy-cuda{major}x")))
+    return next(installed, None)
+
+
 def _prefixes() -> Iterator[Path]:
     if spec := importlib.util.find_spec("nvidia"):
+        major = _cuda_major()
         for location in spec.submodule_search_locations or ():
-            yield from sorted(Path(location).iterdir())
+            for folder in sorted(Path(location).iterdir()):  # as cu13, or as cublas up to CUDA 12
+                if not major or folder.name == f"cu{major}" or not re.fullmatch(r"cu\d+", folder.name):
+                    yield folder
     if spec := importlib.util.find_spec("scipy_openblas32"):
         yield from map(Path, spec.submodule_search_locations or ())
     yield Path(sys.prefix)
     for wheel in importlib.metadata.distributions(name="onednn-cpu-gomp"):  # it installs outside site-packages
         yield from (Path(file.locate()).resolve().parent.parent for file in wheel.files or () if ".so" in file.name)
     if compiler := find_nvcc():
-        yield compiler.parent.parent
+        yield cuda_home(compiler)
     yield from (Path(folder).parent for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder)
     yield from (Path("/usr/local"), Path("/usr"))
 

@@ -32,7 +32,8 @@ def find() -> Mpi | None:
 
     In a process that an mpiexec started, only an MPI of that mpiexec's family will do.
     """
-    names = (os.environ.get("MPICC"), "mpicc", str(Path(sys.prefix) / "bin" / "mpicc"))
+    folders = (*os.get_exec_path(), Path(sys.prefix) / "bin")
+    names = (os.environ.get("MPICC"), *(str(Path(folder).absolute() / "mpicc") for folder in folders))
     for wrapper in (shutil.which(name) for name in names if name):
         found = _ask(Path(wrapper).absolute()) if wrapper else None
         if found and ("MPI_LOCALRANKID" if found.is_open_mpi else "OMPI_COMM_WORLD_SIZE") not in os.environ:
@@ -59,7 +60,8 @@ def _ask(wrapper: Path) -> Mpi | None:
     includes = folders("-I") or [Path("/usr/include")]
     system = [Path("/usr/lib") / (sysconfig.get_config_var("MULTIARCH") or ""), Path("/usr/lib64")]
     headers = [path for folder in includes if (path := folder / "mpi.h").is_file()]
-    names = [f"lib{flag[2:]}.so" for flag in flags if flag.startswith("-lmpi")]
+    # Intel's wrapper also names the bindings for Fortran, as libmpifort. The library for C has the shortest name.
+    names = sorted((f"lib{flag[2:]}.so" for flag in flags if flag.startswith("-lmpi")), key=len)
     libraries = [path for name in names for folder in (*folders("-L"), *system) if (path := folder / name).is_file()]
     if not headers or not libraries:
         return None

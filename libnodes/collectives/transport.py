@@ -43,7 +43,7 @@ class Transport:
             flags += ["-DSHOAL_NCCL", f"-I{nccl.include}"]
             libraries.append(nccl.library)
         if self.on_gpu:
-            flags += ["-DSHOAL_CUDA", f"-I{toolchain.nvcc().parent.parent / 'include'}"]
+            flags += ["-DSHOAL_CUDA", f"-I{toolchain.cuda_home(toolchain.nvcc()) / 'include'}"]
             libraries += [path for folder in toolchain.cuda_library_folders() for path in folder.glob("libcudart.so")][
                 :1
             ]

@@ -15,6 +15,7 @@ from libnodes.build.settings import dace_settings
 from libnodes.collectives import transport
 from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
+from shoal import _job
 from shoal._compiler import identity, pipeline
 from shoal._compiler.build import Build, Code, Outcome
 from shoal._compiler.codegen import compile_sdfg
@@ -59,6 +60,7 @@ class Builder:
     @symbolic_math.adjusted()
     def build(self, source: Source, report: Report = silent) -> Build:
         report("Reading the source")
+        self._check_precision()
         digest, outcome = source.digest(), None
         if digest is None or self.passes or self.watch:  # the user's code may have changed, so its outcome is the key
             outcome = self._made(source, report)
@@ -89,10 +91,18 @@ class Builder:
         """The device for which the whole program is transformed. What suits a CPU runs on a GPU too."""
         return min(self.devices, key=lambda device: device.is_gpu)
 
+    def _check_precision(self) -> None:
+        for device in self.devices if self.precision == "bf16" else ():
+            if int(architecture := device.architecture() or "80") < 80:
+                raise InputError(
+                    f"precision='bf16' needs a GPU of sm_80 or later, and {device} is sm_{architecture}. "
+                    "Leave `precision` out, or use 'fp16' for inference."
+                )
+
     def _hardware(self) -> Hardware | None:
         """None if there is nothing to plan."""
         is_planned = len(self.devices) > 1 or self.parallel.limits_one_device
-        return self.hardware or (hardware_of(self.devices) if is_planned else None)
+        return self.hardware or (hardware_of(self.devices, _job.seats(self.devices)) if is_planned else None)
 
     def _passes(self, unit: Unit, device: Device) -> tuple[list[Pass], list[Pass]]:
         parallel = self.parallel

@@ -9,7 +9,7 @@ import re
 import shutil
 import sysconfig
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from dace.sdfg.state import LoopRegion
 from dace.sdfg.validation import InvalidSDFGError
 
 from libnodes.build import cache, toolchain
-from libnodes.build.settings import dace_settings
+from libnodes.build.settings import dace_settings, variables_set
 from libnodes.build.support_library import SupportLibrary, Tools
 from libnodes.codegen import faults
 from libnodes.environments import VendorEnvironment
@@ -171,7 +171,8 @@ def _build_environment(uses_cuda: bool) -> Iterator[None]:
     cxx = toolchain.cxx()
     with _ENVIRONMENT_LOCK, contextlib.ExitStack() as stack:
         variables = {
-            "PATH": before("PATH", cmake.CMAKE_BIN_DIR, sysconfig.get_path("scripts")),
+            # Python's scripts come last, or the mpicc of a wheel would hide the cluster's.
+            "PATH": before("PATH", cmake.CMAKE_BIN_DIR) + os.pathsep + sysconfig.get_path("scripts"),
             "DACE_BUILD_CACHE_DIR": os.environ.get("DACE_BUILD_CACHE_DIR") or str(cache.root() / "dace"),
         }
         stack.enter_context(config.set_temporary("compiler", "cpu", "executable", value=str(cxx)))
@@ -182,14 +183,3 @@ def _build_environment(uses_cuda: bool) -> Iterator[None]:
             stack.enter_context(config.set_temporary("compiler", "cuda", "path", value=str(nvcc.parent.parent)))
         with variables_set(variables):
             yield
-
-
-@contextlib.contextmanager
-def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """Changes the environment, for the processes that are started meanwhile."""
-    with contextlib.ExitStack() as stack:
-        for name, value in variables.items():
-            old = os.environ.get(name)
-            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.__setitem__, name, old)
-            os.environ[name] = value
-        yield

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import itertools
+import math
 import numbers
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ import dace
 
 from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
-from shoal._devices import Device, threads
+from shoal._devices import Device
+from shoal._job import Seat
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.sharding import STRATEGIES, Hardware, Plan, hardware, make_plan
 from transforms.sharding.annotations import Annotations
@@ -82,12 +84,17 @@ class Parallel:
         return copy.copy(plan)
 
 
-def hardware_of(devices: Sequence[Device]) -> Hardware:
-    """The cost model takes every GPU for an H100."""
+def hardware_of(devices: Sequence[Device], seats: Sequence[Seat]) -> Hardware:
+    """The cost model takes every GPU for an H100. A node is a run of ranks on one host."""
     count, cpus = len(devices), sum(not device.is_gpu for device in devices)
+    nodes = count // math.gcd(*(len(list(run)) for _, run in itertools.groupby(seat.host for seat in seats)))
     if not cpus:
-        return Hardware.h100(count)
-    found = Hardware.cpus(count, threads(cpus, len(os.sched_getaffinity(0))))
+        found = Hardware.h100(count, nodes)
+        if all(seat.has_nvlink for seat in seats):
+            return found
+        return dataclasses.replace(found, name=f"{found.name} over PCIe", within_node=hardware.PCIE)
+    threads = min(seat.threads for seat, device in zip(seats, devices, strict=True) if not device.is_gpu)
+    found = Hardware.cpus(count, threads, nodes)
     if cpus == count:
         return found
     processors = tuple(hardware.H100 if device.is_gpu else found.processors[0] for device in devices)

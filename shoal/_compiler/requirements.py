@@ -10,8 +10,25 @@ from libnodes.build import processor, toolchain
 from libnodes.collectives import mpi
 from libnodes.errors import MachineError
 
+#: Linux's names for the features of Arm processors, where they differ from those in the compilers' macros.
+_ON_ARM = {
+    "BF16_VECTOR_ARITHMETIC": "bf16",
+    "COMPLEX": "fcma",
+    "DOTPROD": "asimddp",
+    "FP16_FML": "asimdfhm",
+    "FP16_SCALAR_ARITHMETIC": "fphp",
+    "FP16_VECTOR_ARITHMETIC": "asimdhp",
+    "JCVT": "jscvt",
+    "MATMUL_INT8": "i8mm",
+    "QRDMX": "asimdrdm",
+    "RCPC": "lrcpc",
+    "SVE_MATMUL_INT8": "svei8mm",
+}
+
 
 def _plain(feature: str) -> str:
+    if feature.startswith("ARM_FEATURE_"):
+        feature = _ON_ARM.get(name := feature.removeprefix("ARM_FEATURE_"), name)
     return feature.lower().replace("_", "")
 
 
@@ -49,9 +66,10 @@ def check(needs: Mapping[str, Any], what: str) -> None:
     if needs["machine"] != platform.machine():
         raise MachineError(f"{what} was built for {needs['machine']}, not {platform.machine()}. Compile it here.")
     if missing := sorted(set(needs["features"]) - set(_features().values())):
+        older = "armv8-a" if platform.machine() == "aarch64" else "x86-64-v3"
         raise MachineError(
             f"{what} uses instructions that this processor lacks: {', '.join(missing)}. "
-            "Compile it here, or for older processors with `shoal compile --cpu x86-64-v3`."
+            f"Compile it here, or for older processors with `shoal compile --cpu {older}`."
         )
     if (kind := needs.get("mpi")) and kind != _kind_of_mpi():  # the first release recorded none
         raise MachineError(

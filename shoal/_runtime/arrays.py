@@ -7,6 +7,7 @@ import numpy as np
 
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes
+from shoal._gpus import selected
 
 _DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -36,6 +37,12 @@ def as_array(name: str, value: Any, dtype: str) -> Any:
         raise InputError(
             f"The input {name!r} must be of type {dtype}, but is {own}. Convert it with .astype('{dtype}')."
         )
+    with selected(gpu_of(array)):
+        return _converted(name, array, dtype)
+
+
+def _converted(name: str, array: Any, dtype: str) -> Any:
+    own, wanted = array.dtype.name, dtypes.to_numpy(dtype)
     with np.errstate(over="ignore"):
         converted = array.astype(wanted)
     if dtype in dtypes.INTEGERS:
@@ -104,4 +111,5 @@ def gpu_of(array: Any) -> int | None:
 
 def on_host(array: Any) -> np.ndarray:
     """A result of :func:`as_array`, as a NumPy array."""
-    return np.asarray(array) if gpu_of(array) is None else array.get()
+    with selected(gpu := gpu_of(array)):
+        return np.asarray(array) if gpu is None else array.get()

@@ -10,7 +10,8 @@ import numpy as np
 from libnodes.collectives import RANKS
 from libnodes.formulas import sizes
 from shoal._compiler.build import Build
-from shoal._runtime.arrays import gpu_of
+from shoal._gpus import selected
+from shoal._runtime.arrays import gpu_of, on_host
 from shoal._runtime.host import memory_of
 
 
@@ -90,16 +91,17 @@ def assign(target: Any, source: Any) -> None:
     from shoal._runtime import pinned
 
     if isinstance(target, np.ndarray):
-        if not (target.size and target.flags.c_contiguous and source.flags.c_contiguous):
-            target[...] = source.get()
-        elif target.flags.writeable and pinned.pays(target):
-            pinned.copy(target, source, is_upload=False)
-        else:
-            source.get(out=target)
+        with selected(gpu_of(source)):
+            if not (target.size and target.flags.c_contiguous and source.flags.c_contiguous):
+                target[...] = source.get()
+            elif target.flags.writeable and pinned.pays(target):
+                pinned.copy(target, source, is_upload=False)
+            else:
+                source.get(out=target)
         return
     if not isinstance(source, np.ndarray) and source.device != target.device:
-        source = source.get()
-    with target.device:
+        source = on_host(source)
+    with selected(gpu_of(target)):
         if not (isinstance(source, np.ndarray) and target.flags.c_contiguous):
             target[...] = cupy.asarray(source)
         elif pinned.pays(source := np.asarray(source, order="C")):

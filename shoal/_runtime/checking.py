@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from libnodes.errors import InputError, MachineError
+from shoal._gpus import selected
+from shoal._runtime.arrays import gpu_of
 from shoal._runtime.host import BYTE, Host
 from transforms.placement.plan_memory import ALIGNMENT
 
@@ -52,7 +54,7 @@ class Guards:
         self._places = np.concatenate([starts - 1 - half, starts + sizes + half], axis=1)
 
     def verify(self) -> None:
-        with contextlib.nullcontext() if isinstance(self._memory, np.ndarray) else self._memory.device:
+        with selected(gpu_of(self._memory)):
             is_intact = (self._memory[self._places] == POISON).all(axis=1).tolist()
         if not all(is_intact):
             raise MachineError(

@@ -14,6 +14,7 @@ import cupyx
 import numpy as np
 
 from libnodes.errors import InputError, MachineError
+from shoal._gpus import selected
 from shoal._runtime.host import Host
 from shoal._runtime.native import Instance
 from shoal._runtime.replay import Replay
@@ -49,7 +50,7 @@ class Cuda(Host):
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         try:
-            with cupy.cuda.Device(self._gpu):
+            with selected(self._gpu):
                 yield
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise MachineError(f"cuda:{self._gpu} is out of memory ({error}) Use a smaller batch.") from error

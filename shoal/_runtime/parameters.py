@@ -14,6 +14,7 @@ from dace import data
 from libnodes.collectives import RANKS
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
+from shoal._gpus import selected
 from shoal._runtime.arrays import OnRanks, gpu_of, shared
 from shoal._runtime.call import Call, Layout
 from transforms.dace_faults.stray_symbols import stray_symbols
@@ -214,4 +215,5 @@ def _overlap(a: Any, b: Any) -> bool:
         return False
     import cupy
 
-    return bool(cupy.may_share_memory(a, b) and cupy.shares_memory(a, b))
+    with selected(gpu_of(a)):
+        return bool(cupy.may_share_memory(a, b) and cupy.shares_memory(a, b))

@@ -16,6 +16,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from shoal._gpus import selected
+
 _PIECE = 1 << 21
 _THREADS = min(8, len(os.sched_getaffinity(0)))
 _HELPERS = ThreadPoolExecutor(_THREADS, "shoal-pinned")
@@ -30,7 +32,7 @@ def copy(on_host: np.ndarray, on_gpu: Any, is_upload: bool) -> None:
     """Both are row-major. It starts after the work on the current stream, and has ended on return."""
     if (on_host.shape, on_host.dtype) != (on_gpu.shape, on_gpu.dtype):
         raise ValueError(f"{on_host.dtype}{on_host.shape} and {on_gpu.dtype}{on_gpu.shape} differ")
-    with cupy.cuda.Device(on_gpu.device.id):
+    with selected(on_gpu.device.id):
         cupy.cuda.get_current_stream().synchronize()
         lanes = _lanes(on_gpu.device.id)
     starts = iter(range(0, on_host.nbytes, _PIECE))
@@ -58,7 +60,7 @@ def _lanes(gpu: int) -> SimpleQueue:
 def _copy_pieces(lanes: SimpleQueue, starts: Iterator[int], on_host: np.ndarray, on_gpu: Any, is_upload: bool) -> None:
     stream, piece = lane = lanes.get()
     try:
-        with cupy.cuda.Device(on_gpu.device.id):  # a context of its own, since entering one is not thread-safe
+        with selected(on_gpu.device.id):
             for start in starts:
                 near, far, size = (
                     on_host.ctypes.data + start,

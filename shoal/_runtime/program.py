@@ -15,7 +15,7 @@ from libnodes.formulas import sizes
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from shoal._compiler import saved
 from shoal._devices import Device
-from shoal._runtime.arrays import as_array, gpu_of
+from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.loaded_model import LoadedModel
 from shoal._runtime.shapes import (
@@ -195,7 +195,7 @@ class Program(Closing):
         return self._forms[form]
 
     def _variant(self, form: Form, fixed: Mapping[str, Any]) -> LoadedModel:
-        values = {name: np.array(a if gpu_of(a) is None else a.get()) for name, a in sorted(fixed.items())}
+        values = {name: np.array(on_host(a)) for name, a in sorted(fixed.items())}
         key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
         if key not in self._builds:
             build = self._untied[form][1] if form.untied else self._build

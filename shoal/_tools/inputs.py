@@ -14,6 +14,7 @@ from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.model import Port
 from sdfg_frontend.reading import data_sets
 from shoal._devices import Device
+from shoal._gpus import selected
 
 
 def split(source: str) -> tuple[str, Path]:
@@ -94,5 +95,5 @@ def on_device(arrays: Mapping[str, np.ndarray], device: Device) -> dict[str, Any
         return {name: np.array(array) for name, array in arrays.items()}
     import cupy
 
-    with cupy.cuda.Device(device.gpu):
+    with selected(device.gpu):
         return {name: cupy.asarray(array, blocking=True) for name, array in arrays.items()}

@@ -16,11 +16,11 @@ from dace.transformation.pass_pipeline import Pass
 import shoal
 import transforms
 from libnodes import Operator
+from libnodes.build.settings import variables_set
 from libnodes.collectives import RANKS
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT
 from sdfg_frontend import sample
-from shoal._compiler.codegen import variables_set
 from shoal._devices import Device
 from shoal._tools import inputs, latency
 from shoal._tools.subjects import Subject

@@ -107,7 +107,7 @@ def _in_pieces(state: dace.SDFGState, node: Compute, margins: dict[int, int], fe
     def symbol(name: str) -> Size:
         return sizes.symbol(sdfg.add_symbol(name, dace.int64, find_new_name=True))
 
-    piece, interior = symbol("_piece"), {}
+    piece, interior = symbol("_piece"), dict[int, tuple[Size, Size]]()
     assigned: list[dict[Size, str]] = [{}, {}, {}]
     for n, (dim, margin) in enumerate(margins.items()):
         length, first, stop, low, high = map(symbol, ("_length", "_inner_first", "_inner_stop", "_low", "_high"))

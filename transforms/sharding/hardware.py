@@ -47,6 +47,8 @@ class Hardware:
         return cls(name, (cpu(threads),) * count, Link(5e-6, 3e9), Link(5e-6, 1.5e9), _per_node(count, nodes), False)
 
 
+#: Between GPUs with no NVLink: the nominal rate of PCIe 4, less what its packets take.
+PCIE = Link(15e-6, 24e9)
 H100 = Processor(flops=40e12, half_flops=520e12, bandwidth=2.4e12, launch=2.8e-6, term=1.8e-9)
 
 

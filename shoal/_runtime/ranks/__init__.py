@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from libnodes.collectives import RANKS
+from shoal import _job
 from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.ranks import joined
@@ -19,6 +20,6 @@ def launch(build: Build, devices: Sequence[Device], timeout: float) -> Executor:
         rank = Rank(build, 0, devices[0])
         rank.connect()
         return InProcess(rank)
-    if joined.launched_size() > 1:
+    if _job.launched_size() > 1:
         return joined.JoinedRanks(build, devices, timeout)
     return LocalRanks(build, devices, timeout)

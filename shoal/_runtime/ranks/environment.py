@@ -1,10 +1,12 @@
 """The cores and the environment variables of each rank."""
 
 import os
+import warnings
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from shoal._devices import Device
+from shoal._job import Seat
 
 #: These would make ranks try to join the MPI job of their launcher.
 _OF_AN_MPI_JOB = (
@@ -23,6 +25,11 @@ _ONE_MACHINE = {
     "UCX_TLS": "self,sm",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "^tcp,openib,ofi,uct",
+    # Ranks end without MPI_Finalize, which would wait for one that has died. Shoal itself says who failed.
+    "OMPI_MCA_orte_execute_quiet": "1",
+    "OMPI_MCA_orte_allowed_exit_without_sync": "1",
+    "PRTE_MCA_prte_execute_quiet": "1",
+    "PRTE_MCA_prte_allowed_exit_without_sync": "1",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_RAS_ENABLE": "0",
 }
@@ -47,6 +54,22 @@ def for_nccl(rank: int, gpus: Sequence[Hashable]) -> dict[str, str]:
     if len(set(gpus)) == len(gpus):
         return {}
     return {"NCCL_HOSTID": f"shoal-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+
+
+def for_nccl_in_job(rank: int, seats: Sequence[Seat]) -> dict[str, str]:
+    variables = for_nccl(rank, [(seat.host, seat.bus) for seat in seats])
+    if variables and len({seat.host for seat in seats}) == 1:
+        variables["NCCL_SOCKET_IFNAME"] = "lo"
+    is_hidden = "SLURM_STEP_ID" in os.environ and not all(seat.sees_peers for seat in seats)
+    if is_hidden and "NCCL_P2P_DISABLE" not in os.environ:  # NCCL would fail to open the memory of a peer
+        variables |= {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+        if rank == 0:
+            warnings.warn(
+                "Slurm hides the GPUs of a node's ranks from each other, so their messages pass through host memory. "
+                "To use NVLink, give srun --gpus-per-node in place of --gpus-per-task, and list each rank's own GPU.",
+                stacklevel=2,
+            )
+    return variables
 
 
 def share_cores(devices: Sequence[Device]) -> list[list[int]]:

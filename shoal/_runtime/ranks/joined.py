@@ -1,10 +1,8 @@
 """Ranks that an mpiexec or srun started: each runs the user's script, and each ends a call with the whole result."""
 
-import atexit
 import contextlib
 import functools
 import os
-import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,24 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from libnodes.collectives import mpi
+from libnodes.build.settings import variables_set
 from libnodes.errors import InputError, MachineError
+from shoal import _job
 from shoal._compiler.build import Build
-from shoal._compiler.codegen import variables_set
-from shoal._devices import Device, threads
+from shoal._devices import Device
 from shoal._runtime.call import Call
 from shoal._runtime.ranks import environment, pmi, watch
 from shoal._runtime.ranks.in_process import InProcess
 from shoal._runtime.ranks.rank import Rank
 from shoal._runtime.sharded.peers import MpiPeers
 
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _LONGEST_MESSAGE = 1 << 27  # MPI counts in int
-
-
-def launched_size() -> int:
-    """The number of processes that were started together with this one."""
-    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), 1)
 
 
 class JoinedRanks(InProcess):
@@ -38,24 +30,16 @@ class JoinedRanks(InProcess):
     def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
         if build.lowered.shared:
             raise InputError("use_p2p needs ranks that Shoal starts itself. Leave it off, or run without mpiexec.")
-        self._world = world = _world()
+        seats = _job.seats(devices)
+        self._world = world = _job.world()
         self.peers = _peers()
         world.Barrier()
         pmi.unlink_own_memory()
-        if world.size != len(devices):
-            raise InputError(
-                f"`devices` has {len(devices)} entries, but MPI sees {world.size} of the {launched_size()} processes "
-                "that were started. List one device for each process, and use the launcher of the MPI that mpicc "
-                "names. Give srun that MPI's interface, as in --mpi=pmi2 for MPICH."
-            )
         self._failed = False
         self._counts: list[bytes] = []
         device, uses_nccl = devices[world.rank], all(device.is_gpu for device in devices)
-        places = world.allgather((socket.gethostname(), _bus_of(device), sorted(os.sched_getaffinity(0))))
-        host, _, cores = places[world.rank]
-        variables = {"OMP_NUM_THREADS": str(threads(places.count((host, None, cores)), len(cores)))}
-        if uses_nccl and (shared := environment.for_nccl(world.rank, [place[:2] for place in places])):
-            variables |= shared | ({"NCCL_SOCKET_IFNAME": "lo"} if all(place[0] == host for place in places) else {})
+        variables = {"OMP_NUM_THREADS": str(seats[world.rank].threads)}
+        variables |= environment.for_nccl_in_job(world.rank, seats) if uses_nccl else {}
         try:
             with variables_set({name: value for name, value in variables.items() if name not in os.environ}):
                 super().__init__(Rank(build, world.rank, device))
@@ -116,50 +100,17 @@ class JoinedRanks(InProcess):
         status.left += 1
 
     def _fail(self) -> None:
-        """The other ranks may be waiting for this one, so its exit must end them."""
-        import mpi4py.run
-
         self._failed = True
-        atexit.unregister(_finalize)  # it would wait for them
-        mpi4py.run.set_abort_status(3)
+        _job.end_all_at_exit()
 
     def close(self) -> None:
         self._closed.set()
         super().close()
 
 
-def _world() -> Any:
-    found = mpi.find()
-    library = os.environ.get("MPI4PY_LIBMPI") or (found and str(found.library))  # the one that programs are linked to
-    try:
-        with variables_set({"MPI4PY_LIBMPI": library} if library else {}):
-            from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise MachineError(f"Joining the ranks of an mpiexec needs mpi4py ({error}). {mpi.REMEDY}.") from error
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
-        atexit.register(_finalize)
-    return MPI.COMM_WORLD.Dup()
-
-
 @functools.cache
 def _peers() -> MpiPeers:
-    return MpiPeers(_world())
-
-
-def _finalize() -> None:
-    from mpi4py import MPI
-
-    MPI.Finalize()
-
-
-def _bus_of(device: Device) -> str | None:
-    """Tells GPUs apart even where each process sees its own as number 0."""
-    if not device.is_gpu:
-        return None
-    import cupy
-
-    return str(cupy.cuda.Device(device.gpu).pci_bus_id)
+    return MpiPeers(_job.world())
 
 
 def _abort_if_stuck(watcher: watch.Watch, closed: threading.Event, world: Any) -> None:

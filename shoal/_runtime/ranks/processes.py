@@ -106,7 +106,7 @@ class Processes:
     def _start_through(self, mpiexec: str, environment: Mapping[str, str]) -> None:
         count, arrived = len(self.names), dict[int, tuple[socket.socket, int]]()
         listener, name = channel.listen(count)
-        options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root", "--quiet", "--host", "localhost"]
+        options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root", "--host", "localhost"]
         with listener:
             listener.settimeout(watch.INTERVAL)
             self._spawn([mpiexec, *options, "-n", str(count)], f"join({name!r})", environment)
