@@ -158,7 +158,7 @@ class Collective(Communication):
         return wiring.sdfg
 
     def _entry_code(self, elements: Size, dtype: dace.typeclass) -> str:
-        lines = [f'_at_ = shoal::ranks::checked_rank("{self.kind}", {sym2cpp(self.root)});']
+        lines = [f'_at_ = shoal::ranks::checked_root("{self.kind}", {sym2cpp(self.root)});']
         if self.split_axis is not None or self.concat_axis is not None:
             extent = 0 if self.split_axis is None else self.shape[self.split_axis]
             lines.append(f'shoal::ranks::check_parts("{self.kind}", {sym2cpp(self.ranks)}, {sym2cpp(extent)});')

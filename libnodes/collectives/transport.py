@@ -65,6 +65,13 @@ STAGED_MPI = Transport("StagedMPI", "MPI", on_gpu=True)
 NCCL = Transport("NCCL", "NCCL", on_gpu=True)
 
 
+def between(is_gpu: bool, gpus: int, ranks: int) -> Transport:
+    """That of one of ``ranks`` ranks, of which ``gpus`` have a GPU."""
+    if ranks == 1:
+        return SINGLE
+    return NCCL if gpus == ranks else STAGED_MPI if is_gpu else MPI
+
+
 class _Ranks(environments.Environment):
     transport: Transport
     headers = environments.Primitives.headers | {

@@ -8,13 +8,15 @@ from typing import Annotated, Any
 import dace
 import typer
 
+import shoal
 from libnodes.build import files
 from libnodes.errors import InputError
 from shoal._cli import options
 from shoal._compiler import saved
 from shoal._compiler.progress import reporting
+from shoal._devices import parse_devices
 from shoal._tools import inputs as given_inputs
-from shoal._tools import latency, streaming
+from shoal._tools import latency, rehearsing, streaming
 
 
 @options.compiling()
@@ -89,16 +91,37 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 3.0,
     from_host: Annotated[bool, typer.Option("--from-host", help="On a GPU, time the copies in and out too.")] = False,
     as_json: options.AsJson = False,
+    rehearse: Annotated[
+        int | None, typer.Option(min=2, max=256, metavar="N", help="Time the busiest of N ranks on this one device.")
+    ] = None,
 ) -> None:
     """Measure the latency and the throughput of whole calls."""
     shapes, subject = how.shapes, how.sdfg_subject(model, inputs, seed)
+
+    def arguments(program: Any) -> dict[str, Any]:
+        if subject:
+            return subject.arguments()
+        return given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
+
+    def start(devices: list[str]) -> Any:
+        if subject:
+            return subject.compile(recipe=how.recipe, devices=devices, progress=False)
+        parallel = {} if len(devices) > 1 else {"parallel": "auto"}
+        return shoal.compile(model, **how.arguments() | parallel | {"devices": devices}, progress=False)
+
+    if rehearse:
+        options.refuse_saved(model)
+        if from_host:
+            raise InputError("--rehearse keeps arrays on the device. Leave out --from-host.")
+        with reporting(None) as report:
+            rehearsed = rehearsing.rehearse(start, arguments, parse_devices(how.devices), rehearse, seconds, report)
+        return options.print_json(rehearsed) if as_json else _print_rehearsal(rehearsed)
     with subject.compile(recipe=how.recipe) if subject else how.program(model) as opened:
         program: Any = opened
         if subject:
             call, rows = subject.caller(program, from_host), 1
         else:
-            arrays = given_inputs.read(inputs or [], program.inputs)
-            arrays = given_inputs.completed(arrays, program.inputs, shapes, seed)
+            arrays = arguments(program)
             rows = next((len(array) for array in arrays.values() if array.ndim), 1)
             call = functools.partial(
                 program.run, arrays if from_host else given_inputs.on_device(arrays, program._devices[0])
@@ -113,3 +136,17 @@ def bench(
             [f">{name}" for name in found.milliseconds], [[f"{t:.3f} ms" for t in found.milliseconds.values()]]
         )
         print(f"{found.calls} calls: {found.calls_per_second:.1f} calls/s, {found.rows_per_second:.1f} rows/s")
+
+
+def _print_rehearsal(found: rehearsing.Rehearsed) -> None:
+    traffic = f"{found.link_bytes:,} bytes in {found.link_rounds} rounds, at {found.assumed_link}"
+    rows = [
+        ("measured", f"{found.measured:.3f} ms", f"rank {found.busiest_rank} of {found.ranks}, the busiest, alone"),
+        ("predicted", f"{found.predicted_on_links:.3f} ms", f"on its link, if nothing overlaps: {traffic}"),
+    ]
+    if found.measured_on_one_device is None:
+        rows.append(("", "", "the whole program did not run on one device, so there is no efficiency"))
+    else:
+        rows.append(("measured", f"{found.measured_on_one_device:.3f} ms", "the whole program on one device"))
+        rows.append(("predicted", f"{found.predicted_efficiency:.0%}", f"efficiency on {found.ranks} ranks"))
+    options.print_table(["", ">", ""], rows)

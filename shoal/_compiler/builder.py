@@ -147,11 +147,7 @@ class Builder:
         return Outcome(unit, plan, lowered, [codes[device.architecture()] for device in self.devices])
 
     def _transport(self, device: Device) -> transport.Transport:
-        if len(self.devices) == 1:
-            return transport.SINGLE
-        if all(other.is_gpu for other in self.devices):
-            return transport.NCCL
-        return transport.STAGED_MPI if device.is_gpu else transport.MPI
+        return transport.between(device.is_gpu, sum(other.is_gpu for other in self.devices), len(self.devices))
 
     def _link(self, sdfg: dace.SDFG, device: Device, report: Report) -> Path | None:
         """Has the nodes that communicate use the ranks' transport, and gives its library if it is needed."""

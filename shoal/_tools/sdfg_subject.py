@@ -89,6 +89,9 @@ class SdfgSubject:
         arrays = inputs.on_device(self._arrays, parse_devices("cpu")[0] if from_host else self.ranks[0])
         return functools.partial(program, **arrays, **self._values)
 
+    def arguments(self) -> dict[str, Any]:
+        return self._arrays | self._values
+
     def symbols(self, program: shoal.SdfgProgram) -> Mapping[str, int]:
         assert program._last
         return program._build.lowered.symbols_of(0, len(self.ranks), program._last.symbols)

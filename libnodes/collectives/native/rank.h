@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstdio>
 #include <list>
+#include <string_view>
 
 #include "transport.h"
 
@@ -16,12 +18,22 @@ struct Status {
   std::atomic<int64_t> entered, left, bytes_sent;
   char waiting_in[96];
   int64_t sent_by_array[kCountedArrays];
+  int64_t link_bytes, link_rounds;  // what crosses the rank's link in its busier direction, and in how many steps
 };
 
 class Rank {
  public:
-  Rank(int index, int size, const void* unique_id, Stream stream, Status* status)
-      : index(index), size(size), stream(stream), status(*status), transport(index, size, unique_id, stream) {}
+  // A rank that `is_alone` rehearses: its collectives have no other member, and it receives what it sends, or zeros.
+  Rank(int index, int size, const void* unique_id, Stream stream, Status* status, bool is_alone)
+      : index(index), size(size), is_alone(is_alone), stream(stream), status(*status),
+        transport(is_alone ? 0 : index, is_alone ? 1 : size, unique_id, stream) {}
+
+  // As the usual algorithms go: in a ring for the bytes, and in a tree for the rounds.
+  void count_collective(std::string_view kind, int64_t bytes, int members) {
+    const int passes = kind == "allreduce" ? 2 : 1;
+    status.link_bytes += passes * bytes * (members - 1) / (kind.ends_with("gather") ? 1 : members);
+    status.link_rounds += passes * std::bit_width(unsigned(members - 1));
+  }
 
   void enter(const char* what, const char* array = "") {
     std::snprintf(status.waiting_in, sizeof status.waiting_in, "%s%s", what, array);
@@ -40,6 +52,7 @@ class Rank {
     enter("a barrier");
     transport.flush();
     transport.barrier();
+    count_collective("barrier", 0, size);
     leave();
   }
 
@@ -63,7 +76,10 @@ class Rank {
     for (const auto& [block, packed] : leaving.copies) copy(packed, block, stream);
     sends_.clear(), recvs_.clear();
     enter("an exchange of ", array_);
-    transport.start(leaving.messages, arriving_.messages, beside);
+    status.link_bytes += std::max(bytes_of(leaving.messages), bytes_of(arriving_.messages));
+    ++status.link_rounds;
+    if (is_alone) mimic(leaving.messages, arriving_.messages);
+    else transport.start(leaving.messages, arriving_.messages, beside);
     leave();
     is_travelling_ = true;
   }
@@ -85,7 +101,7 @@ class Rank {
     copy(kept, block, stream);
     if (dest == index) return to_self_.push_back(kept);
     status.bytes_sent += kept.bytes();
-    transport.post({dest, kept});
+    if (!is_alone) transport.post({dest, kept});
   }
 
   void recv(const Block& block, int source) {
@@ -98,7 +114,10 @@ class Rank {
     }
     const Block staged = staging_bytes(block) ? staging_.shaped_like(block) : block;
     enter("recv");
-    transport.receive({source, staged});
+    status.link_bytes += staged.bytes();
+    ++status.link_rounds;
+    if (is_alone) mimic({}, {{source, staged}});
+    else transport.receive({source, staged});
     leave();
     if (staged.data != block.data) copy(block, staged, stream);
   }
@@ -115,6 +134,7 @@ class Rank {
   }
 
   const int index, size;
+  const bool is_alone;
   const Stream stream;
   Status& status;
   Transport transport;
@@ -148,6 +168,27 @@ class Rank {
     return result;
   }
 
+  static int64_t bytes_of(const Messages& messages) {
+    int64_t bytes = 0;
+    for (const Message& message : messages) bytes += message.block.bytes();
+    return bytes;
+  }
+
+  void mimic(const Messages& sends, const Messages& recvs) {
+    for (const auto& [peer, block] : recvs) {
+      const int64_t bytes = block.bytes();
+      const auto twin = std::ranges::find_if(sends, [&](const Message& m) { return m.block.bytes() == bytes; });
+      if (twin == sends.end() && bytes > zeroed_) {
+        const std::vector<char> zeros(zeroed_ = bytes);
+        const Block given = Block::bytes_at(zeros.data(), bytes, false);
+        copy(zeros_.shaped_like(given), given, stream);
+        wait_for(stream);
+      }
+      const char* source = twin == sends.end() ? zeros_.reserve(bytes) : twin->block.data;
+      copy(Block::bytes_at(block.data, bytes, Transport::kOnGpu), Block::bytes_at(source, bytes, Transport::kOnGpu), stream);
+    }
+  }
+
   static int64_t staging_bytes(const Block& block) {
     return block.on_gpu == Transport::kOnGpu && block.packed() ? 0 : (block.bytes() + 255) / 256 * 256;
   }
@@ -158,7 +199,8 @@ class Rank {
   Messages sends_, recvs_;
   Packing arriving_;
   bool is_travelling_ = false;
-  Buffer staging_{Transport::kOnGpu};
+  Buffer staging_{Transport::kOnGpu}, zeros_{Transport::kOnGpu};
+  int64_t zeroed_ = 0;
   std::list<Buffer> kept_;
   std::list<Block> to_self_;
 };

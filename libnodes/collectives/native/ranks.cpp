@@ -8,9 +8,11 @@
 namespace shoal::ranks {
 namespace {
 
+enum Connection { kOnDemand, kAllPairs, kAlone };
+
 struct Context {
-  Context(int index, int size, const void* unique_id, Stream stream, Status* status)
-      : rank(index, size, unique_id, stream, status) {}
+  Context(int index, int size, const void* unique_id, Stream stream, Status* status, bool is_alone = false)
+      : rank(index, size, unique_id, stream, status, is_alone) {}
   Rank rank;
   std::map<int, ShardedArray> arrays;
   // A program keeps a persistent array apart for each of its shapes, so its directories must be too.
@@ -86,6 +88,7 @@ int64_t enter(const char* name, int64_t elements, int64_t itemsize, int group) {
   rank.enter(name);
   rank.transport.flush();
   rank.status.bytes_sent += elements * itemsize;
+  rank.count_collective(name, elements * itemsize, group ? group : rank.size);
   return rank.transport.handle(group);
 }
 
@@ -94,6 +97,8 @@ void leave() { context().rank.leave(); }
 int this_rank() { return context().rank.index; }
 
 int size() { return context().rank.size; }
+
+int checked_root(const char* name, int64_t rank) { return checked_rank(name, rank) * !context().rank.is_alone; }
 
 int checked_rank(const char* name, int64_t rank) {
   const int size = context().rank.size;
@@ -122,6 +127,7 @@ void barrier() { context().rank.barrier(); }
 void start_sum(void* data, int64_t count, int64_t itemsize) {
   Rank& rank = context().rank;
   rank.status.bytes_sent += count * itemsize;
+  rank.count_collective("allreduce", count * itemsize, rank.size);
   rank.enter("the start of a sum");  // NCCL connects the ranks at its first call
   rank.transport.start_sum(data, count, itemsize);
   rank.leave();
@@ -152,11 +158,11 @@ const char* shoal_ranks_unique_id(ncclUniqueId* id) {
 #endif
 
 const char* shoal_ranks_create(int rank, int size, const void* unique_id, Stream stream, Status* status,
-                               int connect_all, void** result) {
+                               Connection connection, void** result) {
   return guarded([&] {
     if (size > kMaxRanks) throw std::runtime_error("at most " + std::to_string(kMaxRanks) + " ranks are supported");
-    auto created = std::make_unique<Context>(rank, size, unique_id, stream, status);
-    if (connect_all) created->rank.transport.connect_all();
+    auto created = std::make_unique<Context>(rank, size, unique_id, stream, status, connection == kAlone);
+    if (connection == kAllPairs) created->rank.transport.connect_all();
     *result = created.release();
   });
 }
@@ -180,8 +186,9 @@ void shoal_ranks_set_resident(void* context, int id, int dims, const int64_t* ho
 
 void shoal_ranks_begin(void* context) {
   running = static_cast<Context*>(context);
-  running->rank.status.bytes_sent = 0;
-  std::fill_n(running->rank.status.sent_by_array, kCountedArrays, 0);
+  Status& status = running->rank.status;
+  status.bytes_sent = status.link_bytes = status.link_rounds = 0;
+  std::fill_n(status.sent_by_array, kCountedArrays, 0);
   for (auto& [id, array] : running->arrays) array.begin_call();
 }
 

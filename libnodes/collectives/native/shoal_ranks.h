@@ -46,6 +46,8 @@ void leave();
 int this_rank();
 int size();
 int checked_rank(const char* name, int64_t rank);
+// The same, as the communicator of `enter` numbers it.
+int checked_root(const char* name, int64_t rank);
 void check_parts(const char* name, int64_t parts, int64_t extent);
 
 // GPU work of the program and of this library is ordered only by being in the same stream.

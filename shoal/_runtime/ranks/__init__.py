@@ -6,7 +6,7 @@ from libnodes.collectives import RANKS
 from shoal import _job
 from shoal._compiler.build import Build
 from shoal._devices import Device
-from shoal._runtime.ranks import joined
+from shoal._runtime.ranks import joined, rehearsal
 from shoal._runtime.ranks.executor import Executor
 from shoal._runtime.ranks.in_process import InProcess
 from shoal._runtime.ranks.local import LocalRanks
@@ -20,6 +20,8 @@ def launch(build: Build, devices: Sequence[Device], timeout: float) -> Executor:
         rank = Rank(build, 0, devices[0])
         rank.connect()
         return InProcess(rank)
+    if (index := rehearsal.CHOSEN.get()) is not None:
+        return rehearsal.Rehearsal(build, index, devices[index])
     if _job.launched_size() > 1:
         return joined.JoinedRanks(build, devices, timeout)
     return LocalRanks(build, devices, timeout)

@@ -21,6 +21,8 @@ from shoal._runtime.ranks.watch import Status
 from shoal._runtime.runner import Runner
 
 _NCCL_ID_BYTES = 128
+#: The `Connection` of a rehearsal.
+_ALONE = 2
 _FUNCTIONS: dict[str, tuple[Any, list]] = {
     "unique_id": (c_char_p, [c_void_p]),
     "create": (c_char_p, [c_int, c_int, c_char_p, c_void_p, c_void_p, c_int, c_void_p]),
@@ -93,11 +95,11 @@ class Rank:
             _check(self._native.shoal_ranks_unique_id(buffer))
         return buffer.raw
 
-    def connect(self, unique_id: bytes | None = None) -> None:
-        """Returns once all ranks have called it."""
+    def connect(self, unique_id: bytes | None = None, is_alone: bool = False) -> None:
+        """Returns once all ranks have called it, unless this one ``is_alone`` in a rehearsal."""
         if self._native:
             arguments: tuple = (self.index, len(self.build.parts), unique_id, getattr(self._stream, "ptr", None))
-            arguments += (ctypes.addressof(self.status), self.build.lowered.sends_messages)
+            arguments += (ctypes.addressof(self.status), _ALONE if is_alone else int(self.build.lowered.sends_messages))
             with self.memory.current():
                 _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
 

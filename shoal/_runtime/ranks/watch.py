@@ -22,6 +22,8 @@ class Status(ctypes.Structure):
         ("bytes_sent", ctypes.c_int64),
         ("waiting_in", ctypes.c_char * 96),
         ("sent_by_array", ctypes.c_int64 * 512),
+        ("link_bytes", ctypes.c_int64),
+        ("link_rounds", ctypes.c_int64),
     ]
 
 

@@ -32,7 +32,7 @@ class Peers:
 
     def allocate(self, sizes: Sequence[int], gpus: Sequence[int | None]) -> dict[int, Block]:
         """The blocks that this process can reach, by rank."""
-        return {rank: _own_block(sizes[rank], gpus[rank]) for rank in range(len(sizes))}
+        return {rank: own_block(sizes[rank], gpus[rank]) for rank in range(len(sizes))}
 
     def touching(self, rank: int, block: Block) -> contextlib.AbstractContextManager:
         """The context in which to read or write a block."""
@@ -43,7 +43,7 @@ class Peers:
         return action()
 
 
-def _own_block(size: int, gpu: int | None) -> Block:
+def own_block(size: int, gpu: int | None) -> Block:
     with (memory := memory_of(gpu)).current():
         return Block(memory.allocate(size)[: size or 1])
 
@@ -91,7 +91,7 @@ class MpiPeers(Peers):
 
     def allocate(self, sizes: Sequence[int], gpus: Sequence[int | None]) -> dict[int, Block]:
         rank, blocks = self.world.rank, {}
-        self.together(lambda: blocks.update({rank: _own_block(sizes[rank], gpus[rank])}))
+        self.together(lambda: blocks.update({rank: own_block(sizes[rank], gpus[rank])}))
         return blocks
 
     def together(self, action: Callable[[], Any]) -> Any:

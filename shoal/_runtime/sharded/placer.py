@@ -37,6 +37,10 @@ class Placer:
             found or Distribution.even(layout, self._gpus, dim if isinstance(dim, int) else 0), self._executor, source
         )
 
+    def keeps(self, name: str) -> bool:
+        """Whether the ranks work on an :class:`Array` of this name in place."""
+        return all(name in part.shards for part in self._build.parts)
+
     def results(self, call: Call, names: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays. They are on the ranks if one of ``given`` is, unless they have one element."""
         if Array not in map(type, given.values()):

@@ -50,8 +50,8 @@ class Storage:
             assign(self.view(piece, box), values)
 
     def _copy_of(self, piece: Piece, box: Box) -> np.ndarray:
-        """It has no values if another process holds ``piece``."""
-        values = np.empty(boxes.shape_of(box), self.distribution.dtype)
+        """It is zero if another process holds ``piece``."""
+        values = (np.empty if piece.rank in self.blocks else np.zeros)(boxes.shape_of(box), self.distribution.dtype)
         if piece.rank in self.blocks:
             with self._touching(piece.rank):
                 assign(values, self.view(piece, box))

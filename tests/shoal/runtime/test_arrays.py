@@ -1,9 +1,8 @@
 """Arrays that stay on their ranks."""
 
 import os
+import resource
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import dace
@@ -14,7 +13,7 @@ import shoal
 from tests.models import assert_close
 from tests.ranks import on
 from tests.shoal.runtime.test_program import MODEL, expected, inputs
-from tests.shoal.runtime.test_ranks import ROOT, mpiexec
+from tests.shoal.runtime.test_ranks import mpiexec, run_python
 
 N, M = dace.symbol("N"), dace.symbol("M")
 
@@ -187,6 +186,34 @@ def test_no_process_holds_more_than_its_share_and_a_dead_rank_s_arrays_are_lost(
         assert kept["f"][-1, -1] == 1
 
 
+def a_thousand_calls(n=1500, ranks=4):
+    """Each rank may allocate a third of what the arrays take, on top of what it had before them."""
+    with shoal.compile(relax, devices=["cpu"] * ranks) as program:
+        program(**placed(program, grids(9)), steps=1)
+        pids = program._executor.processes.pids if hasattr(program._executor, "processes") else [os.getpid()]
+        whole, before = 3 * 8 * n * n, [resident_bytes(pid, "VmRSS") for pid in pids]
+        for pid in pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # the peak starts anew
+            resource.prlimit(pid, resource.RLIMIT_DATA, (resident_bytes(pid, "VmData") + whole // 3, -1))
+        kept = {name: program.put(name, lambda index: 1.0, N=n) for name in "uvf"}
+        for _ in range(1000):
+            program(**kept, steps=1)
+        assert max(program.bytes_sent) <= 4 * 8 * n
+        shares = [(resident_bytes(pid) - old) / whole for pid, old in zip(pids, before, strict=True)]
+        assert all(0.2 < share < 0.35 for share in shares), shares
+        assert os.getpid() in pids or resident_bytes("self", "RssShmem") < whole / 10
+        assert kept["u"][n // 2, n // 2] == 1
+    print("passed", shares)
+
+
+@pytest.mark.slow
+@pytest.mark.checking("0")
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_arrays_of_three_times_a_rank_s_memory_last_a_thousand_calls(is_joined):
+    done = run_python(f"from {__name__} import a_thousand_calls; a_thousand_calls()", mpiexec(4) * is_joined)
+    assert (done.returncode, done.stdout.count("passed")) == (0, 4 if is_joined else 1), done.stderr[-3000:]
+
+
 @pytest.mark.parametrize("own", on("cpu cpu", "cuda cuda"))
 def test_a_model_takes_and_gives_them(own):
     given = inputs(5)
@@ -230,7 +257,5 @@ def under_mpiexec(folder, *devices):
 @pytest.mark.parametrize("own", on("cpu cpu", "cuda cuda"))
 def test_all_of_this_works_under_mpiexec(own, tmp_path):
     script = f"from {__name__} import under_mpiexec; under_mpiexec({str(tmp_path)!r}, *{own})"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    command = [*mpiexec(2), sys.executable, "-c", script]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    done = run_python(script, mpiexec(2))
     assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr[-3000:]

@@ -20,6 +20,7 @@ from libnodes.collectives import mpi
 from shoal._compiler.progress import silent
 from shoal._compiler.recipe import Recipe
 from shoal._devices import Device
+from shoal._runtime.ranks.environment import YIELDING_MPI
 from tests.models import assert_close
 from tests.ranks import on
 from tests.shoal.runtime.test_program import MODEL, expected, inputs
@@ -215,6 +216,13 @@ def test_nothing_outlives_the_parent(number, tmp_path, temporary):
                 parent.wait(10)
         finally:
             parent.kill()
+
+
+def run_python(code, launcher=(), **variables):
+    environment = os.environ | YIELDING_MPI | variables
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    command = [*launcher, sys.executable, "-c", code]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
 
 
 def mpiexec(count):
