@@ -1,13 +1,13 @@
-"""CPU ranks beside what one would write without Shoal. Usage: python benchmarks/ranks.py [--size N] [--steps N]
+"""CPU ranks beside what one would write without Shoal. Usage: python benchmarks/ranks.py [--ranks 8 16]
 
-Jacobi: Shoal's time is that of a whole call, with the copies to and from the ranks. The peer is the same kernel in C,
-with an mpi4py halo exchange, and its time leaves out all setup. Both have one pinned thread per rank.
+Stencils: NumPy-style programs on arrays that stay on the ranks, beside stencil_peer.py. Both have one pinned thread per
+rank. The last column is what `shoal bench --rehearse` predicts, over Shoal's measured time.
 
 Calls: a program with a tiny input, beside one byte to and from each of as many processes, over pipes.
 """
 
 import argparse
-import ctypes
+import functools
 import os
 import statistics
 import subprocess
@@ -16,60 +16,65 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+os.environ["OMP_NUM_THREADS"] = "1"
 
-RANKS, REPEATS = 4, 3
-KERNEL = """
-extern "C" void sweep(const double* __restrict a, double* __restrict b, long rows, long m) {
-  for (long i = 1; i <= rows; ++i)
-    for (long j = 1; j < m - 1; ++j)
-      b[i * m + j] = 0.25 * (a[(i - 1) * m + j] + a[(i + 1) * m + j] + a[i * m + j - 1] + a[i * m + j + 1]);
-}
-"""
+import dace
+import numpy as np
+import stencil_peer
+
+import shoal
+from libnodes.build import toolchain
+from libnodes.collectives import mpi
+from shoal._compiler.progress import silent
+from shoal._devices import Device
+from shoal._tools.rehearsing import rehearse
+
+N = dace.symbol("N")
 ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)"
 
 
-def grid(size):
-    return np.random.default_rng(0).random((size, size))
+def square(a, b):
+    b[1:-1, 1:-1] = (a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:]) * 0.25
 
 
-def peer_rank(library, size, steps):
-    from mpi4py import MPI
-
-    world, sweep = MPI.COMM_WORLD, ctypes.CDLL(library).sweep
-    sweep.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, np.array_split(cores, RANKS)[world.rank].tolist() if len(cores) >= RANKS else cores)
-    up, down = (rank if 0 <= rank < RANKS else MPI.PROC_NULL for rank in (world.rank - 1, world.rank + 1))
-    first, stop = ((size - 2) * rank // RANKS for rank in (world.rank, world.rank + 1))
-    whole, times = grid(size), []
-    for _ in range(REPEATS):
-        a, b = whole[first : stop + 2].copy(), whole[first : stop + 2].copy()
-        world.Barrier()
-        start = time.perf_counter()
-        for source, target in [(a, b), (b, a)] * steps:
-            world.Sendrecv(source[1], up, recvbuf=source[-1], source=down)
-            world.Sendrecv(source[-2], down, recvbuf=source[0], source=up)
-            sweep(source.ctypes.data, target.ctypes.data, stop - first, size)
-        world.Barrier()
-        times.append(time.perf_counter() - start)
-    squares = world.reduce(np.square(a[1:-1]).sum())
-    if world.rank == 0:
-        print(statistics.median(times), squares)
+def cube(a, b):
+    b[1:-1, 1:-1, 1:-1] = 0.125 * (
+        a[:-2, 1:-1, 1:-1]
+        + a[2:, 1:-1, 1:-1]
+        + a[1:-1, :-2, 1:-1]
+        + a[1:-1, 2:, 1:-1]
+        + a[1:-1, 1:-1, :-2]
+        + a[1:-1, 1:-1, 2:]
+    )
 
 
-def jacobi_with_mpi4py(size, steps):
-    from libnodes.build import toolchain
-    from libnodes.collectives import mpi
+@dace.program
+def in_two(a: dace.float64[N, N], b: dace.float64[N, N], steps: dace.int64):
+    for _ in range(steps):
+        square(a, b)
+        square(b, a)
 
+
+@dace.program
+def in_three(a: dace.float64[N, N, N], b: dace.float64[N, N, N], steps: dace.int64):
+    for _ in range(steps):
+        cube(a, b)
+        cube(b, a)
+
+
+#: The program, its dimensions, their size, and the steps of a call.
+CASES = [(in_two, 2, 1024, 200), (in_two, 2, 6000, 10), (in_three, 3, 128, 100), (in_three, 3, 384, 5)]
+
+
+def with_mpi4py(ranks, *case):
     found = mpi.require()
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"] * found.is_open_mpi
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder, "sweep.so"))
         flags = ["-O3", "-march=native", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
-        subprocess.run([toolchain.cxx(), *flags], input=KERNEL, text=True, check=True)
-        script = [sys.executable, __file__, f"--size={size}", f"--steps={steps}", f"--peer={library}"]
-        said = subprocess.check_output([found.mpiexec, *options, "-n", str(RANKS), *script], text=True)
+        subprocess.run([toolchain.cxx(), *flags], input=stencil_peer.KERNELS, text=True, check=True)
+        script = [sys.executable, stencil_peer.__file__, library, *map(str, case)]
+        said = subprocess.check_output([found.mpiexec, *options, "-n", str(ranks), *script], text=True)
     return tuple(map(float, said.split()))
 
 
@@ -82,9 +87,9 @@ def median_time(call, count):
     return statistics.median(times)
 
 
-def bare_round_trip():
+def bare_round_trip(ranks):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    children = [subprocess.Popen([sys.executable, "-c", ECHO], **pipes) for _ in range(RANKS)]
+    children = [subprocess.Popen([sys.executable, "-c", ECHO], **pipes) for _ in range(ranks)]
     inputs, outputs = [child.stdin.fileno() for child in children], [child.stdout.fileno() for child in children]
 
     def call():
@@ -99,37 +104,38 @@ def bare_round_trip():
     return seconds
 
 
-def main(size, steps):
-    import runpy
+def compare(ranks, source, dims, size, steps):
+    peer, total = with_mpi4py(ranks, dims, size, steps)
+    sdfg = source.to_sdfg()
+    with shoal.compile(sdfg, devices=["cpu"] * ranks) as program:
+        a, b = (program.put(name, stencil_peer.start_values, N=size) for name in "ab")
+        program(a, b, steps)
+        ours = median_time(functools.partial(program, a, b, steps), stencil_peer.REPEATS)
+        np.testing.assert_allclose(a[(slice(1, -1),) * dims].sum(), total, rtol=1e-11)
+    arguments = dict.fromkeys("ab", stencil_peer.start_values([slice(0, size)] * dims)) | {"steps": steps}
+    found = rehearse(
+        lambda devices: shoal.compile(sdfg, devices=devices), lambda _: arguments, [Device()], ranks, 1, silent
+    )
+    predicted = (found.measured + found.predicted_on_links) / 1e3
+    print(
+        f"| {size}^{dims} | {ranks} | {ours:.3f} | {peer:.3f} | {peer / ours:.2f} | {predicted / ours:.2f} |",
+        flush=True,
+    )
 
-    import shoal
-    from transforms import GPUMultiTransformMap
 
-    os.environ["OMP_NUM_THREADS"] = "1"
-    peer, peer_squares = jacobi_with_mpi4py(size, steps)
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/multidevice/jacobi.py"), run_name="example")
-    sdfg = example["jacobi"].to_sdfg()
-    sdfg.apply_transformations_repeated(GPUMultiTransformMap)
-    with shoal.compile(sdfg, devices=["cpu"] * RANKS) as program:
-        a, b = grid(size), grid(size)
-        program(a=a, b=b, STEPS=steps)
-        np.testing.assert_allclose(np.square(a[1:-1]).sum(), peer_squares, rtol=1e-12)
-        ours = median_time(lambda: program(a=a, b=b, STEPS=steps), REPEATS)
-        a, b = grid(10), grid(10)
-        call = median_time(lambda: program(a=a, b=b, STEPS=1), 5000)
-    bare = bare_round_trip()
-    print(f"{RANKS} CPU ranks on {len(os.sched_getaffinity(0))} cores, medians")
-    print(f"Jacobi, {size} x {size}, {steps} steps: Shoal {ours:.3f} s, mpi4py {peer:.3f} s, speed {peer / ours:.2f}")
+def main(counts):
+    print(f"Medians on {len(os.sched_getaffinity(0))} cores")
+    print("| Stencil | Ranks | Shoal, s | C and mpi4py, s | Speed | Rehearsal |")
+    for ranks in counts:
+        for case in CASES:
+            compare(ranks, *case)
+    with shoal.compile(in_two, devices=["cpu"] * counts[0]) as program:
+        call = median_time(functools.partial(program, np.ones((10, 10)), np.ones((10, 10)), 1), 5000)
+    bare = bare_round_trip(counts[0])
     print(f"One step on 10 x 10: Shoal {call * 1e6:.0f} us, pipes {bare * 1e6:.0f} us, cost {call / bare:.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--peer", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.peer:
-        peer_rank(arguments.peer, arguments.size, arguments.steps)
-    else:
-        main(arguments.size, arguments.steps)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[min(len(os.sched_getaffinity(0)), 8)])
+    main(parser.parse_args().ranks)

@@ -217,12 +217,19 @@ def _difference(case, sizes, found):
 
 
 def smaller(case):
-    variants = [replace(case, body=body) for body in sorted(set(_simpler_bodies(case.body)), key=lambda b: (len(b), b))]
+    bodies = sorted(filter(_ends, set(_simpler_bodies(case.body))), key=lambda body: (len(body), body))
+    variants = [replace(case, body=body) for body in bodies]
     plainer = {"options": None, "expands": False, "has_specials": False, "parser": "simplified"}
     variants += [replace(case, **{field: value}) for field, value in plainer.items()]
     variants += [replace(case, options=())] * bool(case.options)
     variants += [replace(case, sizes=(sizes,)) for sizes in case.sizes]
     return (variant for variant in map(_pruned, variants) if variant != case and variant.is_sound())
+
+
+def _ends(body):
+    """Whether each `while` still counts its rounds."""
+    loops = (node for node in ast.walk(ast.parse(body)) if isinstance(node, ast.While))
+    return all(ast.unparse(loop.body[-1]) == f"{ast.unparse(loop.test.left)} += 1" for loop in loops)
 
 
 def _simpler_bodies(body):

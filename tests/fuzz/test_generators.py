@@ -1,10 +1,11 @@
 """A quick run of each generator on fixed seeds, and the driver's handling of failures."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
-from tests.fuzz import driver, graph_builds, graphs
+from tests.fuzz import driver, graph_builds, graphs, programs
 from tests.fuzz.driver import Trial, examine
 from tests.fuzz.graph_cases import joined
 from tests.ranks import on
@@ -49,6 +50,13 @@ def test_programs_agree_with_numpy(devices):
 @pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda"))
 def test_programs_that_shoal_splits_agree_with_numpy(devices):
     assert_clean(Trial("programs", len(devices) + 4, tuple(devices), limit=10))
+
+
+def test_no_shrunk_program_loops_forever():
+    case = replace(programs.draw(1, 1)[0], body="t = 0\nwhile t < 2:\n    u = t\n    t += 1")
+    bodies = [variant.body for variant in programs.smaller(case)]
+    assert any("while" in body for body in bodies)
+    assert all("t += 1" in body for body in bodies if "while" in body)
 
 
 def test_a_seed_gives_the_same_graphs_again_and_they_shrink_to_valid_ones():

@@ -94,6 +94,8 @@ def _meets_next_rank(access: Access, step: int) -> bool:
     following = access.substituted({PEER.name: PEER + step})
     for mine, theirs in zip(access.box, following.box, strict=True):
         assert mine and theirs
+        if (intervals.static_difference(mine[1], mine[0]) or 0) < 0:  # a map with no iteration writes nothing
+            return False
         gaps = (intervals.static_difference(theirs[0], mine[1]), intervals.static_difference(mine[0], theirs[1]))
         if PEER.name in sizes.names(*mine) and not all(gap is not None and gap <= 0 for gap in gaps):
             return False

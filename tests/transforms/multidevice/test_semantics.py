@@ -74,3 +74,15 @@ def test_a_copy_between_parts_of_a_split_array(devices):
     boundaries(*expected)
     assert found[0][:, -1].tolist() == [2, 106, 110, 14]
     np.testing.assert_equal(found, expected)
+
+
+def test_a_map_with_no_iteration_is_no_conflict():
+    def nothing(c: dace.int64[1, 8], d: dace.int64[1, 8]):
+        for i in dace.map[0:0]:
+            d[i, :] = c[0, :] % 3
+
+    sdfg = dace.program(nothing).to_sdfg()
+    assert sdfg.apply_transformations_repeated(GPUMultiTransformMap)
+    with shoal.compile(sdfg, devices=["cpu"] * 2) as compiled:
+        compiled(np.ones((1, 8), np.int64), d := np.full((1, 8), 7))
+    assert (d == 7).all()
