@@ -157,6 +157,9 @@ class Estimate:
             else:
                 sent = size * (held.part if wants is None else wanted.part / parts) * (parts - 1)
                 self._transfer(side, sent, math.log2(parts), repeats)
+                # Such parts are strided, so each is read and written to be packed, and again to be unpacked.
+                copies = 2 * (parts - 1) * self._micro * (sent > 0)
+                self._waiting += (4 * sent / self._rates[2] + copies * self._rates[3]) * repeats
                 if wants is None:  # what a rank has fetched, it keeps
                     shares = (None, held.shares[1]) if side == 0 else (held.shares[0], None)
                     held = self._held[array] = _Held(shares, held.stages, np.minimum(held.part * parts, 1))
