@@ -121,7 +121,8 @@ def test_the_snippets_on_sharding_work(command):
 
 
 @pytest.mark.slow
-def test_the_snippets_on_many_devices_work(tmp_path):
+def test_the_snippets_on_many_devices_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     example = runpy.run_path(str(ROOT / "examples" / "multidevice" / "jacobi.py"), run_name="example")
     a, x = randoms(0, np.float64, a=(9, 5))["a"], np.arange(6, dtype=np.float32).reshape(2, 3)
     expected = example["with_numpy"](a.copy(), a.copy(), steps=50), np.tile(x.mean(axis=0), (2, 1))
@@ -132,6 +133,7 @@ def test_the_snippets_on_many_devices_work(tmp_path):
         program(x)
     np.testing.assert_allclose(a, expected[0])
     np.testing.assert_allclose(x, expected[1])
+    assert (names["corner"] == 1).all() and np.load("u.npy").shape == (1000, 1000)
 
 
 def test_the_snippets_on_operators_work(monkeypatch):
