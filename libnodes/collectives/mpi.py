@@ -32,7 +32,7 @@ def find() -> Mpi | None:
 
     In a process that an mpiexec started, only an MPI of that mpiexec's family will do.
     """
-    folders = (*os.get_exec_path(), Path(sys.prefix) / "bin")
+    folders = (*os.get_exec_path(), str(Path(sys.prefix) / "bin"))
     names = (os.environ.get("MPICC"), *(str(Path(folder).absolute() / "mpicc") for folder in folders))
     for wrapper in (shutil.which(name) for name in names if name):
         found = _ask(Path(wrapper).absolute()) if wrapper else None

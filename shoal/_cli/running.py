@@ -106,8 +106,8 @@ def bench(
     def start(devices: list[str]) -> Any:
         if subject:
             return subject.compile(recipe=how.recipe, devices=devices, progress=False)
-        parallel = {} if len(devices) > 1 else {"parallel": "auto"}
-        return shoal.compile(model, **how.arguments() | parallel | {"devices": devices}, progress=False)
+        own: dict[str, Any] = {"devices": devices} if len(devices) > 1 else {"devices": devices, "parallel": "auto"}
+        return shoal.compile(model, **how.arguments() | own, progress=False)
 
     if rehearse:
         options.refuse_saved(model)

@@ -37,7 +37,7 @@ def _talk(x: dace.float64[P, 2 * P], y: dace.float64[9, P, 2 * P], z: dace.float
         y[7, g] = libnodes.alltoall(x[g])
         libnodes.send(x[g], (g + 1) % P)
         y[8, g] = libnodes.recv(x[g], (g + P - 1) % P)
-        for _ in range(ROUNDS):  # type: ignore[call-overload]
+        for _ in range(ROUNDS):
             z[g] = libnodes.allreduce(z[g])
 
 

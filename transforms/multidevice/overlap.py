@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import dace
 from dace import Memlet
@@ -107,7 +108,7 @@ def _in_pieces(state: dace.SDFGState, node: Compute, margins: dict[int, int], fe
     def symbol(name: str) -> Size:
         return sizes.symbol(sdfg.add_symbol(name, dace.int64, find_new_name=True))
 
-    piece, interior = symbol("_piece"), dict[int, tuple[Size, Size]]()
+    piece, interior = symbol("_piece"), dict[str, Any]()
     assigned: list[dict[Size, str]] = [{}, {}, {}]
     for n, (dim, margin) in enumerate(margins.items()):
         length, first, stop, low, high = map(symbol, ("_length", "_inner_first", "_inner_stop", "_low", "_high"))
