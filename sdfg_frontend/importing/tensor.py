@@ -26,6 +26,8 @@ class Tensor:
     elements: tuple[Expr, ...] | None = field(default=None, repr=False)
     #: The small inputs whose values would make the tensor known. None if it depends on other data too.
     needs: frozenset[str] | None = field(default=None, repr=False)
+    #: Whether it is a weight of int4 or uint4, which has a byte for each element here.
+    was_4_bit: bool = False
 
     @property
     def rank(self) -> int:

@@ -20,6 +20,8 @@ from sdfg_frontend.reading import loading, schemas
 
 Functions = Mapping[ir.OperatorIdentifier, ir.Function]
 
+#: The operators that may read weights of int4 or uint4.
+_DEQUANTIZERS = ("DequantizeLinear", "GatherBlockQuantized")
 _signature = functools.cache(inspect.signature)
 
 
@@ -76,6 +78,15 @@ class Scope:
             self.values.maps[-1][value] = self.g.constant(loading.to_numpy(value.const_value), name=value.name)
         return self.values[value]
 
+    def _weight_or_value(self, value: ir.Value | None) -> Value:
+        """No other operator sees a widened weight, so none can take it for one of 8 bits."""
+        if value is None or value.const_value is None or value.const_value.dtype not in loading.FOUR_BITS:
+            return self.value(value)
+        if (key := ("widened", value)) not in self.g.computed:
+            self.g.computed[key] = self.g.constant(loading.widened(value.const_value), name=value.name or "")
+            self.g.computed[key].was_4_bit = True
+        return self.g.computed[key]
+
     def lower(self, graph: ir.Graph | ir.Function) -> None:
         """Raises ValuesNeededError only after it has looked at all that it can, to name as many inputs as it can."""
         needed: set[str] = set()
@@ -123,7 +134,10 @@ class Scope:
             raise NodeError(f"{where} has operands or attributes that do not fit together: {error}.") from error
 
     def _results(self, node: ir.Node) -> Sequence[Value]:
-        g, inputs = self.g, list(map(self.value, node.inputs))
+        g, inputs = (
+            self.g,
+            list(map(self._weight_or_value if node.op_type in _DEQUANTIZERS else self.value, node.inputs)),
+        )
         attributes = {}
         for name, attribute in node.attributes.items():
             if not attribute.is_ref():

@@ -14,7 +14,7 @@ from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.shapes import concat
 
 
-def _split_heads(g: Builder, x: Tensor, heads: int) -> Tensor:
+def split_heads(g: Builder, x: Tensor, heads: int) -> Tensor:
     """(batch, tokens, heads * depth) as (batch, heads, tokens, depth)."""
     if x.rank == 4:
         return x
@@ -22,7 +22,7 @@ def _split_heads(g: Builder, x: Tensor, heads: int) -> Tensor:
     return g.transpose(g.reshape(x, [*x.shape[:2], heads, sizes.floor_div(x.shape[2], heads)]), [0, 2, 1, 3])
 
 
-def _join_heads(g: Builder, x: Tensor) -> Tensor:
+def join_heads(g: Builder, x: Tensor) -> Tensor:
     return g.reshape(g.transpose(x, [0, 2, 1, 3]), [x.shape[0], x.shape[2], x.shape[1] * x.shape[3]])
 
 
@@ -48,8 +48,8 @@ def attention(
     right_window_size: int = -1,
 ) -> tuple[Tensor, ...]:
     """``softmax_precision`` is not followed downward: nothing is computed in less than 32 bits."""
-    q = _split_heads(g, queries, q_num_heads)
-    k, v = (_split_heads(g, x, kv_num_heads) for x in (keys, values))
+    q = split_heads(g, queries, q_num_heads)
+    k, v = (split_heads(g, x, kv_num_heads) for x in (keys, values))
     g.require((past_keys is None) == (past_values is None), "it needs both past keys and past values, or neither")
     if past_keys is not None and past_values is not None:
         k, v = concat(g, past_keys, k, axis=2), concat(g, past_values, v, axis=2)
@@ -73,7 +73,7 @@ def attention(
         y, stages = _in_stages(g, q, k, v, bias, scale, softcap)
         g.require(0 <= qk_matmul_output_mode < 4, f"there is no output mode {qk_matmul_output_mode}")
         stages = [g.elementwise(lambda value: value, stages[qk_matmul_output_mode], dtype=q.dtype)]
-    return y if queries.rank == 4 else _join_heads(g, y), k, v, *stages
+    return y if queries.rank == 4 else join_heads(g, y), k, v, *stages
 
 
 def _bias(
@@ -149,7 +149,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    x = _split_heads(g, given, num_heads)
+    x = split_heads(g, given, num_heads)
     batch, _, count, depth = x.shape
     half = sizes.floor_div(rotary_embedding_dim or depth, 2)
     g.require(
@@ -174,4 +174,4 @@ def rotary_embedding(
         return rotated if sizes.same(2 * half, depth) else select(d < 2 * half, rotated, x[b, h, t, d])
 
     y = g.compute(x.shape, element, x.dtype)
-    return y if given.rank == 4 else _join_heads(g, y)
+    return y if given.rank == 4 else join_heads(g, y)

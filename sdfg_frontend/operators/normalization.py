@@ -120,7 +120,7 @@ for _op_type, _function in _ALONG_AN_AXIS.items():
     lowering(_op_type, since=13)(partial(_over_one_axis, _function))
 
 
-def _normalized(
+def normalized(
     g: Builder,
     x: Tensor,
     dim: int,
@@ -152,7 +152,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
-    y = _normalized(g, x, x.axis(axis), epsilon, True, scale, bias)
+    y = normalized(g, x, x.axis(axis), epsilon, True, scale, bias)
     if not any(g.wanted[1:]):
         return (y,)
     r, dtype = Reduction(g, x, range(x.axis(axis), x.rank)), dtype_name(stash_type, "Its statistics")
@@ -164,7 +164,7 @@ def layer_normalization(
 def rms_normalization(
     g: Builder, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    return _normalized(g, x, x.axis(axis), epsilon, False, scale)
+    return normalized(g, x, x.axis(axis), epsilon, False, scale)
 
 
 def _in_groups(

@@ -19,6 +19,7 @@ from sdfg_frontend.reading import wire
 Source = str | os.PathLike | bytes | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
+FOUR_BITS = {ir.DataType.INT4: np.int8, ir.DataType.UINT4: np.uint8}
 
 
 def is_source(source: Any) -> bool:
@@ -128,7 +129,12 @@ def load(source: Source) -> ir.Model:
         for place, raw in weights.items():
             stored = proto.graph.initializer[place]
             kind = ir.DataType(stored.data_type)
-            if kind != ir.DataType.STRING and kind.numpy().name in dtypes.ALL:  # others are refused where they are used
+            if kind in FOUR_BITS:
+                packed = ir.PackedTensor(np.frombuffer(raw, np.uint8), kind, shape=list(stored.dims), name=stored.name)
+                model.graph.initializers[stored.name].const_value = packed
+            elif (
+                kind != ir.DataType.STRING and kind.numpy().name in dtypes.ALL
+            ):  # others are refused where they are used
                 array = np.frombuffer(raw, kind.numpy()).reshape(stored.dims)
                 model.graph.initializers[stored.name].const_value = ir.Tensor(array, kind, name=stored.name)
     except Exception as error:  # onnx-ir reports a malformed graph with many kinds of exception
@@ -215,6 +221,14 @@ def dtype_name(element_type: int, owner: str) -> str:
         shown = known[element_type].name.lower() if element_type in known else name
         raise InputError(f"{owner} has the type {shown}. Convert it to one of: {', '.join(dtypes.ALL)}.")
     return name
+
+
+def widened(tensor: ir.TensorProtocol) -> np.ndarray:
+    """The values of a tensor of :data:`FOUR_BITS`, with a byte for each."""
+    try:
+        return tensor.numpy().astype(FOUR_BITS[tensor.dtype])
+    except (ValueError, OSError) as error:
+        raise InputError(f"The tensor {tensor.name!r} is damaged: {error}. Export the model again.") from error
 
 
 def to_numpy(tensor: ir.TensorProtocol) -> np.ndarray:

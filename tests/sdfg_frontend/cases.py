@@ -40,7 +40,7 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def node(op_type, *operands, opset=21, outputs=1, is_open=False, **attributes):
+def node(op_type, *operands, opset=21, outputs=1, is_open=False, domain="", **attributes):
     """The case of one node. With ``is_open``, the sizes of its inputs are symbols."""
     names = ["" if operand is None else f"x{n}" for n, operand in enumerate(operands)]
     pairs = list(zip(names, operands, strict=True))
@@ -55,13 +55,14 @@ def node(op_type, *operands, opset=21, outputs=1, is_open=False, **attributes):
     ]
     results = [f"y{n}" for n in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, results, **attributes)],
+        [helper.make_node(op_type, names, results, domain=domain, **attributes)],
         f"{op_type} {opset} {[np.shape(getattr(x, 'value', x)) for x in operands]} {attributes}",
         inputs,
         list(map(helper.make_empty_tensor_value_info, results)),
         [onnx.numpy_helper.from_array(x.value, name) for name, x in pairs if isinstance(x, Constant)],
     )
-    return Case(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed)
+    opsets = [helper.make_opsetid(name, version) for name, version in ({domain: 1} | {"": opset}).items()]
+    return Case(helper.make_model(graph, opset_imports=opsets, ir_version=10), feed)
 
 
 def oracle(model, feed):
