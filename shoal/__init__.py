@@ -9,6 +9,7 @@ from shoal import _job  # noqa: E402
 from shoal._api import compile, load, plan  # noqa: E402
 from shoal._runtime.program import Program  # noqa: E402
 from shoal._runtime.sdfg_program import SdfgProgram  # noqa: E402
+from shoal._runtime.session import Session  # noqa: E402
 from shoal._runtime.sharded.array import Array  # noqa: E402
 from shoal._training.optimizers import SGD, Adam  # noqa: E402
 from shoal._training.trainer import Trainer  # noqa: E402
@@ -25,6 +26,7 @@ __all__ = [
     "Plan",
     "Program",
     "SdfgProgram",
+    "Session",
     "Trainer",
     "compile",
     "load",

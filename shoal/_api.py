@@ -43,6 +43,7 @@ def compile(
     recipe: str | os.PathLike | None = None,
     timeout: float = 300.0,
     progress: bool | None = None,
+    carry: bool | Mapping[str, str] | None = None,
 ) -> Any:
     """Compiles a model or a DaCe program to native code, or takes it from the cache.
 
@@ -62,6 +63,8 @@ def compile(
     :param recipe: The file of choices that ``shoal tune`` wrote.
     :param timeout: The seconds that a rank may wait for another before the call fails.
     :param progress: Whether to show the steps on standard error. The default shows them on a terminal only.
+    :param carry: For :meth:`Program.session`, the input that each output becomes in the next call. True pairs them by
+        name, as ``present.0.key`` with ``past_key_values.0.key``.
     :return: A :class:`Program` for a model, and an :class:`SdfgProgram` for a DaCe program.
     :raises shoal.Error: If the model or an argument cannot be used, or the machine lacks a tool or a device.
     """
@@ -71,7 +74,7 @@ def compile(
     chosen = Recipe.read(recipe)
     if isinstance(source, dace.SDFG | DaceProgram):
         given = vars(options) | {"parallel": chosen.parallel or None if parallel == "auto" else parallel}
-        for name, value in (given | {"precision": precision, "shapes": shapes}).items():
+        for name, value in (given | {"precision": precision, "shapes": shapes, "carry": carry or None}).items():
             if value is not None:
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
@@ -90,7 +93,7 @@ def compile(
 
     # An imported model has its symbols already, and a plan fits one graph.
     is_settled = isinstance(source, Model) or isinstance(parallel, Plan)
-    return Program(functools.partial(start, model), builder.devices, None if is_settled else untie)
+    return Program(functools.partial(start, model), builder.devices, None if is_settled else untie, carry)
 
 
 def plan(
@@ -145,4 +148,4 @@ def load(path: str | os.PathLike, *, devices: Any = None, timeout: float = 300.0
             )
         return LoadedModel(build, ranks, timeout)
 
-    return Program(start, ranks)
+    return Program(start, ranks, carry=saved.carry)

@@ -33,7 +33,13 @@ def is_saved(path: Path) -> bool:
     return start.startswith(b"PK\x03\x04") and start.endswith(_MANIFEST.encode())
 
 
-def write(path: Path, build: Build, devices: Sequence[Device], defaults: Mapping[str, Any] | None = None) -> None:
+def write(
+    path: Path,
+    build: Build,
+    devices: Sequence[Device],
+    defaults: Mapping[str, Any] | None = None,
+    carry: Mapping[str, str] | None = None,
+) -> None:
     """An earlier file at ``path`` stays until the new one is whole."""
     if not cache.is_whole(folder := build.folder):
         raise InputError(f"The program's build has been removed from the cache in {cache.root()}. Compile it again.")
@@ -43,6 +49,7 @@ def write(path: Path, build: Build, devices: Sequence[Device], defaults: Mapping
         "devices": [[str(device), device.architecture()] for device in devices],
         "needs": requirements.needs(folder, [json.loads(file.read_text()) for file in folder.rglob(DESCRIPTION)]),
         "defaults": defaults or {},
+        "carry": carry or {},
         "files": {name: [file.stat().st_size, _digest(file)] for name, file in files.items()},
     }
     with replacing(path) as partial, zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
@@ -67,6 +74,8 @@ class Saved:
     files: dict[str, tuple[int, str]]
     #: The bytes of a DaCe program's default arguments, in hexadecimal.
     defaults: dict[str, str]
+    #: The input that each of a model's carried outputs becomes.
+    carry: dict[str, str]
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
@@ -79,7 +88,8 @@ class Saved:
                 stored = json.loads(member.read(_LARGEST_MANIFEST))
             if (version := stored["version"]) in range(1, VERSION + 1):
                 devices = list(map(tuple, stored["devices"]))
-                return cls(path, devices, stored["needs"], dict(stored["files"]), stored.get("defaults", {}))
+                optional = (stored.get(name, {}) for name in ("defaults", "carry"))
+                return cls(path, devices, stored["needs"], dict(stored["files"]), *optional)
         except DAMAGE as error:
             raise _damaged(path, error) from error
         raise InputError(f"'{path}' has the format {version}, and this Shoal reads up to {VERSION}. Upgrade Shoal.")

@@ -18,6 +18,7 @@ from shoal._devices import Device
 from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.loaded_model import LoadedModel
+from shoal._runtime.session import Session, carried
 from shoal._runtime.shapes import (
     DisagreementError,
     EmptySizeError,
@@ -57,7 +58,9 @@ class Program(Closing):
     It is a context manager that calls :meth:`close`.
     """
 
-    def __init__(self, build: Loader, devices: Sequence[Device], untie: Untier | None = None) -> None:
+    def __init__(
+        self, build: Loader, devices: Sequence[Device], untie: Untier | None = None, carry: Any = None
+    ) -> None:
         self._devices = list(devices)
         self._build = build
         self._untie, self._untied = untie, dict[Form, tuple[Signature, Loader]]()
@@ -67,6 +70,11 @@ class Program(Closing):
         self._forms: dict[Form, tuple[Signature, frozenset[str]]] = {}
         self._shortcut: Callable[[Mapping[str, Any]], dict[str, Any] | None] | None = None
         self._signature = self._form(Form())[0]
+        try:
+            self._carry = carried(carry, self._signature)
+        except InputError:
+            self.close()
+            raise
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -110,6 +118,19 @@ class Program(Closing):
         """Kept, since CuPy reuses memory only on the stream that allocated it."""
         gpu = self._devices[0].gpu if len(self._devices) == 1 else None
         return Transfers() if gpu is None else GpuTransfers(gpu, self.inputs)
+
+    def session(self, capacity: int | None = None) -> Session:
+        """A sequence of calls that keeps what ``carry`` names on the devices. Sessions share the program.
+
+        :param capacity: The most elements along an axis of the state that grows.
+        :raises shoal.Error: If the program was compiled without ``carry``.
+        """
+        with self._lock:
+            if not self._carry:
+                raise InputError(
+                    "The program carries no state. Compile it with carry=True, or {output name: input name}."
+                )
+            return Session(self.run, self.put, self._signature, self._carry, self._devices, capacity)
 
     def put(self, name: str, values: Any, /, shape: Sequence[int] | None = None) -> Array:
         """Makes an :class:`Array` on the ranks, laid out as the input ``name`` is.
@@ -182,7 +203,7 @@ class Program(Closing):
         with self._lock:
             if names := self._forms[Form()][1]:
                 raise ValuesNeededError(names)
-            saved.write(Path(path), self._variant(Form(), {}).build, self._devices)
+            saved.write(Path(path), self._variant(Form(), {}).build, self._devices, carry=self._carry)
 
     def _form(self, form: Form) -> tuple[Signature, frozenset[str]]:
         if form not in self._forms:

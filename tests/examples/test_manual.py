@@ -136,6 +136,15 @@ def test_the_snippets_on_many_devices_work(tmp_path, monkeypatch):
     assert (names["corner"] == 1).all() and np.load("u.npy").shape == (1000, 1000)
 
 
+@pytest.mark.slow
+def test_the_snippet_on_sessions_works(command):
+    graph = """(int64[1, s] input_ids, int64[1, t] past) => (float[1, n] logits, int64[1, n] present) {
+        present = Concat<axis = 1>(past, input_ids)  logits = Cast<to = 1>(present) }"""
+    onnx.save(parse(graph), "decoder.onnx")
+    (names,) = snippets_of("sessions.md", pieces=[np.array([[5, 6]]), np.array([[7]])])
+    assert names["logits"].tolist() == [[5, 6, 7]]
+
+
 def test_the_snippets_on_operators_work(monkeypatch):
     monkeypatch.setattr(registry, "LOWERINGS", dict(registry.LOWERINGS))
     model = parse("(float[n] x) => (float[n] y) { y = example.Snake <alpha = 2.0> (x) }")

@@ -1,0 +1,88 @@
+"""State that a model carries between calls."""
+
+import numpy as np
+import pytest
+
+import shoal
+from tests.models import assert_close, parse, randoms
+from tests.ranks import on
+
+WEIGHTS = randoms(0, w=(4, 6))
+GRAPH = """(float[b, s, 4] x, float[b, t, 6] "past_key_values.0.key", float[b, 6] past_sum)
+    => (float[b, 6] y, float[b, n, 6] "present.0.key", float[b, 6] present_sum) {
+    new = MatMul(x, w)
+    "present.0.key" = Concat<axis = 1>("past_key_values.0.key", new)
+    axes = Constant<value_ints = [1]>()
+    total = ReduceSum<keepdims = 0>("present.0.key", axes)
+    present_sum = Add(past_sum, total)
+    y = Neg(present_sum)
+}"""
+MODEL = parse(GRAPH, **WEIGHTS)
+
+
+def steps(seed, batch=2):
+    """The input and the result of each call."""
+    total, running = np.zeros((2, batch, 6))
+    for n, length in enumerate((3, 1, 1, 2)):
+        x = randoms(seed + n, x=(batch, length, 4))["x"]
+        total = total + (x @ WEIGHTS["w"]).sum(1)
+        running = running + total
+        yield {"x": x}, -running
+
+
+@pytest.fixture(scope="module", params=on("cpu", "~cpu cpu", "cuda", "cuda cuda"))
+def program(request):
+    with shoal.compile(
+        MODEL, devices=request.param, parallel="tensor" if request.param[1:] else "auto", carry=True
+    ) as own:
+        yield own
+
+
+def test_sessions_keep_their_own_state_on_the_devices(program):
+    with program.session() as first, program.session(capacity=7) as second:
+        assert list(first.inputs) == ["x"]
+        for pair in zip(steps(0), steps(10, batch=3), strict=True):
+            for session, (given, expected) in zip((first, second), pair, strict=True):
+                ((name, found),) = session.run(given).items()
+                assert (name, type(found)) == ("y", np.ndarray)
+                assert_close(found, expected)
+        assert first.length == 7
+        is_on_host = [str(device) for device in program._devices] == ["cpu"]
+        assert {type(array) is np.ndarray for array in first._state.values()} == {is_on_host}
+    with pytest.raises(shoal.Error, match="closed"):
+        first.run(given)
+
+
+def test_an_error_leaves_the_state_as_it_was(program):
+    (start, _), (following, expected), *_ = steps(0)
+    with program.session(capacity=4) as session:
+        session.run(start)
+        with pytest.raises(shoal.Error, match="from 3 to 6, past the session's capacity of 4"):
+            session.run(start)
+        with pytest.raises(shoal.Error, match="holds 'past_sum' already"):
+            session.run(following | {"past_sum": np.zeros((2, 6), np.float32)})
+        with pytest.raises(shoal.Error, match="must have the shape"):
+            session.run({"x": np.zeros((2, 1, 5), np.float32)})
+        assert_close(session.run(following)["y"], expected)
+
+
+def test_the_first_call_may_give_the_state_and_a_saved_program_carries_it(program, tmp_path):
+    program.save(tmp_path / "m.shoal")
+    with shoal.load(tmp_path / "m.shoal") as loaded, loaded.session() as session:
+        for n, (given, expected) in enumerate(steps(0)):
+            start = {} if n else {"past_sum": np.ones((2, 6), np.float32)}
+            assert_close(session.run(given | start)["y"], expected - 1)
+
+
+@pytest.mark.parametrize(
+    ("carry", "message"),
+    [
+        ({"y": "z"}, "Cannot carry 'y' to 'z'. The outputs are"),
+        ({"y": "x"}, r", 6\] to 'x' of float32"),
+        ({"y": "past_sum", "present_sum": "past_sum"}, "an input of its own"),
+        (None, "carries no state"),
+    ],
+)
+def test_a_wrong_pair_is_named(carry, message):
+    with pytest.raises(shoal.Error, match=message), shoal.compile(MODEL, devices="cpu", carry=carry) as program:
+        program.session()
