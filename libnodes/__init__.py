@@ -28,6 +28,7 @@ from libnodes.nodes.lapack import Lapack  # noqa: F401
 from libnodes.nodes.layer_norm import LayerNorm
 from libnodes.nodes.matrices import Determinant, Inverse  # noqa: F401  (DaCe registers the nodes that it finds here)
 from libnodes.nodes.pool import Pool
+from libnodes.nodes.quantized_gemm import QuantizedGemm  # noqa: F401
 from libnodes.nodes.recurrence import Recurrence  # noqa: F401
 from libnodes.nodes.reshape import Reshape
 from libnodes.nodes.routine import Routine

@@ -9,6 +9,7 @@ import transforms
 from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
 from shoal._devices import Device
+from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.offload import StayOnHost
@@ -39,6 +40,7 @@ def default_passes(
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(shares_keys=ranks == 1),  # repeated, they can be sharded by any head
+        not any_gpu and not training and KeepQuantized(weights),
         # Each rank differentiates its own share of the forward pass.
         *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),

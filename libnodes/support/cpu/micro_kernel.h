@@ -1,4 +1,4 @@
-// The innermost loop of a float32 matrix product on the CPU, written with the compiler's vectors.
+// The innermost loop of a float32 or integer matrix product on the CPU, written with the compiler's vectors.
 #pragma once
 
 #include <algorithm>
@@ -37,6 +37,39 @@ inline Vector clamp(Vector v, float low, float high) {
 #endif
 }
 
+using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
+
+// What a sum's terms are made of.
+struct Floats {
+  static Vector step(Vector sums, const float* value, Vector weights) { return sums + *value * weights; }
+  static Vector add(Vector a, Vector b) { return a + b; }
+  static Vector finish(Vector sums, float low, float high) { return clamp(sums, low, high); }
+};
+
+// Here each "float" of the factors is two int16, and each of the sums an int32. Unlike the instructions for bytes that
+// AVX2 has, these never saturate.
+struct Pairs {
+  static Vector step(Vector sums, const float* value, Vector weights) {
+    int32_t pair;
+    std::memcpy(&pair, value, sizeof pair);
+    const Integers a = pair - Integers{}, b = Integers(weights);
+#if defined(__AVX512VNNI__)
+    return Vector(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVX512BW__)
+    return add(sums, Vector(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    return add(sums, Vector(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+#else
+    return add(sums, Vector((a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16)));
+#endif
+  }
+  static Vector add(Vector a, Vector b) {
+    using Wrapping = uint32_t __attribute__((vector_size(sizeof(Vector))));
+    return Vector(Wrapping(a) + Wrapping(b));
+  }
+  static Vector finish(Vector sums, float, float) { return sums; }
+};
+
 // result = clamp(rows times weights + bias + addend). Each row is `runs` runs of `length` values, `gap` apart.
 struct Tile {
   int64_t runs, length, gap;
@@ -51,7 +84,8 @@ struct Tile {
 
 // Runs `tiles` tiles from the row `first` on. `t` is a copy, as stores through its pointers could change the original,
 // for all that the compiler knows.
-template <int rows, int vectors, class Row> __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row row) {
+template <class Terms, int rows, int vectors, class Row>
+__attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row row) {
   constexpr int vectors_per_line = 16 / lanes;
   for (; tiles > 0; --tiles, first += rows) {
     float* result = t.result + first * t.pitch;
@@ -75,38 +109,38 @@ template <int rows, int vectors, class Row> __attribute__((noinline)) void multi
 #pragma GCC unroll 8
         for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
-          for (int n = 0; n < vectors; ++n) sums[m][n] += values[m][k] * at(weights + n * lanes);
+          for (int n = 0; n < vectors; ++n) sums[m][n] = Terms::step(sums[m][n], values[m] + k, at(weights + n * lanes));
       }
 #pragma GCC unroll 8
     for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
       for (int n = 0; n < vectors; ++n) {
-        if (t.bias) sums[m][n] += at(t.bias + n * lanes);
-        if (addend) sums[m][n] += at(addend + m * t.pitch + n * lanes);
-        at(result + m * t.pitch + n * lanes) = clamp(sums[m][n], t.low, t.high);
+        if (t.bias) sums[m][n] = Terms::add(sums[m][n], at(t.bias + n * lanes));
+        if (addend) sums[m][n] = Terms::add(sums[m][n], at(addend + m * t.pitch + n * lanes));
+        at(result + m * t.pitch + n * lanes) = Terms::finish(sums[m][n], t.low, t.high);
       }
   }
 }
 
-template <int rows = most_rows, int vectors = most_vectors, class Row>
+template <class Terms, int rows = most_rows, int vectors = most_vectors, class Row>
 void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, int tiles, Row row) {
   if constexpr (rows > 1)
-    if (row_count < rows) return multiply_as<rows - 1, vectors>(row_count, vector_count, t, first, tiles, row);
+    if (row_count < rows) return multiply_as<Terms, rows - 1, vectors>(row_count, vector_count, t, first, tiles, row);
   if constexpr (vectors > 1)
-    if (vector_count < vectors) return multiply_as<rows, vectors - 1>(row_count, vector_count, t, first, tiles, row);
-  if (tiles > 0) multiply<rows, vectors>(t, first, tiles, row);
+    if (vector_count < vectors) return multiply_as<Terms, rows, vectors - 1>(row_count, vector_count, t, first, tiles, row);
+  if (tiles > 0) multiply<Terms, rows, vectors>(t, first, tiles, row);
 }
 
 // Runs `t` for `count` rows, which `row(i)` gives, in tiles of even height. Meanwhile it fetches `wanted` floats from
 // `t.wanted`. By default those are as many weights again, since the ones that follow in memory are needed next.
-template <class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
+template <class Terms = Floats, class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
   const int tiles = (count + most_rows - 1) / most_rows, height = count / tiles, taller = count % tiles;
   const int values = t.runs * t.length;
   if (!t.wanted) t.wanted = reinterpret_cast<const char*>(t.weights + values * width), wanted = values * width;
   t.wanted_step = std::min<int64_t>(64, (wanted * sizeof(float) + tiles * values - 1) / (tiles * values));
-  multiply_as(height + 1, width / lanes, t, 0, taller, row);
+  multiply_as<Terms>(height + 1, width / lanes, t, 0, taller, row);
   t.wanted += taller * values * t.wanted_step;
-  multiply_as(height, width / lanes, t, taller * (height + 1), tiles - taller, row);
+  multiply_as<Terms>(height, width / lanes, t, taller * (height + 1), tiles - taller, row);
 }
 
 }  // namespace shoal::tiled

@@ -14,7 +14,7 @@ void run(const Combination& c, CUstream_st*) {
   const int64_t runs = run_count(c, length);
 #pragma omp parallel for if (element_count(c.y) > 1 << 14)
   for (int64_t run = 0; run < runs; ++run) {
-    if (c.y.type == Type::float64) combine<double, dace::float16, dace::bfloat16, length>(c, run);
+    if (c.y.type == Type::float64 || c.y.type == Type::int32) combine<double, dace::float16, dace::bfloat16, length>(c, run);
     else combine<float, dace::float16, dace::bfloat16, length>(c, run);
   }
 }

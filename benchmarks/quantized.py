@@ -1,0 +1,139 @@
+"""Quantized models on one CPU thread, beside ONNX Runtime, whose own tools make the files.
+
+Each error is the root mean square of the difference from the float model, as a share of that model's.
+"""
+
+import argparse
+import json
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import numpy as np
+import onnx
+from cpu import session_for
+from timing import race
+
+import shoal
+
+#: Each model's name at Hugging Face, and the forms in which it is timed.
+MODELS = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", ("dynamic", "qdq", "qoperator", "4-bit")),
+    "resnet50": ("microsoft/resnet-50", ("qdq", "qoperator")),
+    "distilbert": ("distilbert/distilbert-base-uncased", ("dynamic", "4-bit")),
+    "vit": ("google/vit-base-patch16-224", ("dynamic", "qdq")),
+}
+
+
+def example(name, seed):
+    rng = np.random.default_rng(seed)
+    if name in ("minilm", "distilbert"):
+        return rng.integers(1000, 20000, (1, 128))
+    return rng.standard_normal((1, 3, 14, 14), np.float32).repeat(16, 2).repeat(16, 3)
+
+
+def export(name, path):
+    import torch
+    import transformers
+
+    class Features(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = transformers.AutoModel.from_pretrained(MODELS[name][0])
+
+        def forward(self, x):
+            return self.model(x).last_hidden_state
+
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Features().eval(), (torch.from_numpy(example(name, 0)),), path, dynamo=False, **names)
+
+
+def quantize(name, form, source, path):
+    from onnxruntime import quantization as q
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    class Examples(q.CalibrationDataReader):
+        feeds = iter([{"x": example(name, seed)} for seed in range(1, 5)])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    if form == "dynamic":
+        q.quantize_dynamic(source, path, per_channel=True, op_types_to_quantize=["MatMul"])
+    elif form == "4-bit":
+        (quantizer := MatMulNBitsQuantizer(onnx.load(source), block_size=32)).process()
+        onnx.save(quantizer.model.model, path)
+    else:
+        # A transformer's norms and masks do not survive static quantization.
+        kinds = None if name.startswith("resnet") else ["MatMul"]
+        layout = q.QuantFormat.QDQ if form == "qdq" else q.QuantFormat.QOperator
+        options = {"per_channel": True, "activation_type": q.QuantType.QUInt8, "op_types_to_quantize": kinds}
+        q.quantize_static(source, path, Examples(), layout, **options)
+
+
+def infer(name, path, source):
+    feed, session = {"x": example(name, 0)}, session_for(path, 1)
+    (right,) = session_for(source, 1).run(None, feed)
+    with shoal.compile(path, devices="cpu") as program:
+        calls = {"Shoal": lambda: program.run(feed)["y"], "ONNX Runtime": lambda: session.run(None, feed)[0]}
+        errors = [np.linalg.norm(call() - right) / np.linalg.norm(right) for call in calls.values()]
+        ours, theirs = race(calls, 2).values()
+    print(f"{path.stem}: {ours} ms, ONNX Runtime {theirs} ms, errors {errors[0]:.4f} and {errors[1]:.4f}", flush=True)
+    return theirs.median / ours.median
+
+
+def generate(path, prompt=256, count=64):
+    """Both sides get the same tokens, and take turns."""
+    session, ids = session_for(path, 1), np.random.default_rng(0).integers(0, 1000, (1, prompt + count))
+    ports = [port for port in session.get_inputs() if port.name.startswith("past")]
+    config, times = json.loads(path.with_name("genai_config.json").read_text())["model"]["decoder"], []
+    empty = (1, config["num_key_value_heads"], 0, config["head_size"])
+    with shoal.compile(path, devices="cpu", carry=True) as program, program.session() as ours:
+        past = {port.name: np.zeros(empty, program.inputs[port.name].dtype) for port in ports}
+        for first, end in [(0, prompt), *((n, n + 1) for n in range(prompt, prompt + count))]:
+            places = np.arange(end)[None]
+            feed = {"input_ids": ids[:, first:end], "attention_mask": places * 0 + 1, "position_ids": places[:, first:]}
+            feed = {name: feed[name] for name in ours.inputs}
+            start = time.perf_counter()
+            found = ours.run(feed)["logits"]
+            middle = time.perf_counter()
+            expected, *present = session.run(None, feed | past)
+            times.append([middle - start, time.perf_counter() - middle])
+            past = dict(zip(past, present, strict=True))
+    (first, step), difference = np.array([times[0], np.median(times[1:], 0)]) * 1e3, abs(found - expected).max()
+    print(
+        f"{path.parent.name}: {step[0]:.1f} ms a token, ONNX Runtime {step[1]:.1f}; the prompt {first[0]:.0f} ms "
+        f"and {first[1]:.0f}; last logits differ by {difference / abs(expected).max():.1e}",
+        flush=True,
+    )
+    return step[1] / step[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=["minilm", "resnet50"])
+    parser.add_argument("--decoders", nargs="*", type=Path, default=[], help="folders from onnxruntime-genai's builder")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the models")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    ratios = [generate(folder / "model.onnx") for folder in options.decoders]
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in options.models:
+            if not (source := Path(options.keep or temporary, f"{name}.onnx")).exists():
+                export(name, source)
+            for form in MODELS[name][1]:
+                if not (path := source.with_stem(f"{name} {form}")).exists():
+                    quantize(name, form, source, path)
+                ratios.append(infer(name, path, source))
+    print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()
