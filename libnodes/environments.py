@@ -90,7 +90,9 @@ class OpenBLAS(VendorEnvironment):
 @dace.library.environment
 class Tiled(VendorEnvironment):
     library = SupportLibrary(
-        "tiled", None, ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/quantized_gemm.cpp", "cpu/max_pool.cpp", "cpu/recurrence.cpp", *_ON_CPU)
+        "tiled",
+        None,
+        ("cpu/conv.cpp", "cpu/gemm.cpp", "cpu/quantized_gemm.cpp", "cpu/max_pool.cpp", "cpu/recurrence.cpp", *_ON_CPU),
     )
 
 

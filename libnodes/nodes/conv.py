@@ -36,8 +36,15 @@ class ExpandConvTiled(_VendorConv):
     types = ("float32",)
 
     @classmethod
+    def has_types(cls, operands: Operands) -> bool:
+        found = {connector: operand.dtype for connector, operand in operands.items()}
+        return found == {"_x": "int16", "_w": "int16", RESULT: "int32"} or super().has_types(operands)
+
+    @classmethod
     def limit(cls, node: "Conv", operands: Operands) -> str | None:
         x, w = operands["_x"], operands["_w"]
+        if x.dtype == "int16" and (sizes.plain(x.shape[1] % 2) != 0 or node.activation != "none"):
+            return "integers need an even number of channels, and no activation"
         if not sizes.same(x.shape[1], w.shape[1]):
             return "it is grouped"
         return super().limit(node, operands) if w.constant else "its filters are not constants"
@@ -47,7 +54,8 @@ class ExpandConvTiled(_VendorConv):
 class Conv(Contraction, Windowed):
     """Correlates ``_x`` (batch, channels, space...) with ``_w`` (filters, channels per group, kernel...).
 
-    The number of groups follows from those shapes. Padding is zero.
+    The number of groups follows from those shapes. Padding is zero. Factors of int16 must lie within 255 of zero,
+    and give int32.
     """
 
     implementations = {

@@ -66,7 +66,10 @@ class Windowed(Operator):
             channel = m
         else:
             channel = sizes.floor_div(m, sizes.floor_div(filters * group_size, x.shape[1])) * group_size + c
-        term = expression.select(inside, x[(n, channel, *at)], 0) * w[(m, 0 if channel is m else c, *kernel)]
+        value, weight = expression.select(inside, x[(n, channel, *at)], 0), w[(m, 0 if channel is m else c, *kernel)]
+        term = (
+            expression.cast(value, "int32") * expression.cast(weight, "int32") if x.dtype == "int16" else value * weight
+        )
         return expression.reduce("add", kernel | ({} if channel is m else {c: group_size}), term)
 
     def vendor_limit(self) -> str | None:

@@ -29,10 +29,9 @@ def _parameter(g: Builder, x: Tensor, given: Tensor | None, axis: int, block_siz
 
 
 def _saturated(value: Expr, zero: Expr, dtype: str) -> Expr:
-    shifted = call("rint", value) + cast(zero, value.dtype)
-    return select(
-        call("is_nan", value), dtypes.lowest(dtype), call("clip", shifted, dtypes.lowest(dtype), dtypes.highest(dtype))
-    )
+    shifted, low, high = call("rint", value) + cast(zero, value.dtype), dtypes.lowest(dtype), dtypes.highest(dtype)
+    raised = select(shifted > low, shifted, low)  # NaN too
+    return select(raised < high, raised, high)
 
 
 @lowering("QuantizeLinear", since=10)
@@ -75,9 +74,10 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     step, offset = (_parameter(g, x, given, axis, block_size) for given in (scale, zero))
+    whole = "int32" if dtypes.to_numpy(x.dtype).itemsize < 4 else "int64"
     return g.compute(
         x.shape,
-        lambda *at: cast(cast(x[at], "int64") - cast(offset(at), "int64"), step(at).dtype) * step(at),
+        lambda *at: cast(cast(x[at], whole) - cast(offset(at), whole), step(at).dtype) * step(at),
         dtype_name(output_dtype, "Its result") if output_dtype else scale.dtype,
     )
 

@@ -40,7 +40,7 @@ def default_passes(
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(shares_keys=ranks == 1),  # repeated, they can be sharded by any head
-        not any_gpu and not training and KeepQuantized(weights),
+        not any_gpu and not training and KeepQuantized(weights, precision),
         # Each rank differentiates its own share of the forward pass.
         *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),

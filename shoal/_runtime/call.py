@@ -1,6 +1,7 @@
 """What a call hands to the ranks."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +29,7 @@ class Layout:
 
     @classmethod
     def row_major(cls, dtype: np.dtype, shape: tuple[int, ...], is_output: bool) -> "Layout":
-        strides = tuple(dtype.itemsize * int(np.prod(shape[dim + 1 :])) for dim in range(len(shape)))
+        strides = tuple(dtype.itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return cls(dtype, shape, strides, is_read=not is_output, is_written=is_output)
 
     @property

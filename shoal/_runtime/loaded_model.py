@@ -83,13 +83,18 @@ def one_input(ports: Mapping[str, Port], name: str, source: Source) -> tuple[Por
     return port, Layout.row_major(dtypes.to_numpy(port.dtype), tuple(shape), is_output=False), symbols
 
 
+@functools.lru_cache(64)
+def _layout(dtype: str, shape: tuple[int, ...], is_output: bool) -> Layout:
+    return Layout.row_major(dtypes.to_numpy(dtype), shape, is_output)
+
+
 def _call(signature: Signature, build: Build, shapes: Sequence[tuple[int, ...]], *capacities: int) -> Call:
     given = dict(zip(signature.inputs, shapes, strict=True))
     symbols, results = solve(signature, given)
     symbols |= dict(zip(signature.capacities, capacities, strict=True))
     results |= {name: (symbols[port.capacity],) for name, port in signature.outputs.items() if port.capacity}
     layouts = {
-        port.array: Layout.row_major(dtypes.to_numpy(port.dtype), found[name], is_output)
+        port.array: _layout(port.dtype, found[name], is_output)
         for ports, found, is_output in ((signature.inputs, given, False), (signature.outputs, results, True))
         for name, port in ports.items()
     }

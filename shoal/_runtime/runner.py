@@ -58,8 +58,8 @@ class Runner:
             self.library = Library(folder)
             self._fault = self.device.flag()
         self._sizes = {buffer[1] for buffer in self.library.buffers}
-        #: The bytes and the offsets of the buffers at the largest sizes so far. Smaller ones take the same places.
-        self._widest: tuple[list[int], list[int]] | None = None
+        #: The room and the offset of each buffer, in the widest placement so far and then in the latest.
+        self._placements: list[tuple[list[int], list[int]]] = []
         self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
         self._stop = weakref.finalize(self, _stop_all, self.device, self._sized)
         self._stop.atexit = False  # CUDA may be gone by then
@@ -141,11 +141,7 @@ class Runner:
         by_size = {size: max(int(sizes.evaluate(size, values)), 0) for size in self._sizes}
         buffers = zip(self.library.buffer_names, self.library.buffers, strict=True)
         byte_counts = [0 if name in outside else by_size[buffer[1]] for name, buffer in buffers]
-        room, offsets = self._widest or (None, [])
-        if room is None or self.checking is Mode.GUARDS or any(map(operator.gt, byte_counts, room)):
-            offsets = self._place(byte_counts)
-            if room is None or sum(byte_counts) > sum(room):
-                self._widest = byte_counts, offsets
+        offsets = self._place(byte_counts) if self.checking is Mode.GUARDS else self._offsets(byte_counts)
         instance = Instance(self.library, values, next(self._families))
         instance.set_addresses(self.fixed)
         self._sized[key] = _Sized(instance, offsets, byte_counts)
@@ -154,6 +150,17 @@ class Runner:
             self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}
             _stop(self.device, oldest.instance)
         return self._sized[key]
+
+    def _offsets(self, byte_counts: list[int]) -> list[int]:
+        """Those of a kept placement, if the buffers fit. One that has grown a little gets room to grow on."""
+        for room, offsets in self._placements:
+            if all(map(operator.le, byte_counts, room)):
+                return offsets
+        before = self._placements[-1][0] if self._placements else byte_counts
+        room = [max(new, old + old // 8) if new > old else new for new, old in zip(byte_counts, before, strict=True)]
+        latest = room, self._place(room)
+        self._placements = [max([*self._placements[:1], latest], key=lambda kept: sum(kept[0])), latest]
+        return latest[1]
 
     def _place(self, byte_counts: list[int]) -> list[int]:
         """The offset of each buffer. The arenas grow to hold them."""

@@ -54,15 +54,19 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
     """
     symbols: dict[str, int] = {}
     sources: dict[str, str] = {}
+    seen = set()  # a decoder's layers all have the same shapes
     for name, port in signature.inputs.items():
-        shape = shapes[name]
-        problem = f"The input {name!r} must have the shape {list(port.shape)}, but has {list(shape)}"
+        if (pair := (port.shape, shape := tuple(shapes[name]))) in seen:
+            continue
+        seen.add(pair)
         if len(shape) != len(port.shape):
-            raise InputError(f"{problem}. Add or remove dimensions, such as the batch.")
+            raise _wrong_shape(name, port, shape, "Add or remove dimensions, such as the batch")
         for declared, extent in zip(port.shape, shape, strict=True):
             if sizes.is_static(declared):
                 if declared != extent:
-                    raise InputError(f"{problem}. Resize or transpose it, or build the model with that size left open.")
+                    raise _wrong_shape(
+                        name, port, shape, "Resize or transpose it, or build the model with that size left open"
+                    )
             elif symbols.setdefault(declared.name, extent) != extent:
                 raise DisagreementError(
                     f"The dimension {signature.dimensions.get(declared.name, declared.name)!r} is "
@@ -85,7 +89,13 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
             if any(not sizes.is_static(size) and sizes.evaluate(size, symbols) == 0 for size in compared):
                 raise EmptySizeError(f"{message} If a size of zero is meant, compile for it with `shapes`.", reason)
             raise RequirementError(message, reason)
-    return symbols, {name: shape_of(port, symbols) for name, port in signature.outputs.items() if not port.capacity}
+    outputs = {name: port for name, port in signature.outputs.items() if not port.capacity}
+    found = {form: shape_of(port, symbols) for form, port in {port.shape: port for port in outputs.values()}.items()}
+    return symbols, {name: found[port.shape] for name, port in outputs.items()}
+
+
+def _wrong_shape(name: str, port: Port, shape: tuple[int, ...], remedy: str) -> InputError:
+    return InputError(f"The input {name!r} must have the shape {list(port.shape)}, but has {list(shape)}. {remedy}.")
 
 
 def shape_of(port: Port, symbols: Mapping[str, int]) -> tuple[int, ...]:

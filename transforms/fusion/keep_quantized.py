@@ -1,14 +1,16 @@
-"""Has matmuls read quantized weights as they are, where folding would make floats of them."""
+"""Has matmuls and convolutions work on quantized operands as they are, where folding would make floats of them."""
 
+import copy
 import math
 from collections.abc import MutableMapping
 
 import numpy as np
 
-from libnodes import Gemm, Operator, Reshape, expression
-from libnodes.expression import Expr
-from libnodes.formulas import dtypes
+from libnodes import Conv, Gemm, Operator, Reshape, expression
+from libnodes.expression import Expr, cast, load
+from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import axes_in, output_axes
+from libnodes.nodes.contraction import Contraction
 from libnodes.nodes.quantized_gemm import BITS, QuantizedGemm, place_in_word
 from libnodes.operator import set_constant
 from transforms.base import GraphPass
@@ -18,71 +20,130 @@ from transforms.graph import Access, Graph
 
 #: Ranks share a sum out by blocks, so none should be long.
 _LONGEST_BLOCK = 128
-#: No sum of this many products overflows int32.
-_MOST_TERMS = 2**31 // LARGEST**2
+#: No sum of this many products overflows int32, or is rounded in float32.
+_MOST_TERMS, _MOST_FLOAT_TERMS = 2**31 // LARGEST**2, 2**24 // LARGEST**2
 
 
 class KeepQuantized(GraphPass):
     """Turns each matmul with a quantized matrix into a :class:`QuantizedGemm`, and adds its weights to ``weights``.
 
     If the other factor is quantized too, and has one scale, the products are summed as integers and scaled afterwards.
-    Run it before the passes that fuse anything into matmuls.
+    So are those of a convolution. Integer sums that have no kernel are done in floats that hold them exactly, unless a
+    lower ``precision`` would round those. Run it before the passes that fuse anything into these nodes.
     """
 
-    def __init__(self, weights: MutableMapping[str, np.ndarray]) -> None:
-        self._weights = weights
+    def __init__(self, weights: MutableMapping[str, np.ndarray], precision: str | None = None) -> None:
+        self._weights, self._precision = weights, precision
 
     def rewrite(self, graph: Graph) -> int:
-        values = ConstantValues(graph, self._weights, None)
-        return sum(self._replace(graph, node, values) for node in graph.operators() if _is_plain(graph, node))
+        count = 0
+        for node in graph.operators():
+            if isinstance(node, Gemm | Conv) and _is_plain(graph, node):
+                site = _Site(graph, node, self._weights)
+                is_kept = site.pack() if isinstance(node, Gemm) else site.narrow_filters()
+                count += is_kept or (self._precision is None and site.sum_in_floats())
+        return count
 
-    def _replace(self, graph: Graph, node: Operator, values: ConstantValues) -> bool:
-        x, w, y = graph.inputs(node)["_x"], graph.inputs(node)["_w"], graph.result(node)
-        if not (stored := Quantized.behind(graph, w)) or not (found := stored.values(values, graph.shape(w))):
+
+def _is_plain(graph: Graph, node: Contraction) -> bool:
+    """Whether nothing is fused into it, and nobody chose its expansion."""
+    y, more = graph.result(node), node.in_connectors.keys() - {"_x", "_w", *["_bias"] * isinstance(node, Conv)}
+    is_supported = graph.dtype(y) in ("int32", "float32", *dtypes.HALVES) and not graph.is_constant(y)
+    return is_supported and not more and node.activation == "none" and not node.implementation
+
+
+class _Site:
+    """One node, and the ways to rewrite it. Each says whether it did."""
+
+    def __init__(self, graph: Graph, node: Contraction, weights: MutableMapping[str, np.ndarray]) -> None:
+        self.graph, self.node, self.weights = graph, node, weights
+        self.inputs, self.y = graph.inputs(node), graph.result(node)
+        self.x, self.w = (Quantized.behind(graph, self.inputs[connector]) for connector in ("_x", "_w"))
+        self.shape = graph.shape(self.inputs["_w"])
+        self.is_narrow = bool(self.x and _is_uniform(self.x.scale) and self.x.narrow() is not None)
+
+    def pack(self) -> bool:
+        if len(self.shape) != 2 or not (found := self._values()):
             return False
-        (whole, scales), length = found, graph.shape(w)[0]
-        given = Quantized.behind(graph, x)
-        narrow = given.narrow() if given and _is_uniform(given.scale) else None
-        if scales is not None and (len(scales) > 1 or length > _MOST_TERMS):
-            narrow = None
+        (whole, scales), (length, columns), graph = found, self.shape, self.graph
+        is_exact = self.is_narrow and (scales is None or (len(scales) == 1 and length <= _MOST_TERMS))
         block = math.gcd(length if scales is None else length // len(scales), _LONGEST_BLOCK)
-        if (narrow is None and scales is None) or not (packed := _packed(whole.reshape(-1, block, whole.shape[1]))):
+        if (scales is None and not is_exact) or not (packed := _packed(whole.reshape(-1, block, columns))):
             return False
         bits, words, offsets = packed
-        inputs = {"_w": self._constant(graph, w, words)}
+        x, inputs = self._whole("_x", "int16") if is_exact else self.inputs["_x"], {"_w": self._constant(words)}
         if offsets.ndim:
-            inputs["_offsets"] = self._constant(graph, w, offsets)
-        result = y
-        if given and narrow is not None:
-            x = graph.add_compute(narrow, given.arrays.values(), graph.new_array(x, graph.shape(x), "int16"), node.origin)
-            if scales is not None and given.scale is not None:
-                result = graph.new_array(y, graph.shape(y), "int32")
-                steps, at = self._constant(graph, w, scales[0]), output_axes(len(graph.shape(y)))
-                factor = given.scale * expression.load(steps.data, at[-1:], "float32")
-                body = expression.cast(expression.load(result.data, at, "int32"), "float32") * factor
-                graph.add_compute(body, [result, steps, *given.arrays.values()], y, node.origin)
-        elif scales is not None:
-            inputs["_scales"] = self._constant(graph, w, scales.repeat(len(words) // len(scales), 0))
+            inputs["_offsets"] = self._constant(offsets)
+        if scales is not None and not is_exact:
+            inputs["_scales"] = self._constant(scales.repeat(len(words) // len(scales), 0))
         blocks = graph.new_array(x, [*graph.shape(x)[:-1], len(words), block], graph.dtype(x))
-        inputs["_x"] = graph.add(Reshape(node.origin), {"_x": x}, blocks)
-        graph.add(QuantizedGemm(bits, 0 if offsets.ndim else int(offsets), node.origin), inputs, result)
-        graph.remove(node)
-        return True
+        inputs["_x"] = graph.add(Reshape(self.node.origin), {"_x": x}, blocks)
+        node = QuantizedGemm(bits, 0 if offsets.ndim else int(offsets), self.node.origin)
+        return self._replace(node, inputs, "int32" if is_exact else None, scales if is_exact else None)
 
-    def _constant(self, graph: Graph, like: Access, value: np.ndarray) -> Access:
-        access = graph.new_array(like, value.shape, value.dtype.name)
-        graph.desc(access).transient, self._weights[access.data] = False, value
-        set_constant(graph.desc(access), True)
+    def narrow_filters(self) -> bool:
+        channels = self.graph.shape(self.inputs["_x"])[1]
+        if not self.is_narrow or not sizes.same(channels, self.shape[1]) or not (found := self._values()):
+            return False
+        whole, scales = found
+        if scales is not None:
+            scales = scales.repeat(len(whole) // len(scales), 0).reshape(len(whole), -1)
+            if (scales != scales[:, :1]).any() or whole[0].size > _MOST_TERMS:
+                return False
+        if whole.shape[1] % 2:
+            return False
+        inputs = {"_x": self._whole("_x", "int16"), "_w": self._constant(whole)}
+        return self._replace(self._bare(), inputs, "int32", None if scales is None else scales[:, 0])
+
+    def sum_in_floats(self) -> bool:
+        if self.graph.dtype(self.y) != "int32" or not (self.is_narrow and self.w and self.w.narrow() is not None):
+            return False
+        terms = self.shape[-2] if isinstance(self.node, Gemm) else sizes.product(self.shape[1:])
+        real = "float32" if sizes.is_static(terms) and terms <= _MOST_FLOAT_TERMS else "float64"
+        if real == "float64" and isinstance(self.node, Conv):  # which has no kernel either
+            return False
+        return self._replace(self._bare(), {c: self._whole(c, real) for c in ("_x", "_w")}, real, None)
+
+    def _values(self) -> tuple[np.ndarray, np.ndarray | None] | None:
+        if not self.w or not self.graph.is_constant(self.inputs["_w"]):
+            return None
+        return self.w.values(ConstantValues(self.graph, self.weights, None), self.shape)
+
+    def _bare(self) -> Operator:
+        bare = copy.deepcopy(self.node)
+        bare.remove_in_connector("_bias")
+        return bare
+
+    def _whole(self, connector: str, dtype: str) -> Access:
+        like, found = self.inputs[connector], self.x if connector == "_x" else self.w
+        assert found and (body := found.narrow()) is not None
+        result = self.graph.new_array(like, self.graph.shape(like), dtype)
+        return self.graph.add_compute(cast(body, dtype), found.arrays.values(), result, self.node.origin)
+
+    def _constant(self, value: np.ndarray) -> Access:
+        access = self.graph.new_array(self.inputs["_w"], value.shape, value.dtype.name)
+        self.graph.desc(access).transient, self.weights[access.data] = False, value
+        set_constant(self.graph.desc(access), True)
         return access
 
-
-def _is_plain(graph: Graph, node: Operator) -> bool:
-    """Whether it is a bare matmul with a constant matrix, for which nobody chose an expansion."""
-    if not isinstance(node, Gemm) or node.activation != "none" or node.in_connectors.keys() != {"_x", "_w"}:
-        return False
-    w, y = graph.inputs(node)["_w"], graph.result(node)
-    is_supported = graph.dtype(y) in ("int32", "float32", *dtypes.HALVES) and len(graph.shape(w)) == 2
-    return is_supported and not node.implementation and graph.is_constant(w) and not graph.is_constant(y)
+    def _replace(self, node: Operator, inputs: dict[str, Access], sums: str | None, scales: np.ndarray | None) -> bool:
+        """``node`` gives sums of the type ``sums``, which lack the bias and both factors' scales."""
+        graph, y, bias = self.graph, self.y, self.inputs.get("_bias")
+        if (sums or graph.dtype(y)) == graph.dtype(y) and bias is None:
+            graph.add(node, inputs, y)
+        else:
+            arrays = [graph.add(node, inputs, graph.new_array(y, graph.shape(y), sums or graph.dtype(y)))]
+            at, real = output_axes(len(graph.shape(y))), dtypes.widened(graph.dtype(y))
+            body, channel = cast(load(arrays[0].data, at, graph.dtype(arrays[0])), real), [at[self.node.channel_dim]]
+            if scales is not None and self.x and self.x.scale is not None:
+                arrays += [steps := self._constant(scales.ravel()), *self.x.arrays.values()]
+                body *= self.x.scale * load(steps.data, channel, "float32")
+            if bias is not None:
+                arrays.append(bias)
+                body += load(bias.data, channel, graph.dtype(bias))
+            graph.add_compute(body, arrays, y, node.origin)
+        graph.remove(self.node)
+        return True
 
 
 def _is_uniform(scale: Expr | None) -> bool:

@@ -1,4 +1,4 @@
-// Float32 convolutions on the CPU. Unlike oneDNN's, they generate no code for each new size, and fetch the next weights
+// Float32 and integer convolutions on the CPU. Unlike oneDNN's, they generate no code for each new size, and fetch the next weights
 // while they compute. A 3x3 kernel takes Winograd's F(2x2, 3x3), which needs 16 products for four results in place of 36.
 #include <omp.h>
 
@@ -17,9 +17,7 @@ namespace {
 // In floats: the part of the input that a thread keeps in its L2 cache, and the weights that it reads per step.
 constexpr int64_t cached_input = 96 << 10, cached_weights = 32 << 10;
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// All operands are gapless and channels-last, with three spatial dimensions.
+// All operands are gapless and channels-last, with three spatial dimensions. A pair of int16 counts as one channel.
 struct Problem {
   const float *x, *bias, *residual;
   float* y;
@@ -88,7 +86,7 @@ struct Runs {
 };
 
 // `p` has no padding.
-void direct(const Problem& p, const float* weights) {
+template <class Terms> void direct(const Problem& p, const float* weights) {
   const Runs runs(p);
   const int64_t* strides = p.window.strides;
   const int64_t length = runs.length, lines = runs.count * runs.sheets.size(), terms = lines * length;
@@ -126,14 +124,19 @@ void direct(const Problem& p, const float* weights) {
           t.low = is_last ? p.low : -INFINITY, t.high = is_last ? p.high : INFINITY;
           if (streams) t.wanted = reinterpret_cast<const char*>(starts[0] + count * p.channels + (n - begin) * share);
           const auto start = [&starts, offset = origin + k](int64_t i) { return starts[i] + offset; };
-          multiply_rows(t, count, p.width_of(n), start, share);
+          multiply_rows<Terms>(t, count, p.width_of(n), start, share);
         }
       }
   });
 }
 
 // A patch gives 2x2 results from 4x4 pixels. Each of its 16 points is a matrix product over the channels.
-class Winograd {
+// For integers the weights are four times as large, which makes them whole, and so it is exact.
+template <class Terms> class Winograd {
+  static constexpr bool is_exact = std::is_same_v<Terms, Pairs>;
+  using Factors = std::conditional_t<is_exact, Shorts, Vector>;
+  using Sums = std::conditional_t<is_exact, Words, Vector>;
+
  public:
   explicit Winograd(const Problem& p) : p_(p), across_(ceil_div(p.columns, 2)), down_(ceil_div(p.rows, 2)) {}
 
@@ -143,7 +146,8 @@ class Winograd {
     if (p_.depth * p_.layers * w.kernel[0] != 1 || w.pads[0] != 0) return false;
     for (int d = 1; d < 3; ++d)
       if (w.kernel[d] != 3 || w.strides[d] != 1 || w.dilations[d] != 1) return false;
-    return p_.channels % lanes == 0 && 32 <= p_.channels && p_.channels <= 1024 && patches() >= 32;
+    constexpr int most_channels = is_exact ? INT32_MAX / (4 * 18 * 255 * 255) : 1024;
+    return p_.channels % lanes == 0 && 32 <= p_.channels && p_.channels <= most_channels && patches() >= 32;
   }
 
   // The weight of a point, from a filter's weight at each (line, column).
@@ -151,7 +155,7 @@ class Winograd {
     constexpr double mix[4][3] = {{1, 0, 0}, {.5, .5, .5}, {.5, -.5, .5}, {0, 0, 1}};
     double sum = 0;
     for (int i = 0; i < 9; ++i) sum += mix[point / 4][i / 3] * mix[point % 4][i % 3] * at(i / 3, i % 3);
-    return sum;
+    return is_exact ? 4 * sum : sum;
   }
 
   void run(const float* weights, Scratch& scratch) const {
@@ -166,7 +170,7 @@ class Winograd {
         for (int point = 0; point < 16; ++point) {
           const float* own = weights + (n * panel * 16 + point * p_.width_of(n)) * p_.channels;
           const Tile t{1, p_.channels, 0, own, nullptr, nullptr, products + point * out_step, panel, -INFINITY, INFINITY};
-          multiply_rows(t, count, p_.width_of(n), [start = points + point * in_step, step = p_.channels](int64_t i) { return start + i * step; });
+          multiply_rows<Terms>(t, count, p_.width_of(n), [start = points + point * in_step, step = p_.channels](int64_t i) { return start + i * step; });
         }
         for (int64_t i = 0; i < count; ++i) gather(first + i, products + i * panel, out_step, n);
       }
@@ -185,15 +189,16 @@ class Winograd {
       pixels[i] = row < p_.height && column < p_.width ? p_.x + ((patch * p_.height + row) * p_.width + column) * p_.channels : zeros;
     }
     for (int64_t c = 0; c < p_.channels; c += lanes) {
-      Vector v[4][4];
+      Factors v[4][4];
       for (int j = 0; j < 4; ++j) {
-        const Vector a = at(pixels[j] + c), b = at(pixels[4 + j] + c), d = at(pixels[8 + j] + c), e = at(pixels[12 + j] + c);
+        const auto pixel = [&](int i) { return Factors(at(pixels[4 * i + j] + c)); };
+        const Factors a = pixel(0), b = pixel(1), d = pixel(2), e = pixel(3);
         v[0][j] = a - d, v[1][j] = b + d, v[2][j] = d - b, v[3][j] = b - e;
       }
       for (int i = 0; i < 4; ++i) {
         float* line = points + 4 * i * step + c;
-        at(line) = v[i][0] - v[i][2], at(line + step) = v[i][1] + v[i][2];
-        at(line + 2 * step) = v[i][2] - v[i][1], at(line + 3 * step) = v[i][1] - v[i][3];
+        at(line) = Vector(v[i][0] - v[i][2]), at(line + step) = Vector(v[i][1] + v[i][2]);
+        at(line + 2 * step) = Vector(v[i][2] - v[i][1]), at(line + 3 * step) = Vector(v[i][1] - v[i][3]);
       }
     }
   }
@@ -202,19 +207,20 @@ class Winograd {
     const Problem p = p_;
     const int64_t left = 2 * take(patch, across_), top = 2 * take(patch, down_);
     for (int c = 0; c < p.width_of(n); c += lanes) {
-      Vector v[2][4];
+      Sums v[2][4];
       for (int j = 0; j < 4; ++j) {
-        const auto point = [&](int i) { return at(products + (4 * i + j) * step + c); };
+        const auto point = [&](int i) { return Sums(at(products + (4 * i + j) * step + c)); };
         v[0][j] = point(0) + point(1) + point(2), v[1][j] = point(1) - point(2) - point(3);
       }
       for (int i = 0; i < 2; ++i)
         for (int j = 0; j < 2; ++j) {
           if (top + i >= p.rows || left + j >= p.columns) continue;
           const int64_t filter = n * panel + c, place = ((patch * p.rows + top + i) * p.columns + left + j) * p.filters + filter;
-          Vector sum = j ? v[i][1] - v[i][2] - v[i][3] : v[i][0] + v[i][1] + v[i][2];
+          Vector sum = Vector(j ? v[i][1] - v[i][2] - v[i][3] : v[i][0] + v[i][1] + v[i][2]);
+          if constexpr (is_exact) sum = Vector(Integers(sum) >> 2);
           if (p.bias) sum += at(p.bias + filter);
           if (p.residual) sum += at(p.residual + place);
-          at(p.y + place) = clamp(sum, p.low, p.high);
+          at(p.y + place) = Terms::finish(sum, p.low, p.high);
         }
     }
     for (int64_t row = top; row < std::min(top + 2, p.rows); ++row)
@@ -226,7 +232,7 @@ class Winograd {
 };
 
 // The weights, a panel of filters after another, with a row for each term. Programs' instances share them.
-std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winograd) {
+template <class Terms> std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winograd) {
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<float>> known;
   const std::lock_guard lock(mutex);
@@ -240,14 +246,17 @@ std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winogr
   for (int64_t n = 0; n < p.panels(); ++n)
     for (int64_t term = 0; term < terms; ++term)
       for (int i = 0, tap = term / p.channels; i < p.width_of(n); ++i) {
-        const float* filter = static_cast<float*>(w.data) + (n * panel + i) * w.strides[0] + term % p.channels * w.strides[1];
-        const auto weight = [&](int line, int column) {
-          return filter[line / w.shape[3] * w.strides[2] + line % w.shape[3] * w.strides[3] + column * w.strides[4]];
-        };
-        result.get()[n * panel * terms + term * p.width_of(n) + i] =
-            n * panel + i >= w.shape[0] ? 0
-            : for_winograd              ? Winograd::weight(tap, weight)
-                                        : weight(tap / w.shape[4], tap % w.shape[4]);
+        using Factor = typename Terms::Factor;
+        constexpr int each = sizeof(float) / sizeof(Factor);
+        Factor values[each] = {};
+        for (int j = 0; j < each && n * panel + i < w.shape[0]; ++j) {
+          const Factor* filter = static_cast<Factor*>(w.data) + (n * panel + i) * w.strides[0] + (term % p.channels * each + j) * w.strides[1];
+          const auto weight = [&](int line, int column) {
+            return filter[line / w.shape[3] * w.strides[2] + line % w.shape[3] * w.strides[3] + column * w.strides[4]];
+          };
+          values[j] = for_winograd ? Winograd<Terms>::weight(tap, weight) : weight(tap / w.shape[4], tap % w.shape[4]);
+        }
+        std::memcpy(result.get() + n * panel * terms + term * p.width_of(n) + i, values, sizeof values);
       }
   entry = result;
   release_pages(w);
@@ -292,6 +301,7 @@ Window as_volume(Window w) {
 }
 
 // The channels of `given_y` fill whole vectors. Those for which there is no filter become zero.
+template <class Terms>
 void convolve(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
               const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
   Scratch& scratch = plans.scratch;
@@ -301,14 +311,14 @@ void convolve(Plans& plans, const Window& window, const Options& options, const 
   const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
   Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
             floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
-            x.shape[0], x.shape[1], x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
+            x.shape[0], x.shape[1] / (x.type == Type::int16 ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
             as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
             clips || rectifies ? Options() : options};
-  const Winograd winograd(p);
+  const Winograd<Terms> winograd(p);
   const bool pays = winograd.pays();
-  const float* weights = plans.weights.get(Key(w.data, w, pays), [&] { return packed(p, w, pays); }).get();
+  const float* weights = plans.weights.get(Key(w.data, w, pays), [&] { return packed<Terms>(p, w, pays); }).get();
   if (pays) winograd.run(weights, scratch);
-  else pad(p, x, y, scratch), direct(p, weights);
+  else pad(p, x, y, scratch), direct<Terms>(p, weights);
   if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 
@@ -320,11 +330,12 @@ void destroy(Plans* plans) { delete plans; }
 void conv(Plans& plans, const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y) {
   if (element_count(x) == 0 || element_count(y) == 0) return finish(nullptr, options, {}, bias, 1, residual, y);
-  if (y.shape[1] % lanes == 0) return convolve(plans, window, options, x, w, bias, residual, y);
+  const auto run = x.type == Type::int16 ? convolve<Pairs> : convolve<Floats>;
+  if (y.shape[1] % lanes == 0) return run(plans, window, options, x, w, bias, residual, y);
   Tensor wide = y;
   wide.shape[1] = ceil_div(y.shape[1], lanes) * lanes;
   wide = channels_last(plans.scratch.spare(Scratch::w, wide));  // that role is free, as the weights are packed
-  convolve(plans, window, {}, x, w, {}, {}, wide);
+  run(plans, window, {}, x, w, {}, {}, wide);
   wide.shape[1] = y.shape[1];
   finish(nullptr, options, wide, bias, 1, residual, y);
 }

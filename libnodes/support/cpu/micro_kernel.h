@@ -21,6 +21,8 @@ constexpr int lanes = 4, most_vectors = 2;
 #endif
 constexpr int most_rows = 6, panel = lanes * most_vectors;
 
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 using Vector = float __attribute__((vector_size(lanes * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 inline Vector& at(float* address) { return *reinterpret_cast<Vector*>(address); }
@@ -38,9 +40,12 @@ inline Vector clamp(Vector v, float low, float high) {
 }
 
 using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
+using Words = uint32_t __attribute__((vector_size(sizeof(Vector))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Vector))));
 
 // What a sum's terms are made of.
 struct Floats {
+  using Factor = float;
   static Vector step(Vector sums, const float* value, Vector weights) { return sums + *value * weights; }
   static Vector add(Vector a, Vector b) { return a + b; }
   static Vector finish(Vector sums, float low, float high) { return clamp(sums, low, high); }
@@ -49,6 +54,7 @@ struct Floats {
 // Here each "float" of the factors is two int16, and each of the sums an int32. Unlike the instructions for bytes that
 // AVX2 has, these never saturate.
 struct Pairs {
+  using Factor = int16_t;
   static Vector step(Vector sums, const float* value, Vector weights) {
     int32_t pair;
     std::memcpy(&pair, value, sizeof pair);
@@ -63,10 +69,7 @@ struct Pairs {
     return add(sums, Vector((a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16)));
 #endif
   }
-  static Vector add(Vector a, Vector b) {
-    using Wrapping = uint32_t __attribute__((vector_size(sizeof(Vector))));
-    return Vector(Wrapping(a) + Wrapping(b));
-  }
+  static Vector add(Vector a, Vector b) { return Vector(Words(a) + Words(b)); }
   static Vector finish(Vector sums, float, float) { return sums; }
 };
 

@@ -9,13 +9,10 @@ namespace shoal::tiled {
 namespace {
 
 template <class T> using Lanes [[gnu::vector_size(lanes * sizeof(T))]] = T;
-using Words = Lanes<uint32_t>;
 
 constexpr int64_t most_streamed_rows = 3, streamed_columns = 1024, unpacked_terms = 256;
-// In floats: the part of the input that a thread keeps in its L2 cache.
-constexpr int64_t cached_input = 96 << 10;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// So many rows share an unpacked panel. Their part of the input stays in the L2 cache.
+constexpr int64_t rows_at_once = 384;
 
 // `x` and `y` are gapless. An element of `x` is a float or a pair of int16, and rows of `y` fill whole vectors.
 struct Problem {
@@ -51,7 +48,6 @@ template <class Terms, int bits> struct Kernel {
   static constexpr uint32_t mask = (1 << bits) - 1;
 
   static Vector pair(Words word, int i, Integers offsets) {
-    using Shorts [[gnu::vector_size(sizeof(Words))]] = int16_t;
     return Vector(Shorts(word >> i * bits & mask * 0x10001) + Shorts((Words(offsets) & 0xffff) * 0x10001));
   }
 
@@ -150,7 +146,7 @@ template <class Terms, int bits> struct Kernel {
     const int64_t panels = ceil_div(p.columns(), panel), sides = std::min(panels, threads);
     const bool streams = p.rows <= most_streamed_rows;
     const int64_t groups = streams ? ceil_div(ceil_div(p.columns(), streamed_columns), sides) * sides : sides;
-    const int64_t blocks = std::max(ceil_div(p.rows, cached_input / unpacked_terms), streams ? 1 : std::min(threads / sides, p.rows));
+    const int64_t blocks = std::max(ceil_div(p.rows, rows_at_once), streams ? 1 : std::min(threads / sides, p.rows));
 #pragma omp parallel for collapse(2) if (threads > 1)
     for (int64_t group = 0; group < groups; ++group)
       for (int64_t block = 0; block < blocks; ++block) {

@@ -45,6 +45,7 @@ template <class To, class From> SHOAL_INLINE To cast(From x) {
   else if constexpr (is_half<From>) return cast<To>(float(x));
   else if constexpr (is_half<To>) return To(float(x));
   else if constexpr (std::is_same_v<To, bool>) return x != From(0);
+  else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) < 4) return To(int32_t(x));  // vectorizes
   else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) < 8) return To(int64_t(x));
   else return To(x);
 }

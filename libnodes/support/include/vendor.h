@@ -93,7 +93,7 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For float32, one group, and constant filters.
+// For one group, and constant filters. All is float32, or the factors are int16 and the result is int32.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
 // For float32, and one constant matrix.

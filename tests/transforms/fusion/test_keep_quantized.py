@@ -1,0 +1,176 @@
+"""Quantized matmuls and convolutions on the CPU, against ONNX's reference, whose integer sums are exact."""
+
+import zipfile
+
+import dace
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import shoal
+from libnodes import Conv, Gemm, QuantizedGemm
+from tests.models import assert_close, parse
+
+RNG = np.random.default_rng(0)
+
+
+def integers(dtype, *shape, below=None):
+    info = ml_dtypes.iinfo(dtype)
+    return RNG.integers(int(info.min), below or int(info.max) + 1, shape).astype(dtype)
+
+
+def steps(*shape, dtype=np.float32):
+    return RNG.uniform(0.01, 0.02, shape).astype(dtype)
+
+
+class Cases:
+    """Many small graphs as one model. In their text, ``#`` stands for the number of the case."""
+
+    def __init__(self):
+        self.inputs, self.outputs, self.lines, self.weights, self.wanted = {}, [], [], {}, {}
+
+    def add(self, x, y, text, wanted, **weights):
+        """``x`` is the input's type and its shape after the batch. ``wanted`` is what :func:`form` should say."""
+        n = str(len(self.lines))
+        self.inputs[f"x{n}"] = x
+        self.outputs.append(f"{y}[{', '.join('?' * len(x))}] y{n}")
+        self.lines.append(text.replace("#", n))
+        self.weights |= {name + n: value for name, value in weights.items()}
+        self.wanted[f"y{n}"] = wanted
+
+    def model(self):
+        inputs = (f"{x[0]}[{', '.join(map(str, ['n', *x[1:]]))}] {name}" for name, x in self.inputs.items())
+        model = parse(
+            f"({', '.join(inputs)}) => ({', '.join(self.outputs)}) {{ {' '.join(self.lines)} }}", **self.weights
+        )
+        for node in model.graph.node:
+            node.name = node.output[0]
+        return model
+
+    def feed(self, batch):
+        kinds = {"float": np.float32, "float16": np.float16}
+        return {
+            name: RNG.normal(1, 1, (batch, *shape)).astype(kinds[kind])
+            if kind in kinds
+            else integers(kind, batch, *shape)
+            for name, (kind, *shape) in self.inputs.items()
+        }
+
+    def check(self, program, batches):
+        oracle = ReferenceEvaluator(self.model())
+        for feed in map(self.feed, batches):
+            for (name, found), expected in zip(program.run(feed).items(), oracle.run(None, feed), strict=True):
+                assert found.dtype == expected.dtype
+                assert_close(found, expected, {"float32": 1e-5, "float16": 2e-3}.get(found.dtype.name, 0), name)
+
+
+def form(node, state):
+    """The type of a node's first factor, and the bits of a weight."""
+    operands = node.operands(state)
+    bits = node.bits if isinstance(node, QuantizedGemm) else 8 * np.dtype(operands["_w"].dtype).itemsize
+    return operands["_x"].dtype, bits
+
+
+def forms(program):
+    found = program.sdfg.all_nodes_recursive()
+    return {node.origin: form(node, state) for node, state in found if isinstance(node, Conv | Gemm | QuantizedGemm)}
+
+
+def matmuls():
+    cases, int4, uint4 = Cases(), ml_dtypes.int4, ml_dtypes.uint4
+    blocked = "w# = DequantizeLinear<axis = 0, block_size = %d>(q#, s#, z#) y# = MatMul(x#, w#)"
+    for dtype, below, k, n, block, bits in [
+        (int4, None, 96, 37, 32, 4),
+        (uint4, None, 600, 1100, 16, 4),  # the last block is short
+        (uint4, 4, 64, 1, 16, 2),
+        (np.int8, None, 512, 64, 256, 8),
+        (np.uint8, None, 12, 5, 4, 8),
+    ]:
+        q, z = (integers(dtype, rows, n, below=below) for rows in (k, -(-k // block)))
+        cases.add(("float", k), "float", blocked % block, ("float32", bits), q=q, s=steps(*z.shape), z=z)
+    weights = {"q": integers(int4, 64, 20), "s": steps(2, 20, dtype=np.float16), "z": np.zeros((2, 20), int4)}
+    cases.add(("float16", 2, 64), "float16", blocked % 32, ("float16", 4), **weights)
+    text = "w# = DequantizeLinear<axis = 0>(q#, s#) y# = Gemm<transB = 1>(x#, w#)"
+    cases.add(("float", 3072), "float", text, ("float32", 8), q=integers(np.int8, 9, 3072), s=steps(9))
+    # No word holds these: rows have a scale each, and their number is odd.
+    text = "w# = DequantizeLinear<axis = 0>(q#, s#) y# = MatMul(x#, w#)"
+    cases.add(("float", 8), "float", text, ("float32", 32), q=integers(np.int8, 8, 4), s=steps(8))
+    text = "y# = MatMulInteger(x#, q#, a#, z#)"
+    for kind, dtype, k, n, wanted in [
+        ("uint8", np.int8, 1200, 37, ("int16", 8)),
+        ("int8", np.uint8, 20, 1030, ("int16", 8)),
+        ("uint8", np.uint8, 33, 7, ("float32", 32)),
+        ("uint8", np.int8, 301, 7, ("float64", 64)),
+    ]:
+        cases.add((kind, k), "int32", text, wanted, q=integers(dtype, k, n), a=integers(kind), z=integers(dtype, n))
+    text = "v# = DequantizeLinear(x#, t#, a#) w# = DequantizeLinear(q#, s#, z#) y# = MatMul(v#, w#)"
+    for dtype, bits in ((np.int8, 8), (int4, 4)):
+        weights = {"q": integers(dtype, 72, 19), "s": steps(19), "z": integers(dtype, 19)}
+        cases.add(("uint8", 2, 72), "float", text, ("int16", bits), t=steps(), a=np.uint8(3), **weights)
+    return cases
+
+
+def convolutions():
+    cases = Cases()
+    for channels, filters, side, kernel, attributes, wanted in [
+        (64, 21, 13, 3, "pads = [1, 1, 1, 0]", ("int16", 16)),  # Winograd's form
+        (6, 32, 7, 3, "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 2, 0]", ("int16", 16)),
+        (300, 8, 3, 1, "group = 1", ("int16", 16)),
+        (3, 8, 9, 7, "group = 1", ("float32", 32)),
+        (8, 8, 5, 3, "group = 8", ("float32", 32)),
+    ]:
+        q = integers(np.uint8, filters, channels // (8 if "8" in attributes else 1), kernel, kernel)
+        text = f"y# = ConvInteger<{attributes}>(x#, q#, a#, z#)"
+        cases.add(("int8", channels, side, side), "int32", text, wanted, q=q, a=np.int8(127), z=np.uint8(2))
+    text = "v# = DequantizeLinear(x#, t#, a#) w# = DequantizeLinear<axis = %d>(q#, s#) y# = Conv(v#, w#, b#)"
+    for axis, wanted in ((0, ("int16", 16)), (1, ("float32", 32))):
+        weights = {"t": steps(), "a": np.uint8(100), "q": integers(np.int8, 4, 4, 3), "s": steps(4), "b": steps(4) * 99}
+        cases.add(("uint8", 4, 10), "float", text % axis, wanted, **weights)
+    return cases
+
+
+@pytest.mark.parametrize("expansion", ["tiled", pytest.param("pure", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("make", "batches"), [(matmuls, (1, 3, 4, 0, 400)), (convolutions, (1, 2))])
+def test_weights_stay_narrow_and_integer_sums_are_exact(make, batches, expansion, monkeypatch):
+    for kind in (QuantizedGemm, Conv):
+        monkeypatch.setattr(kind, "default_implementation", expansion)
+    cases = make()
+    with shoal.compile(cases.model(), devices="cpu") as program:
+        assert forms(program) == cases.wanted
+        nodes = (node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, QuantizedGemm | Conv))
+        assert {node.implementation for node in nodes if cases.wanted[node.origin][1] < 32} == {expansion}
+        cases.check(program, batches)
+
+
+def test_the_largest_products_do_not_overflow():
+    cases, text = Cases(), "y# = ConvInteger(x#, q#)"
+    for channels in (896, 960):  # on either side of what Winograd's form can hold
+        cases.add(("uint8", channels, 14, 14), "int32", text, None, q=np.full((1, channels, 3, 3), 255, np.uint8))
+    with shoal.compile(cases.model(), devices="cpu") as program:
+        found = program.run({name: np.full((1, *x[1:]), 255, np.uint8) for name, x in cases.inputs.items()})
+    assert [np.unique(y).tolist() for y in found.values()] == [[896 * 9 * 255**2], [960 * 9 * 255**2]]
+
+
+@pytest.mark.slow
+def test_ranks_share_the_blocks_of_packed_weights_and_store_no_more(tmp_path):
+    cases, uint4 = Cases(), ml_dtypes.uint4
+    text = """u# = DequantizeLinear<axis = 0, block_size = 32>(p#, r#) h# = MatMul(x#, u#) a# = Relu(h#)
+        w# = DequantizeLinear<axis = 0, block_size = 32>(q#, s#) y# = MatMul(a#, w#)"""
+    weights = {
+        "p": integers(uint4, 256, 2048),
+        "r": steps(8, 2048),
+        "q": integers(uint4, 2048, 256),
+        "s": steps(64, 256),
+    }
+    cases.add(("float", 256), "float", text, None, **weights)
+    with shoal.compile(cases.model(), devices=["cpu"] * 3, parallel="tensor") as program:
+        cases.check(program, (1, 9))
+        assert max(program.bytes_sent) <= 2 * 9 * 256 * 4  # only the result is summed
+        program.save(tmp_path / "saved")
+        dace.SDFG.from_json(program.sdfg.to_json()).validate()
+    with zipfile.ZipFile(tmp_path / "saved") as archive:
+        stored = sum(member.file_size for member in archive.infolist() if "weights" in member.filename)
+    assert 1 <= stored / (2 * (256 * 2048 // 2 + 8 * 2048 * 4)) <= 1.25
+    with shoal.load(tmp_path / "saved") as program:
+        cases.check(program, (2,))
