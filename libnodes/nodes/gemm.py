@@ -26,17 +26,18 @@ class _VendorGemm(VendorExpansion):
         return [node.options_cpp()]
 
 
-@dace.library.expansion
-class ExpandGemmTiled(_VendorGemm):
-    environments = [Tiled]
-    types = ("float32",)
-
+class _OneMatrix(_VendorGemm):
     @classmethod
     def limit(cls, node: "Gemm", operands: Operands) -> str | None:
         w = operands["_w"]
         if not (w.constant and sizes.is_static(*w.shape) and sizes.product(w.shape[:-2]) == 1):
             return "its second factor is not one constant matrix"
         return None
+
+
+@dace.library.expansion
+class ExpandGemmTiled(_OneMatrix):
+    environments = [Tiled]
 
     @classmethod
     def drawback(cls) -> str | None:
@@ -57,6 +58,7 @@ class Gemm(Contraction):
         "tuned": _VendorGemm.using(Tuned, "Gemm", types=dtypes.HALVES),
         "cuBLASLt": _VendorGemm.using(CuBLASLt, "Gemm", types=(*VendorExpansion.types, "float64")),
         "cuBLAS": _VendorGemm.using(CuBLAS, "Gemm", types=_BLAS_TYPES),
+        "widening": _OneMatrix.of("Gemm", "Widening", environments=[Tiled], types=("float16",)),
         "tiled": ExpandGemmTiled,
         "oneDNN": _VendorGemm.using(OneDNN, "Gemm"),
         "OpenBLAS": _VendorGemm.using(OpenBLAS, "Gemm", types=_BLAS_TYPES),

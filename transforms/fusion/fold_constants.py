@@ -23,7 +23,7 @@ _LARGEST_NEW_WEIGHT = 1 << 27
 class FoldConstants(GraphPass):
     """Turns each result of constants into a constant argument, and removes operators whose results are unused.
 
-    This is the only pass that changes values. Others add operators on weights, and leave them to this one.
+    Other passes add operators on weights, and leave them to this one.
 
     Before: ``weights`` holds the value of each constant argument. After: it does again, and holds nothing else.
     """

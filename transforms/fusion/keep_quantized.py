@@ -116,7 +116,8 @@ class _Site:
 
     def _whole(self, connector: str, dtype: str) -> Access:
         like, found = self.inputs[connector], self.x if connector == "_x" else self.w
-        assert found and (body := found.narrow()) is not None
+        body = found.narrow() if found else None
+        assert found and body is not None
         result = self.graph.new_array(like, self.graph.shape(like), dtype)
         return self.graph.add_compute(cast(body, dtype), found.arrays.values(), result, self.node.origin)
 

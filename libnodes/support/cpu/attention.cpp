@@ -11,6 +11,8 @@ namespace {
 using tiled::at, tiled::lanes, tiled::panel, tiled::Tile, tiled::Vector;
 
 constexpr int64_t most_queries = 48, keys_at_once = 128;
+// So few, as in a decoder's step, are not worth packing the keys and values for.
+constexpr int64_t few_queries = 8;
 // Beside a key with a higher mask, one with this mask has no weight for any plausible score.
 constexpr float hiding = -1e30f;
 
@@ -78,6 +80,7 @@ struct Problem {
   int64_t width() const { return rounded_up(v.shape[3], lanes); }
   // The heads that share their keys count as one, with all of their queries.
   int64_t queries() const { return q.shape[1] / k.shape[1] * q.shape[2]; }
+  bool packs() const { return queries() > few_queries || k.shape[3] % lanes || v.shape[3] % lanes; }
   int64_t room() const { return line() * (k.shape[3] + width()) + most_queries * (line() + lanes + width()); }
 };
 
@@ -89,7 +92,9 @@ class Head {
         scores_(values_ + p.line() * p.width()), sums_(scores_ + most_queries * pitch_) {}
 
   void attend(int64_t batch, int64_t group, int64_t first, int count) {
-    if (batch != batch_ || group != group_) batch_ = batch, group_ = group, pack_keys(), pack_values();
+    const bool packs = p_.packs(), is_new = batch != batch_ || group != group_;
+    batch_ = batch, group_ = group;
+    if (packs && is_new) pack_keys(), pack_values();
     Query queries[most_queries];
     int64_t begin = p_.keys(), end = 0;
     for (int i = 0; i < count; ++i) {
@@ -97,7 +102,7 @@ class Head {
       if (i == 0 || own.mask != queries[i - 1].mask || own.end != queries[i - 1].end) widen(own, begin, end);
     }
     begin = begin / panel * panel;
-    score(queries, count, begin, end);
+    packs ? score(queries, count, begin, end) : score_in_place(queries, count, begin, end);
     float largest[most_queries], totals[most_queries];
     for (int i = 0; i < count; ++i) largest[i] = adjust(queries[i], scores_ + i * pitch_, begin, std::min(queries[i].end, end));
     for (int i = 0; i < count; ++i) {
@@ -105,7 +110,7 @@ class Head {
       totals[i] = exponentiate(row + begin, last, largest[i]);
       for (; last < row + end; last += lanes) at(last) = Vector{};
     }
-    mix(count, begin, end);
+    packs ? mix(count, begin, end) : mix_in_place(count, begin, end);
     for (int i = 0; i < count; ++i) {
       const float factor = 1 / totals[i], *sums = sums_ + i * p_.width();
       float* y = queries[i].y;
@@ -177,6 +182,41 @@ class Head {
     for (int64_t key = begin; key < end && depth_ > 0; key += panel)
       tiled::multiply_rows(tile(depth_, keys_ + key * depth_, scores_ + key, pitch_, false), count,
                            std::min<int64_t>(panel, p_.line() - key), [=](int64_t i) { return queries[i].q; });
+  }
+
+  void score_in_place(const Query* queries, int count, int64_t begin, int64_t end) const {
+    const float* first = row_of(p_.k, batch_, group_, 0);
+    for (int64_t key = begin; key < end; key += 4) {
+      const float* keys[4];
+      for (int j = 0; j < 4; ++j) keys[j] = first + std::min(key + j, end - 1) * p_.k.strides[2];
+      for (int i = 0; i < count; ++i) {
+        Vector sums[4] = {};
+        for (int64_t d = 0; d < depth_; d += lanes)
+          for (int j = 0; j < 4; ++j) sums[j] += at(queries[i].q + d) * at(keys[j] + d);
+        for (int j = 0; j < 4; ++j) scores_[i * pitch_ + key + j] = fold_lanes(sums[j], std::plus());
+      }
+    }
+  }
+
+  template <int vectors> void mix_columns(const float* weights, int64_t begin, int64_t end, const float* values, float* result) const {
+    Vector sums[vectors];
+    for (int n = 0; n < vectors; ++n) sums[n] = at(result + n * lanes);
+    for (int64_t key = begin; key < end; ++key)
+      for (int n = 0; n < vectors; ++n) sums[n] += weights[key] * at(values + key * p_.v.strides[2] + n * lanes);
+    for (int n = 0; n < vectors; ++n) at(result + n * lanes) = sums[n];
+  }
+
+  void mix_in_place(int count, int64_t begin, int64_t end) const {
+    constexpr int vectors = 64 / lanes < 8 ? 4 : 8;
+    const float* values = row_of(p_.v, batch_, group_, 0);
+    const int64_t width = p_.width(), step = keys_at_once / 2;
+    std::fill_n(sums_, count * width, 0.f);
+    for (int64_t key = begin; key < end; key += step)
+      for (int64_t i = 0, last = std::min(key + step, end); i < count; ++i) {
+        int64_t n = 0;
+        for (; n + vectors * lanes <= width; n += vectors * lanes) mix_columns<vectors>(scores_ + i * pitch_, key, last, values + n, sums_ + i * width + n);
+        for (; n < width; n += lanes) mix_columns<1>(scores_ + i * pitch_, key, last, values + n, sums_ + i * width + n);
+      }
   }
 
   // Scales and masks the scores of a query, up to the end of a vector, and gives the largest.

@@ -86,7 +86,7 @@ struct Runs {
 };
 
 // `p` has no padding.
-template <class Terms> void direct(const Problem& p, const float* weights) {
+template <class Terms> void direct(const Problem& p, const typename Terms::Packed* weights) {
   const Runs runs(p);
   const int64_t* strides = p.window.strides;
   const int64_t length = runs.length, lines = runs.count * runs.sheets.size(), terms = lines * length;
@@ -232,22 +232,23 @@ template <class Terms> class Winograd {
 };
 
 // The weights, a panel of filters after another, with a row for each term. Programs' instances share them.
-template <class Terms> std::shared_ptr<float> packed(const Problem& p, const Tensor& w, bool for_winograd) {
+template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tensor& w, bool for_winograd) {
   static std::mutex mutex;
-  static std::map<std::string, std::weak_ptr<float>> known;
+  static std::map<std::string, std::weak_ptr<void>> known;
   const std::lock_guard lock(mutex);
   std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<float>& entry = known[Key(w.data, w, for_winograd).bytes()];
+  std::weak_ptr<void>& entry = known[Key(w.data, w, for_winograd).bytes()];
   if (auto found = entry.lock()) return found;
 
   const int64_t taps = for_winograd ? 16 : p.taps(), terms = taps * p.channels;
-  const std::shared_ptr<float> result(static_cast<float*>(allocate(p.filters * terms * sizeof(float))), release);
+  using Packed = typename Terms::Packed;
+  const std::shared_ptr<Packed> result(static_cast<Packed*>(allocate(p.filters * terms * sizeof(Packed))), release);
 #pragma omp parallel for collapse(2)
   for (int64_t n = 0; n < p.panels(); ++n)
     for (int64_t term = 0; term < terms; ++term)
       for (int i = 0, tap = term / p.channels; i < p.width_of(n); ++i) {
         using Factor = typename Terms::Factor;
-        constexpr int each = sizeof(float) / sizeof(Factor);
+        constexpr int each = sizeof(Packed) / sizeof(Factor);
         Factor values[each] = {};
         for (int j = 0; j < each && n * panel + i < w.shape[0]; ++j) {
           const Factor* filter = static_cast<Factor*>(w.data) + (n * panel + i) * w.strides[0] + (term % p.channels * each + j) * w.strides[1];
@@ -315,10 +316,12 @@ void convolve(Plans& plans, const Window& window, const Options& options, const 
             as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
             clips || rectifies ? Options() : options};
   const Winograd<Terms> winograd(p);
-  const bool pays = winograd.pays();
-  const float* weights = plans.weights.get(Key(w.data, w, pays), [&] { return packed<Terms>(p, w, pays); }).get();
-  if (pays) winograd.run(weights, scratch);
-  else pad(p, x, y, scratch), direct<Terms>(p, weights);
+  using Packed = typename Terms::Packed;
+  constexpr bool is_wide = std::is_same_v<Packed, float>;
+  const bool pays = is_wide && winograd.pays();
+  const auto* weights = static_cast<Packed*>(plans.weights.get(Key(w.data, w, pays), [&] { return packed<Terms>(p, w, pays); }).get());
+  if (!pays) pad(p, x, y, scratch), direct<Terms>(p, weights);
+  else if constexpr (is_wide) winograd.run(weights, scratch);
   if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 
@@ -330,7 +333,10 @@ void destroy(Plans* plans) { delete plans; }
 void conv(Plans& plans, const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y) {
   if (element_count(x) == 0 || element_count(y) == 0) return finish(nullptr, options, {}, bias, 1, residual, y);
-  const auto run = x.type == Type::int16 ? convolve<Pairs> : convolve<Floats>;
+  const auto run = w.type == Type::int16      ? convolve<Pairs>
+                   : w.type == Type::float16  ? convolve<Halves<false>>
+                   : w.type == Type::bfloat16 ? convolve<Halves<true>>
+                                              : convolve<Floats>;
   if (y.shape[1] % lanes == 0) return run(plans, window, options, x, w, bias, residual, y);
   Tensor wide = y;
   wide.shape[1] = ceil_div(y.shape[1], lanes) * lanes;

@@ -45,15 +45,35 @@ using Shorts = int16_t __attribute__((vector_size(sizeof(Vector))));
 
 // What a sum's terms are made of.
 struct Floats {
-  using Factor = float;
+  using Factor = float;  // of the weights, as a program has them
+  using Packed = float;
+  static Vector load(const float* weights) { return at(weights); }
   static Vector step(Vector sums, const float* value, Vector weights) { return sums + *value * weights; }
   static Vector add(Vector a, Vector b) { return a + b; }
   static Vector finish(Vector sums, float low, float high) { return clamp(sums, low, high); }
 };
 
+// The weights stay fp16 or bf16 until they are in a register.
+template <bool is_bfloat> struct Halves : Floats {
+  using Factor = uint16_t;
+  using Packed = uint16_t;
+  static Vector load(const uint16_t* weights) {
+    uint16_t given __attribute__((vector_size(sizeof(Vector) / 2)));
+    std::memcpy(&given, weights, sizeof given);
+#if defined(__AVX512F__)
+    return is_bfloat ? Vector(Words(_mm512_cvtepu16_epi32(__m256i(given))) << 16) : _mm512_cvtph_ps(__m256i(given));
+#elif defined(__F16C__) && defined(__AVX2__)
+    return is_bfloat ? Vector(Words(_mm256_cvtepu16_epi32(__m128i(given))) << 16) : _mm256_cvtph_ps(__m128i(given));
+#else
+    const Words bits = __builtin_convertvector(given, Words) << 16, sign = bits & 0x80000000, rest = (bits ^ sign) >> 3;
+    return Vector(is_bfloat ? bits : sign | Words(Vector(rest) * 0x1p112f) | (Words(rest >= 0x0f800000) & 0x7f800000));
+#endif
+  }
+};
+
 // Here each "float" of the factors is two int16, and each of the sums an int32. Unlike the instructions for bytes that
 // AVX2 has, these never saturate.
-struct Pairs {
+struct Pairs : Floats {
   using Factor = int16_t;
   static Vector step(Vector sums, const float* value, Vector weights) {
     int32_t pair;
@@ -76,7 +96,7 @@ struct Pairs {
 // result = clamp(rows times weights + bias + addend). Each row is `runs` runs of `length` values, `gap` apart.
 struct Tile {
   int64_t runs, length, gap;
-  const float* weights;  // a row of the tile's width for each value
+  const void* weights;  // a row of the tile's width for each value
   const float *bias, *addend;  // may be null; the addend lies like the result
   float* result;
   int64_t pitch;
@@ -93,7 +113,8 @@ __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row ro
   for (; tiles > 0; --tiles, first += rows) {
     float* result = t.result + first * t.pitch;
     const float* addend = t.addend ? t.addend + first * t.pitch : nullptr;
-    const float *weights = t.weights, *values[rows];
+    const auto* weights = static_cast<const typename Terms::Packed*>(t.weights);
+    const float* values[rows];
     Vector sums[rows][vectors];
 #pragma GCC unroll 8
     for (int m = 0; m < rows; ++m) {
@@ -112,7 +133,7 @@ __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row ro
 #pragma GCC unroll 8
         for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
-          for (int n = 0; n < vectors; ++n) sums[m][n] = Terms::step(sums[m][n], values[m] + k, at(weights + n * lanes));
+          for (int n = 0; n < vectors; ++n) sums[m][n] = Terms::step(sums[m][n], values[m] + k, Terms::load(weights + n * lanes));
       }
 #pragma GCC unroll 8
     for (int m = 0; m < rows; ++m)
@@ -139,7 +160,8 @@ void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, 
 template <class Terms = Floats, class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
   const int tiles = (count + most_rows - 1) / most_rows, height = count / tiles, taller = count % tiles;
   const int values = t.runs * t.length;
-  if (!t.wanted) t.wanted = reinterpret_cast<const char*>(t.weights + values * width), wanted = values * width;
+  const int64_t bytes = values * width * sizeof(typename Terms::Packed);
+  if (!t.wanted) t.wanted = static_cast<const char*>(t.weights) + bytes, wanted = bytes / sizeof(float);
   t.wanted_step = std::min<int64_t>(64, (wanted * sizeof(float) + tiles * values - 1) / (tiles * values));
   multiply_as<Terms>(height + 1, width / lanes, t, 0, taller, row);
   t.wanted += taller * values * t.wanted_step;

@@ -8,7 +8,7 @@
 namespace shoal::tiled {
 
 struct Plans {
-  PlanCache<std::shared_ptr<float>> weights;
+  PlanCache<std::shared_ptr<void>> weights;
   Scratch scratch, steps;  // the latter is for recurrent layers, whose matmuls use the former
 };
 

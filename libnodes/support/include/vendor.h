@@ -96,7 +96,7 @@ void destroy(Plans*);
 // For one group, and constant filters. All is float32, or the factors are int16 and the result is int32.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
-// For float32, and one constant matrix.
+// For one constant matrix, which keeps its type.
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
 void quantized_gemm(Plans&, int bits, int offset, const Tensor& x, const Tensor& w, const Tensor& offsets,

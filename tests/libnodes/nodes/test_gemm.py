@@ -4,6 +4,7 @@ import dace
 import numpy as np
 import pytest
 
+import shoal
 from libnodes import Gemm
 from libnodes.build import toolchain
 from sdfg_frontend import import_onnx
@@ -61,6 +62,7 @@ def test_tiled_products_match_numpy(lays_out):
     cases = Cases(seed=5 + lays_out)
     for _ in range(40):
         m, n, k = cases.pick(1, 5, 64, 251), cases.pick(1, 16, 48, 53, 208), cases.pick(1, 7, 768, 2100)
+        cases.begin("float32", "float32", "float16", "bfloat16")
         batch = cases.integers(1, 3, cases.pick(0, 1, 2))
         x = cases.random([*batch, m, k])
         if cases.pick(False, True):  # no dimension of it is then where a matrix has it
@@ -71,6 +73,17 @@ def test_tiled_products_match_numpy(lays_out):
             y = cases.apply("Add", np.add, y, cases.random([n], cases.pick(True, False)))
         cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape}")
     cases.check(Gemm, "cpu", "tiled", lays_out)
+
+
+def test_fp16_weights_are_widened_in_registers_whatever_their_values():
+    cases = Cases(seed=0)
+    cases.begin("float16")
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
+    with np.errstate(invalid="ignore"):
+        cases.expect(cases.apply("MatMul", np.matmul, cases.given([[1]], False), cases.given(every, True)), "")
+    with shoal.compile(cases.model(), devices="cpu") as program:
+        cases.check_expansions(program.sdfg, Gemm, "widening")
+        np.testing.assert_array_equal(*program.run(cases.inputs).values(), every)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not toolchain.ONEDNN.find(), reason="needs x86 and oneDNN")
