@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import dace
 import numpy as np
@@ -16,13 +16,14 @@ from dace.transformation.pass_pipeline import Pass
 from libnodes.errors import InputError
 from sdfg_frontend import Model
 from sdfg_frontend.model import Port, Signature
+from sdfg_frontend.reading.loading import Source
 from shoal._compiler.builder import Builder
 from shoal._compiler.parallel import Parallel, hardware_of
 from shoal._compiler.progress import reporting, silent
 from shoal._compiler.recipe import Recipe
 from shoal._compiler.saved import Saved
 from shoal._compiler.sources import ModelSource
-from shoal._devices import Device, parse_devices
+from shoal._devices import Device, parse_devices, with_threads
 from shoal._job import local_seats
 from shoal._runtime.loaded_model import LoadedModel
 from shoal._runtime.program import Form, Loader, Program
@@ -30,6 +31,28 @@ from shoal._runtime.sdfg_program import SdfgProgram
 from transforms.sharding import Hardware, Plan
 
 
+class _Options(TypedDict, total=False):
+    devices: Any
+    threads: int | None
+    passes: Callable[[list[Pass]], Sequence[Pass]] | None
+    recipe: str | os.PathLike | None
+    timeout: float
+    progress: bool | None
+
+
+class _ModelOptions(_Options, total=False):
+    parallel: str | Plan
+    precision: str | None
+    shapes: Mapping[str, Sequence[int | None]] | None
+    memory_limit: int | None
+    annotations: Mapping[str, Mapping[str, int]] | None
+    carry: bool | Mapping[str, str] | None
+
+
+@overload
+def compile(source: Source | Model, **options: Unpack[_ModelOptions]) -> Program: ...
+@overload
+def compile(source: dace.SDFG | DaceProgram, **options: Unpack[_Options]) -> SdfgProgram: ...
 def compile(
     source: Any,
     *,
@@ -44,7 +67,8 @@ def compile(
     timeout: float = 300.0,
     progress: bool | None = None,
     carry: bool | Mapping[str, str] | None = None,
-) -> Any:
+    threads: int | None = None,
+) -> Program | SdfgProgram:
     """Compiles a model or a DaCe program to native code, or takes it from the cache.
 
     :param source: The path of an ONNX file, its bytes, an ``onnx.ModelProto``, what ``import_onnx`` returned, a
@@ -65,21 +89,22 @@ def compile(
     :param progress: Whether to show the steps on standard error. The default shows them on a terminal only.
     :param carry: For :meth:`Program.session`, the input that each output becomes in the next call. True pairs them by
         name, as ``present.0.key`` with ``past_key_values.0.key``.
+    :param threads: How many threads each CPU rank uses. By default the ranks share out the cores.
     :return: A :class:`Program` for a model, and an :class:`SdfgProgram` for a DaCe program.
     :raises shoal.Error: If the model or an argument cannot be used, or the machine lacks a tool or a device.
     """
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
     options = Parallel(parallel, memory_limit, annotations)
-    chosen = Recipe.read(recipe)
+    chosen, ranks = Recipe.read(recipe), with_threads(parse_devices(devices), threads)
     if isinstance(source, dace.SDFG | DaceProgram):
         given = vars(options) | {"parallel": chosen.parallel or None if parallel == "auto" else parallel}
         for name, value in (given | {"precision": precision, "shapes": shapes, "carry": carry or None}).items():
             if value is not None:
                 raise InputError(f"`{name}` is for ONNX models. Transform or specialize the SDFG itself instead.")
         with reporting(progress) as report:
-            return SdfgProgram(source, parse_devices(devices), timeout, report, chosen, passes)
-    builder = Builder(parse_devices(devices), precision, options, passes, chosen)
+            return SdfgProgram(source, ranks, timeout, report, chosen, passes)
+    builder = Builder(ranks, precision, options, passes, chosen)
     model = ModelSource.of(source, shapes)
 
     def start(model: ModelSource, values: Mapping[str, np.ndarray], override: frozenset[str]) -> LoadedModel:
@@ -124,17 +149,18 @@ def plan(
     return found
 
 
-def load(path: str | os.PathLike, *, devices: Any = None, timeout: float = 300.0) -> Any:
+def load(path: str | os.PathLike, *, devices: Any = None, timeout: float = 300.0, threads: int | None = None) -> Any:
     """Gives back a :class:`Program` or an :class:`SdfgProgram` that ``save`` wrote. It needs no compiler and no source.
 
     The file holds native code, which this runs. Load only files that you trust.
 
     :param devices: As for :func:`compile`, of the same kinds as when it was saved. The default is those devices.
     :param timeout: The seconds that a rank may wait for another before the call fails.
+    :param threads: As for :func:`compile`.
     :raises shoal.Error: If the file is damaged, or needs another processor, GPU or version of a library.
     """
     saved = Saved.open(Path(path))
-    ranks = parse_devices([name for name, _ in saved.devices] if devices is None else devices)
+    ranks = with_threads(parse_devices([name for name, _ in saved.devices] if devices is None else devices), threads)
     build = saved.unpack(ranks)
     if build.interface["kind"] == "program":
         return SdfgProgram(saved, ranks, timeout, silent, Recipe())

@@ -12,6 +12,7 @@ from libnodes.build.toolchain import GPU_EXTRA
 from libnodes.errors import InputError, MachineError
 from shoal import _gpus
 
+_MOST_THREADS = 1024
 _AFTER_FORK = (
     "No GPU can be used, since CUDA does not start in a forked child of a process that used it. Start the process "
     "with multiprocessing's method 'spawn', or choose the device 'cpu'."
@@ -25,6 +26,8 @@ class Device:
     gpu: int | None = None
     #: The compute capability to build for, if the GPU need not be here.
     assumed: str | None = None
+    #: How many threads a CPU rank uses, if the user said.
+    threads: int | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -94,6 +97,15 @@ def parse_devices(devices: Any, architecture: str | None = None) -> list[Device]
                 f"There is no {device}: this process sees {count} GPU{'s' * (count != 1)}, numbered from 0."
             )
     return found
+
+
+def with_threads(devices: list[Device], count: Any) -> list[Device]:
+    """For the argument ``threads``."""
+    if count is None:
+        return devices
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or not 1 <= count <= _MOST_THREADS:
+        raise InputError(f"`threads` must be a whole number from 1 to {_MOST_THREADS}, not {count!r}.")
+    return [device if device.is_gpu else Device(threads=int(count)) for device in devices]
 
 
 def _device(entry: Any) -> Device:

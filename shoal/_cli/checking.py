@@ -11,10 +11,10 @@ import typer
 from libnodes.build import files
 from libnodes.errors import Error
 from sdfg_frontend.reading import data_sets, loading
-from shoal._cli import options
+from shoal._cli import options, summaries
 from shoal._compiler.progress import reporting
+from shoal._tools import guesses, references
 from shoal._tools import inputs as given_inputs
-from shoal._tools import references
 from shoal._tools.checking import Check, Verdict
 
 
@@ -25,7 +25,8 @@ def check(
     inputs: options.Inputs = None,
     seed: options.Seed = 0,
     reference: Annotated[
-        str, typer.Option(help="numpy, onnxruntime, or saved outputs: an .npz file or a test_data_set folder.")
+        str,
+        typer.Option(help="numpy, onnxruntime, an .npz file, a test_data_set folder, or for an SDFG FILE.py:FUNCTION."),
     ] = "numpy",
     tolerance: Annotated[
         float | None,
@@ -36,13 +37,14 @@ def check(
         "reproducer.onnx"
     ),
     as_json: options.AsJson = False,
+    search: Annotated[bool, typer.Option(help="Look for the node and the pass that cause a mismatch.")] = True,
 ) -> None:
     """Compare a compiled model with a reference. On a mismatch, find the node and the pass, and exit with 1."""
     options.check_writable(junit, reproducer)
     shapes, arguments = how.shapes, how.arguments()
 
     def inputs_for(program: Any) -> dict:
-        return given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
+        return guesses.useful_inputs(program, given_inputs.read(inputs or [], program.inputs), shapes, seed, batch=2)
 
     try:
         options.refuse_saved(model)
@@ -50,7 +52,7 @@ def check(
             if subject := how.sdfg_subject(model, inputs, seed):
                 verdict = subject.check(reference, tolerance, how.recipe)
             else:
-                checker = Check(model, _expected(model, reference), tolerance, arguments, report)
+                checker = Check(model, _expected(model, reference), tolerance, arguments, report, search)
                 verdict = checker.run(inputs_for, reproducer)
     except Error as error:
         if junit:
@@ -65,6 +67,7 @@ def check(
         options.print_json(stored)
     else:
         print(verdict)
+        summaries.print_ports(input=verdict.inputs)
     if not verdict.matches:
         raise typer.Exit(1)
 

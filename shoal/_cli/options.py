@@ -39,6 +39,7 @@ Inputs = Annotated[
     typer.Option("--input", "-i", help="An .npz file, NAME=FILE.npy, or an ONNX test_data_set folder. Repeatable."),
 ]
 Seed = Annotated[int, typer.Option(min=0, help="For the random values of inputs that are not given.")]
+Details = Annotated[bool, typer.Option("--all", help="List every node too.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -100,10 +101,12 @@ class Compiling:
         subject.take(self.symbol or [], sources or [], seed)
         return subject
 
-    def subject(self, model: Path, sources: Sequence[str] | None, seed: int) -> Subject:
+    def subject(self, model: Path, sources: Sequence[str] | None, seed: int, guesses_sizes: bool = False) -> Subject:
         """Something that can be built again."""
         refuse_saved(model)
-        return self.sdfg_subject(model, sources, seed) or OnnxSubject(model, sources or [], seed, self.arguments())
+        return self.sdfg_subject(model, sources, seed) or OnnxSubject(
+            model, sources or [], seed, self.arguments(), guesses_sizes
+        )
 
     def program(self, model: Path) -> shoal.Program:
         """The saved model at ``model``, or else the ONNX file there, compiled."""

@@ -1,5 +1,6 @@
 """``shoal run``, ``shoal compile`` and ``shoal bench``."""
 
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -11,12 +12,12 @@ import typer
 import shoal
 from libnodes.build import files
 from libnodes.errors import InputError
-from shoal._cli import options
+from shoal._cli import options, summaries
 from shoal._compiler import saved
 from shoal._compiler.progress import reporting
 from shoal._devices import parse_devices
+from shoal._tools import guesses, latency, rehearsing, streaming
 from shoal._tools import inputs as given_inputs
-from shoal._tools import latency, rehearsing, streaming
 
 
 @options.compiling()
@@ -101,7 +102,10 @@ def bench(
     def arguments(program: Any) -> dict[str, Any]:
         if subject:
             return subject.arguments()
-        return given_inputs.completed(given_inputs.read(inputs or [], program.inputs), program.inputs, shapes, seed)
+        given = given_inputs.read(inputs or [], program.inputs)
+        if rehearse:  # a trial call would not be a real one
+            return given_inputs.completed(given, program.inputs, shapes, seed)
+        return guesses.useful_inputs(program, given, shapes, seed)
 
     def start(devices: list[str]) -> Any:
         if subject:
@@ -118,10 +122,10 @@ def bench(
         return options.print_json(rehearsed) if as_json else _print_rehearsal(rehearsed)
     with subject.compile(recipe=how.recipe) if subject else how.program(model) as opened:
         program: Any = opened
+        arrays = arguments(program)
         if subject:
             call, rows = subject.caller(program, from_host), 1
         else:
-            arrays = arguments(program)
             rows = next((len(array) for array in arrays.values() if array.ndim), 1)
             call = functools.partial(
                 program.run, arrays if from_host else given_inputs.on_device(arrays, program._devices[0])
@@ -130,12 +134,13 @@ def bench(
             report("Measuring")
             found = latency.measure(call, seconds, rows)
     if as_json:
-        options.print_json(found)
+        options.print_json(dataclasses.asdict(found) | {"inputs": given_inputs.forms(arrays)})
     else:
         options.print_table(
             [f">{name}" for name in found.milliseconds], [[f"{t:.3f} ms" for t in found.milliseconds.values()]]
         )
         print(f"{found.calls} calls: {found.calls_per_second:.1f} calls/s, {found.rows_per_second:.1f} rows/s")
+        summaries.print_ports(input=given_inputs.forms(arrays))
 
 
 def _print_rehearsal(found: rehearsing.Rehearsed) -> None:

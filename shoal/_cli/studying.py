@@ -9,10 +9,12 @@ import typer
 
 from libnodes.build import files
 from libnodes.errors import InputError
-from shoal._cli import options
+from sdfg_frontend.reading.survey import Survey, survey
+from shoal._cli import options, summaries
 from shoal._compiler.builder import transforming
 from shoal._compiler.progress import reporting
 from shoal._tools import inspecting, page, profiling, tuning
+from shoal._tools.sdfg_subject import is_sdfg
 
 
 @options.compiling("symbol")
@@ -25,13 +27,20 @@ def inspect(
     code: Annotated[Path | None, typer.Option(help="Copy the generated code into this folder.")] = None,
     architecture: options.Architecture = None,
     as_json: options.AsJson = False,
+    details: options.Details = False,
 ) -> None:
-    """Show a model's inputs and outputs, what each pass changed, and the expansion that each node got."""
+    """Show a model's inputs and outputs, where its work is, and which nodes missed a fast kernel."""
     options.check_writable(html, sdfg)
     if after and not sdfg:
         raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
-    with reporting(None) as report:
-        found, graph = inspecting.inspect(how.source(model), how.builder(architecture), after, report)
+    source, builder = how.source(model), how.builder(architecture)
+    try:
+        with reporting(None) as report:
+            found, graph = inspecting.inspect(source, builder, after, report)
+    except InputError:
+        if not is_sdfg(model):
+            _print_survey(survey(model), as_json)
+        raise
     if sdfg:
         with files.replacing(sdfg) as partial, transforming():
             graph.save(str(partial), compress=sdfg.suffix == ".sdfgz")
@@ -45,17 +54,26 @@ def inspect(
             raise InputError(f"Cannot write into '{code}': {error.strerror}. Choose another folder.") from error
     if as_json:
         return options.print_json(found)
-    ports = [("input", *item) for item in found.inputs.items()] + [("output", *item) for item in found.outputs.items()]
-    options.print_table(["", "Name", "Type"], ports)
+    summaries.print_ports(input=found.inputs, output=found.outputs)
+    print()
+    summaries.print_inspection(found)
+    print(found.plan or f"It runs on {', '.join(found.devices)}.")
+    if not details:
+        return print("--all lists each pass and node.")
     print()
     passes = ((p.name, p.changes or "", p.operators, f"{p.seconds:.2f}") for p in found.passes)
     options.print_table(["Pass", ">Changes", ">Operators left", ">Seconds"], passes)
     print()
     steps = ((s.name, s.kind, s.result, s.expansion, s.reason) for s in found.steps)
     options.print_table(["Node", "Kind", "Result", "Expansion", "Why"], steps)
-    print(
-        "", found.plan or f"It runs on {', '.join(found.devices)}.", *(f"Code: {path}" for path in found.code), sep="\n"
-    )
+    print("", *(f"Code: {path}" for path in found.code), sep="\n")
+
+
+def _print_survey(found: Survey, as_json: bool) -> None:
+    if as_json:
+        return options.print_json({"inputs": found.inputs, "outputs": found.outputs, "operators": found.operators})
+    summaries.print_ports(input=found.inputs, output=found.outputs)
+    print("Operators:", ", ".join(f"{name} ({count})" for name, count in found.operators.items()), flush=True)
 
 
 @options.compiling()
@@ -67,15 +85,26 @@ def profile(
     calls: Annotated[int, typer.Option(min=1, help="How many calls to take the median of.")] = 10,
     trace: Annotated[Path | None, typer.Option(help="Write a timeline of all ranks, for ui.perfetto.dev.")] = None,
     as_json: options.AsJson = False,
+    details: options.Details = False,
 ) -> None:
     """Time each node, and compare its rates with this machine's peaks. Nodes are NVTX ranges for Nsight too."""
     options.check_writable(trace)
-    found, timeline = profiling.profile(how.subject(model, inputs, seed), calls, how.recipe)
+    found, timeline = profiling.profile(how.subject(model, inputs, seed, guesses_sizes=True), calls, how.recipe)
     if trace:
         files.write_text(trace, json.dumps(timeline))
     if as_json:
         return options.print_json(found)
+    summaries.print_ports(input=found.inputs)
+    print()
+    summaries.print_profile(found)
     total = sum(node.milliseconds for node in found.nodes)
+    print(
+        f"{total:.3f} ms in all. The peaks are those of a large matmul, {found.peak_gflops:.0f} GFLOP/s, "
+        f"and of a large copy, {found.peak_gigabytes_per_second:.0f} GB/s."
+    )
+    if not details:
+        return print("--all lists each node.")
+    print()
     rows = (
         (
             node.name,
@@ -88,10 +117,6 @@ def profile(
         for node in sorted(found.nodes, key=lambda node: -node.milliseconds)
     )
     options.print_table(["Node", "Kind", ">ms", ">Share", ">GFLOP/s", ">of peak", ">GB/s", ">of peak"], rows)
-    print(
-        f"{total:.3f} ms in all. The peaks are those of a large product, {found.peak_gflops:.0f} GFLOP/s, "
-        f"and of a large copy, {found.peak_gigabytes_per_second:.0f} GB/s."
-    )
 
 
 @options.compiling("recipe")

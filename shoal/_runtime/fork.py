@@ -1,18 +1,15 @@
 """What a forked child may do with the programs that it inherits."""
 
 import contextlib
-import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from libnodes.errors import InputError
 from shoal import _job
 from shoal._devices import Device
-
-_OMP_PAUSE_SOFT = 1
 
 _live: "weakref.WeakSet[CallLock]" = weakref.WeakSet()
 
@@ -37,6 +34,7 @@ class CallLock:
         self.is_disowned = False
         #: Once that is closed, what to tell whoever goes on using it.
         self.refusal: str | None = None
+        self._calls_outside = 0
         _live.add(self)
 
     def __enter__(self) -> None:
@@ -53,8 +51,19 @@ class CallLock:
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Lets other threads take their turns meanwhile, also to close. This thread must have the turn."""
+        self._calls_outside += 1
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+            self._calls_outside -= 1
+
     def _note_fork(self) -> None:
-        if self._lock.acquire(blocking=False):
+        if not self._calls_outside and self._lock.acquire(blocking=False):
             self._lock.release()
         else:
             self._obstacle = self._obstacle or "another thread was in the middle of a call at the fork"
@@ -83,24 +92,9 @@ class Closing:
         self.close()
 
 
-def _openmp() -> ctypes.CDLL | None:
-    """GCC's OpenMP, if it is loaded. In a child, it would wait for the threads that it had in the parent."""
-    try:
-        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return None
-
-
-def _before_fork() -> None:
-    if pause := getattr(_openmp(), "omp_pause_resource_all", None):
-        pause(_OMP_PAUSE_SOFT)  # it ends those threads, and each side starts new ones when it needs them
-
-
 def _in_child() -> None:
-    if (openmp := _openmp()) and not hasattr(openmp, "omp_pause_resource_all"):  # some wheels bring GCC 8's
-        openmp.omp_set_num_threads(1)
     for lock in list(_live):
         lock._note_fork()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

@@ -33,7 +33,7 @@ class LoadedModel:
             [p.array for p in outputs if bool(p.capacity) == cut] for cut in (False, True)
         )
         self._call = functools.lru_cache(256)(functools.partial(_call, self.signature, build))
-        self.ranks = launch(build, devices, timeout)
+        self.ranks = launch(build, devices, timeout, is_stateless=True)
         self._placer = Placer(build, devices, self.ranks)
 
     def put(self, name: str, source: Source) -> Array:

@@ -1,9 +1,10 @@
 """The object through which a compiled model is run."""
 
+import contextlib
 import functools
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,8 +54,9 @@ _KEPT_BUILDS = 8
 
 
 class Program(Closing):
-    """A compiled model, as :func:`shoal.compile` gives it. Threads may share one; their calls take turns.
+    """A compiled model, as :func:`shoal.compile` gives it. Threads may share one.
 
+    On one CPU their calls run at the same time, and elsewhere they take turns.
     It is a context manager that calls :meth:`close`.
     """
 
@@ -80,6 +82,14 @@ class Program(Closing):
     def inputs(self) -> dict[str, Port]:
         """The ``dtype`` and ``shape`` of each input that a call must give. Open sizes are SymPy symbols."""
         return dict(self._signature.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        """The ``dtype`` and ``shape`` of each output. If those depend on the values of inputs, of the latest call."""
+        if self._signature.outputs:
+            return dict(self._signature.outputs)
+        with self._lock:
+            return dict(self._latest().signature.outputs)
 
     @property
     def sdfg(self) -> dace.SDFG:
@@ -140,15 +150,24 @@ class Program(Closing):
         with self._lock:
             return self._latest().put(name, Source.of(name, values, shape))
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Runs the model, and gives its outputs by their ONNX names once they are ready.
 
         :param inputs: An array for each input, by its ONNX name: NumPy, or anything with DLPack or
             ``__cuda_array_interface__``. One that is row-major and on the program's device is not copied.
+        :param outputs: The names of the outputs to give, in that order. The whole model runs even so.
         :return: New NumPy arrays, or CuPy arrays if an input was on a GPU. If an input was an :class:`Array`, so
             is each output that has more than one element and a size that does not depend on data.
         :raises shoal.Error: If a name, a shape or a type is wrong, or an index in the data is out of range.
         """
+        if outputs is None:
+            return self._run_all(inputs)
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        _check_outputs(names, self._signature.outputs or names)
+        _check_outputs(names, results := self._run_all(inputs))
+        return {name: results[name] for name in names}
+
+    def _run_all(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with self._lock:
             if self._shortcut and hasattr(inputs, "keys") and (results := self._shortcut(inputs)) is not None:
                 return results
@@ -173,7 +192,9 @@ class Program(Closing):
             try:
                 chosen = _chosen(needed, signature, arrays)
                 build = self._variant(form, chosen)
-                results = build.run(arrays)
+                overlaps = build.ranks.allows_overlap and Array not in map(type, arrays.values())
+                with self._lock.lent() if overlaps else contextlib.nullcontext():
+                    results = build.run(arrays)
                 if not chosen:
                     self._shortcut = build.shortcut(inputs, arrays, results)
                 return results
@@ -216,6 +237,8 @@ class Program(Closing):
         return self._forms[form]
 
     def _variant(self, form: Form, fixed: Mapping[str, Any]) -> LoadedModel:
+        if self._lock.refusal:  # another thread closed it during this call
+            raise InputError(self._lock.refusal)
         values = {name: np.array(on_host(a)) for name, a in sorted(fixed.items())}
         key = (form, *((name, value.shape, value.tobytes()) for name, value in values.items()))
         if key not in self._builds:
@@ -232,6 +255,11 @@ class Program(Closing):
         self._untied.clear()
         while self._builds:
             self._builds.popitem()[1].ranks.close()
+
+
+def _check_outputs(names: Sequence[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"The model has no output {unknown[0]!r}. Its outputs are {list(known)}.")
 
 
 def _chosen(names: frozenset[str], signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from libnodes.codegen.emit import FAULT_ARRAY
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from shoal._devices import Device
-from shoal._runtime import checking
+from shoal._runtime import checking, openmp
 from shoal._runtime.checking import GUARD, Guards, Mode
 from shoal._runtime.host import Host, memory_of
 from shoal._runtime.native import Instance, Library
@@ -41,9 +41,9 @@ class Runner:
     All methods but the constructor and :meth:`close` must be called inside ``runner.device.current()``.
     """
 
-    def __init__(self, folder: Path, device: Device) -> None:
+    def __init__(self, code: Path | Library, device: Device, mode: Mode) -> None:
         self.device = memory_of(device.gpu)
-        self.checking = checking.mode()
+        self.checking, self._threads = mode, device.threads
         #: Memory for the arguments of the next run, on the host and on the device.
         self.arguments = [checking.Arguments(memory, self.checking) for memory in (Host(), self.device)]
         #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
@@ -55,7 +55,7 @@ class Runner:
         self._bases, self._capacities = (0, 0), [0, 0]
         self._families = (family for family in _FAMILIES for _ in range(_FAMILY_SIZE))
         with self.device.current():
-            self.library = Library(folder)
+            self.library = code if isinstance(code, Library) else Library(code)
             self._fault = self.device.flag()
         self._sizes = {buffer[1] for buffer in self.library.buffers}
         #: The room and the offset of each buffer, in the widest placement so far and then in the latest.
@@ -108,13 +108,16 @@ class Runner:
 
     def repeat(self) -> None:
         """Runs again, with the arguments of the latest :meth:`run`."""
-        if self.checking is Mode.OFF:
-            self.device.launch(*self._latest)
+        if self._threads:
+            with openmp.team_of(self._threads, self.library.dll):
+                self._launch()
         else:
-            self._launch_checked()
+            self._launch()
         self.raise_fault()
 
-    def _launch_checked(self) -> None:
+    def _launch(self) -> None:
+        if self.checking is Mode.OFF:
+            return self.device.launch(*self._latest)
         for arena in self._arenas:
             if arena is not None:
                 arena.fill(checking.POISON)

@@ -16,10 +16,12 @@ from libnodes import Operator
 from libnodes.build import files
 from libnodes.errors import InputError, MachineError
 from sdfg_frontend.reading import excerpts
+from sdfg_frontend.reading.survey import survey
 from shoal import _devices
 from shoal._compiler.progress import Report
 from shoal._runtime.arrays import as_array, on_host
 from shoal._tools import references, tolerance
+from shoal._tools.inputs import forms
 from transforms.base import GraphPass, Pass
 
 
@@ -41,6 +43,8 @@ class Verdict:
     node: str | None = None
     cause: str | None = None
     reproducer: str | None = None
+    #: The type and shape of each input.
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def matches(self) -> bool:
@@ -64,6 +68,8 @@ class Check:
     limit: float | None
     options: dict[str, Any]
     report: Report
+    #: Whether to look for the cause of a mismatch.
+    searches: bool = True
 
     def run(self, inputs_for: Callable[[shoal.Program], Mapping[str, Any]], reproducer: Path | None) -> Verdict:
         if isinstance(self.reference, str) and self.reference not in references.NAMES:
@@ -76,6 +82,10 @@ class Check:
             results = {name: on_host(array) for name, array in program.run(given).items()}
         inputs = {n: on_host(as_array(n, v, ports[n].dtype)) if n in ports else v for n, v in given.items()}
         self.report("Running the reference")
+        self._survey = survey(self.source)
+        return dataclasses.replace(self._judged(inputs, results, reproducer), inputs=forms(inputs))
+
+    def _judged(self, inputs: Mapping[str, Any], results: Mapping[str, Any], reproducer: Path | None) -> Verdict:
         if isinstance(self.reference, str):
             values = self._reference(self.reference, inputs)
             verdict = Verdict(self._compared(results, values))
@@ -83,7 +93,11 @@ class Check:
             if unknown := [name for name in self.reference if name not in results] or not self.reference:
                 raise InputError(f"The expected outputs {unknown or []} are not among the model's: {list(results)}.")
             verdict = Verdict(self._compared({name: results[name] for name in self.reference}, self.reference))
-        if verdict.matches:
+        if not verdict.matches and (node := self._survey.random_node):
+            return dataclasses.replace(
+                verdict, cause=f"the model is random: each runtime draws its own numbers in {node}"
+            )
+        if verdict.matches or not self.searches:
             return verdict
         if not isinstance(self.reference, str):
             try:
@@ -103,12 +117,13 @@ class Check:
     def _compared(self, results: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> list[Comparison]:
         found = []
         for name, result in results.items():
-            limit = (
-                tolerance.default(result.dtype.name, self.options.get("precision"))
-                if self.limit is None
-                else self.limit
+            limit, right = (
+                tolerance.default(result.dtype.name, self.options.get("precision")),
+                np.asarray(expected[name]),
             )
-            error = tolerance.error(result, np.asarray(expected[name]))
+            if self._survey.quantizes_activations and (limit or result.dtype.name in ("int8", "uint8")):
+                limit, result, right = tolerance.QUANTIZED, result.astype(float), right.astype(float)
+            limit, error = limit if self.limit is None else self.limit, tolerance.error(result, right)
             found.append(Comparison(name, error, limit, error <= limit))
         return found
 

@@ -89,6 +89,11 @@ def completed(
     return result
 
 
+def forms(arrays: Mapping[str, Any]) -> dict[str, str]:
+    """The type and shape of each, as text."""
+    return {name: f"{array.dtype.name}{list(array.shape)}" for name, array in arrays.items() if hasattr(array, "dtype")}
+
+
 def on_device(arrays: Mapping[str, np.ndarray], device: Device) -> dict[str, Any]:
     """Copies of ``arrays`` on ``device``."""
     if device.gpu is None:

@@ -13,9 +13,10 @@ from dace.sdfg import nodes
 
 from libnodes import Operator
 from libnodes.build.settings import dace_settings
+from libnodes.collectives import RANKS
 from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
-from libnodes.formulas import dtypes
+from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import RESULT
 from sdfg_frontend.model import Signature
 from shoal._compiler.build import Build
@@ -24,8 +25,14 @@ from shoal._compiler.progress import Report
 from shoal._compiler.sources import Source
 from shoal._runtime.parameters import Parameters
 from shoal._runtime.program_plan import plan_of
+from shoal._tools import guesses, work
 from transforms.dace_faults import views
 from transforms.graph import in_dependency_order
+
+#: What each open size of a DaCe program is taken to be.
+_PROGRAM_SIZE = 1024
+#: A node, and the positions of the steps whose results it reads.
+_Step = tuple[nodes.LibraryNode, dace.SDFGState, list[int]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,11 @@ class NodeRow:
     reason: str
     is_transfer: bool
     reads: list[int]
+    #: At the assumed sizes. The bytes of a transfer are the most that a rank gives to it, or lacks at it.
+    flops: int = 0
+    bytes: int = 0
+    #: Why it got plain loops, if its kind has faster kernels.
+    missed: str = ""
 
 
 @dataclass
@@ -58,6 +70,8 @@ class Inspection:
     steps: list[NodeRow]
     plan: str | None
     code: list[str]
+    #: What the open sizes are taken to be.
+    assumed: dict[str, int]
 
 
 class _Log:
@@ -90,13 +104,15 @@ def _fingerprints(sdfg: dace.SDFG) -> dict[Any, Any]:
 
 def inspect(source: Source, builder: Builder, after: str | None, report: Report) -> tuple[Inspection, dace.SDFG]:
     """Also gives the graph after the pass ``after``, or the final one."""
-    log, ranks = _Log(after), builder.devices
-    build = dataclasses.replace(builder, watch=log.note).build(source, report)
+    log, ranks, misses = _Log(after), builder.devices, work.NoteMisses()
+    build = dataclasses.replace(builder, watch=log.note, passes=misses.among).build(source, report)
+    del log.runs[type(misses).__name__]
     if after not in (None, *log.runs):
         raise InputError(f"There is no pass {after!r} here. Name one of: {', '.join(log.runs)}.")
     folder, sdfg, (inputs, outputs, plan) = build.folder, build.sdfg, _interface(build)
     with dace_settings(ranks[0].architecture()):
-        steps = list(_steps(sdfg, {}, []))
+        assumed, symbols = _assumed(build, inputs)
+        steps = list(_rows(list(_steps(sdfg, {}, [])), symbols, misses.reasons))
     code = sorted(
         str(path) for path in folder.rglob("*.c*") if path.suffix in (".cpp", ".cu") and "stub" not in path.name
     )
@@ -108,6 +124,7 @@ def inspect(source: Source, builder: Builder, after: str | None, report: Report)
         steps,
         str(plan) if plan else None,
         code,
+        assumed,
     )
     return found, log.kept or sdfg
 
@@ -131,7 +148,20 @@ def _interface(build: Build) -> tuple[Mapping[str, Any], Mapping[str, Any], obje
     return inputs, outputs, ranks > 1 and plan_of(build, None, [[]] * ranks)
 
 
-def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[NodeRow]) -> Iterator[NodeRow]:
+def _assumed(build: Build, inputs: Mapping[str, Any]) -> tuple[dict[str, int], list[dict[str, int]]]:
+    """Values for the open sizes, and each rank's symbols with them."""
+    if build.interface["kind"] == "model":
+        signature = Signature.from_json(build.interface["signature"])
+        assumed = guesses.useful_sizes(signature, {}, batch=len(build.parts))
+        known = guesses.with_derived(signature, assumed)
+    else:
+        names = sizes.names(*(extent for port in inputs.values() for extent in port.shape)) - {RANKS.name}
+        known = assumed = dict.fromkeys(sorted(names), _PROGRAM_SIZE)
+    count = len(build.parts)
+    return assumed, [build.lowered.symbols_of(rank, count, known, as_far_as_known=True) for rank in range(count)]
+
+
+def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[_Step]) -> Iterator[_Step]:
     """``writers`` holds the last step that wrote each array, and ``done`` the steps so far."""
     for state in dace.sdfg.analysis.cfg.blockorder_topological_sort(sdfg, recursive=True, ignore_nonstate_blocks=True):
         for node in in_dependency_order(state):
@@ -139,11 +169,22 @@ def _steps(sdfg: dace.SDFG, writers: dict[str, int], done: list[NodeRow]) -> Ite
                 yield from _steps(node.sdfg, writers, done)
             elif isinstance(node, nodes.LibraryNode):
                 read = {_array(state, state.memlet_path(edge)[0].src) for edge in state.in_edges(node) if edge.dst_conn}
-                done.append(_step(state, node, sorted({writers[name] for name in read & writers.keys()})))
+                done.append((node, state, sorted({writers[name] for name in read & writers.keys()})))
                 for edge in state.out_edges(node):
                     if edge.src_conn:
                         writers[_array(state, state.memlet_path(edge)[-1].dst)] = len(done) - 1
                 yield done[-1]
+
+
+def _rows(steps: list[_Step], ranks: list[dict[str, int]], misses: Mapping[str, str]) -> Iterator[NodeRow]:
+    places = [(node, state) for node, state, _ in steps]
+    for at, (node, state, reads) in enumerate(steps):
+        row = _step(state, node, reads)
+        if isinstance(node, Operator):
+            flops, size = work.cost(node, state, ranks[-1])
+            missed = misses.get(row.name, "") if row.expansion == "pure" else ""
+            row = dataclasses.replace(row, flops=flops, bytes=size, missed=missed)
+        yield dataclasses.replace(row, bytes=work.transferred(places, at, ranks)) if row.is_transfer else row
 
 
 def _array(state: dace.SDFGState, end: nodes.Node) -> str:
@@ -157,10 +198,7 @@ def _step(state: dace.SDFGState, node: nodes.LibraryNode, reads: list[int]) -> N
         result = ", ".join(dtypes.from_dace(desc.dtype) for desc in written)
         return NodeRow(node.label, kind, result, chosen, "", isinstance(node, Communication), reads)
     names = list(node.implementations)
-    earlier = {name: node.objection(state, name) for name in names[: names.index(chosen)]}
-    reasons = [f"not {name}: {why}" for name, why in earlier.items() if why and "needs its operands on" not in why]
-    if None in earlier.values():
-        reasons = ["chosen by the recipe"]
+    reasons = work.objections(node, state, names[: names.index(chosen)])
     fused = [
         *(name[1:] for name in ("_bias", "_residual") if name in node.in_connectors),
         getattr(node, "activation", "none"),

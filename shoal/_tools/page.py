@@ -5,7 +5,7 @@ from html import escape
 
 from shoal._tools.inspecting import Inspection, NodeRow
 
-_BOX, _GUTTER, _HEIGHT, _PITCH, _TOP = 330, 70, 40, 56, 34
+_BOX, _GUTTER, _HEIGHT, _PITCH, _TOP = 330, 70, 56, 72, 34
 #: All ranks run the same steps, so more columns would show nothing new.
 _MOST_COLUMNS = 4
 
@@ -31,6 +31,8 @@ def render(title: str, found: Inspection) -> str:
     passes = [(run.name, run.changes or "", run.operators, f"{run.seconds:.2f}") for run in found.passes]
     shown = found.devices[:_MOST_COLUMNS]
     more = f" The first {len(shown)} of {len(found.devices)} ranks are shown." * (shown != found.devices)
+    values = ", ".join(f"{name} = {value}" for name, value in found.assumed.items())
+    assumed = f" Bytes are for {values}." if values and found.devices[1:] else ""
     size = f'width="{len(shown) * (_BOX + _GUTTER) + 2}" height="{_TOP + len(found.steps) * _PITCH}"'
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>
@@ -40,7 +42,7 @@ def render(title: str, found: Inspection) -> str:
 {f"<h2>Plan</h2><pre>{escape(found.plan)}</pre>" if found.plan else ""}
 <h2>Graph</h2>
 <p>Steps run from the top. Blue ones call a tuned library, grey ones are generated, and orange ones move data
-between ranks. Point at a step to see why it got its expansion.{more}</p>
+between ranks. Point at a step to see why it got its expansion.{more}{escape(assumed)}</p>
 <svg {size} role="img" aria-label="The steps of each rank">{"".join(_graph(found.steps, shown))}</svg>
 </html>
 """
@@ -67,8 +69,15 @@ def _graph(steps: Sequence[NodeRow], devices: Sequence[str]) -> Iterator[str]:
                 f'<g class="{style}"><title>{escape(f"{step.name}: {step.result}. {step.reason}")}</title>{link}'
                 f'<rect x="{left}" y="{top}" width="{_BOX}" height="{_HEIGHT}" rx="6"/>'
                 f'<text class="name" x="{left + 8}" y="{top + 16}">{escape(_shortened(step.name, 40))}</text>'
-                f'<text x="{left + 8}" y="{top + 32}">{kind}</text></g>'
+                f'<text x="{left + 8}" y="{top + 32}">{kind}</text>'
+                f'<text x="{left + 8}" y="{top + 48}">{escape(_shortened(_amount(step), 48))}</text></g>'
             )
+
+
+def _amount(step: NodeRow) -> str:
+    if not step.is_transfer:
+        return step.result
+    return f"up to {step.bytes:,} bytes for a rank" if step.bytes else ""
 
 
 def _edge(left: int, source: int, target: int) -> str:

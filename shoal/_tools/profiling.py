@@ -18,15 +18,12 @@ import transforms
 from libnodes import Operator
 from libnodes.build.settings import variables_set
 from libnodes.collectives import RANKS
-from libnodes.formulas import dtypes, sizes
-from libnodes.formulas.space import RESULT
 from sdfg_frontend import sample
 from shoal._devices import Device
-from shoal._tools import inputs, latency
+from shoal._tools import inputs, latency, work
 from shoal._tools.subjects import Subject
 from transforms.multidevice.schedule import RANK
 from transforms.placement.mark_steps import MARK, MarkSteps
-from transforms.sharding.network import count_flops
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,8 @@ class NodeTime:
     milliseconds: float
     gflops: float
     gigabytes_per_second: float
+    #: Why it got plain loops, if its kind has faster kernels.
+    missed: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Profile:
     nodes: list[NodeTime]
     peak_gflops: float
     peak_gigabytes_per_second: float
+    inputs: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class _Work:
 
 def profile(subject: Subject, calls: int, recipe: Path | None) -> tuple[Profile, dict[str, Any]]:
     """Also gives a timeline of the last call, in the Trace Event Format."""
+    misses = work.NoteMisses()
     with tempfile.TemporaryDirectory() as folder, variables_set({"SHOAL_TRACE_FOLDER": folder}):
-        with subject.compile(recipe=recipe, passes=_marking) as program:
+        with subject.compile(recipe=recipe, passes=lambda passes: _marking(misses.among(passes))) as program:
             call = subject.caller(program)
             for _ in range(1 + calls):
                 call()
@@ -73,8 +74,13 @@ def profile(subject: Subject, calls: int, recipe: Path | None) -> tuple[Profile,
     for step, by_call in times.items():
         micros, repeats = statistics.median(map(sum, by_call)), statistics.median(map(len, by_call))
         flops, size = (amount * repeats / max(micros, 1e-3) / 1e3 for amount in (steps[step].flops, steps[step].bytes))
-        found.append(NodeTime(steps[step].name, steps[step].kind, micros / 1e3, flops, size))
-    return Profile(found, *_peaks(subject.ranks[0], subject.precision)), _timeline(runs, steps, subject.ranks)
+        found.append(
+            NodeTime(
+                steps[step].name, steps[step].kind, micros / 1e3, flops, size, misses.reasons.get(steps[step].name, "")
+            )
+        )
+    gflops, bandwidth = _peaks(subject.ranks[0], subject.precision)
+    return Profile(found, gflops, bandwidth, subject.forms()), _timeline(runs, steps, subject.ranks)
 
 
 def _marking(passes: list[Pass]) -> list[Pass]:
@@ -98,30 +104,18 @@ def _runs(folder: Path) -> dict[int, list[list[tuple[int, float, float]]]]:
 
 
 def _steps(sdfg: dace.SDFG, symbols: Mapping[str, int]) -> dict[int, _Work]:
-    def value(size: sizes.Size) -> int:
-        return max(int(sizes.evaluate(size, symbols)), 0) if sizes.names(size) <= symbols.keys() else 0
-
     steps = {}
     for mark in (state for state in sdfg.states() if state.label.startswith(MARK)):
         (state,) = mark.parent_graph.successors(mark)
-        work = [(node, home) for node, home in state.all_nodes_recursive() if isinstance(node, nodes.LibraryNode)]
-        costs = [_cost(node, home) for node, home in work if isinstance(node, Operator)]
+        own = [(node, home) for node, home in state.all_nodes_recursive() if isinstance(node, nodes.LibraryNode)]
+        costs = [work.cost(node, home, symbols) for node, home in own if isinstance(node, Operator)]
         steps[int(mark.label.removeprefix(MARK))] = _Work(
-            ", ".join((isinstance(node, Operator) and node.origin) or node.label for node, _ in work) or state.label,
-            ", ".join(f"{type(node).__name__} ({node.implementation})" for node, _ in work),
-            sum(value(flops) for flops, _ in costs),
-            sum(value(size) for _, size in costs),
+            ", ".join((isinstance(node, Operator) and node.origin) or node.label for node, _ in own) or state.label,
+            ", ".join(f"{type(node).__name__} ({node.implementation})" for node, _ in own),
+            sum(flops for flops, _ in costs),
+            sum(size for _, size in costs),
         )
     return steps
-
-
-def _cost(node: Operator, state: dace.SDFGState) -> tuple[sizes.Size, sizes.Size]:
-    """The FLOPs and the bytes. Of a large table, no more elements count than the node has points."""
-    operands, points = node.operands(state), node.space(state).volume
-    size = sum(
-        sizes.minimum(sizes.product(x.shape), points) * dtypes.to_numpy(x.dtype).itemsize for x in operands.values()
-    )
-    return count_flops(node.define(operands), operands[RESULT].shape), size
 
 
 def _peaks(device: Device, precision: str | None) -> Iterator[float]:

@@ -22,9 +22,8 @@ from shoal._compiler import saved
 from shoal._compiler.builder import transforming
 from shoal._compiler.recipe import Recipe, optional_passes
 from shoal._devices import parse_devices
-from shoal._runtime.arrays import on_host
-from shoal._tools import inputs, tolerance
-from shoal._tools.checking import Comparison, Verdict
+from shoal._tools import inputs, program_checks
+from shoal._tools.checking import Verdict
 from shoal._tools.subjects import Built, Change, setting
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.placement.choices import ScheduleMaps, named_maps
@@ -97,31 +96,28 @@ class SdfgSubject:
         return program._build.lowered.symbols_of(0, len(self.ranks), program._last.symbols)
 
     def results(self, program: shoal.SdfgProgram) -> dict[str, np.ndarray]:
-        """The arrays that one call writes, and what it returns."""
-        arrays = inputs.on_device(self._arrays, program._devices[0])
-        returned = program(**arrays, **self._values)
-        parts = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
-        found = {name: array for name, array in arrays.items() if name in program._parameters.written}
-        return {name: on_host(a) for name, a in (found | {f"result_{n}": a for n, a in enumerate(parts)}).items()}
+        return program_checks.results(program, self.arguments())
+
+    def forms(self) -> dict[str, str]:
+        return inputs.forms(self._arrays)
 
     def check(self, reference: str, limit: float | None, recipe: Path | None) -> Verdict:
-        """Compares with saved results, or with the program as it is written, on a CPU."""
+        """Compares with a NumPy function, with saved results, or with the program as it is written, on a CPU."""
 
         def found_with(**options: Any) -> dict[str, np.ndarray]:
             with self.compile(progress=False, **options) as program:
                 return self.results(program)
 
-        if reference != "numpy" and not Path(reference).exists():
-            raise InputError(f"An SDFG has no reference {reference!r}. Give an .npz file, or leave --reference out.")
+        function = program_checks.function_in(reference)
+        if reference != "numpy" and not function and not Path(reference).exists():
+            raise InputError(f"An SDFG has no reference {reference!r}. Give an .npz file or FILE.py:FUNCTION, or none.")
         results, plain = found_with(recipe=recipe), Recipe(skip=optional_passes())
+        if function:
+            return program_checks.against_function(results, function, self.arguments(), limit)
         # A program with collectives gives other results on another number of ranks.
         cpus = ["cpu"] * (len(self.ranks) if multidevice_maps(self.sdfg) else 1)
         expected = found_with(recipe=plain, devices=cpus) if reference == "numpy" else inputs.read([reference], results)
-        if (unknown := sorted(expected.keys() - results.keys())) or not expected:
-            raise InputError(f"The expected results {unknown} are not among the program's: {list(results)}.")
-        errors = {name: tolerance.error(results[name], value) for name, value in expected.items()}
-        limits = {n: tolerance.default(results[n].dtype.name, None) if limit is None else limit for n in errors}
-        return Verdict([Comparison(n, error, limits[n], error <= limits[n]) for n, error in errors.items()])
+        return program_checks.compared(results, expected, self.arguments(), limit)
 
     def identity(self) -> str:
         shapes = {name: array.shape for name, array in self._arrays.items()}

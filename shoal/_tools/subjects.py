@@ -24,6 +24,7 @@ from shoal._devices import Device, parse_devices
 from shoal._runtime.arrays import on_host
 from shoal._runtime.shapes import solve
 from shoal._tools import inputs
+from shoal._tools.guesses import useful_inputs
 
 #: A change in words, and what it makes of a recipe.
 Change = tuple[str, Callable[[Recipe], Recipe]]
@@ -54,6 +55,9 @@ class Subject(Protocol):
     def symbols(self, program: Any) -> Mapping[str, int]:
         """The sizes in that call, once it has been made."""
 
+    def forms(self) -> dict[str, str]:
+        """The type and shape of each array in that call."""
+
     def identity(self) -> str:
         """Differs whenever earlier timings would no longer hold."""
 
@@ -68,12 +72,14 @@ def setting(field: str, key: str, value: Any) -> Callable[[Recipe], Recipe]:
 
 
 class OnnxSubject:
-    def __init__(self, path: Path, sources: Sequence[str], seed: int, options: Mapping[str, Any]) -> None:
-        """``options`` are arguments of ``shoal.compile``."""
+    def __init__(
+        self, path: Path, sources: Sequence[str], seed: int, options: Mapping[str, Any], guesses_sizes: bool = False
+    ) -> None:
+        """``options`` are arguments of ``shoal.compile``. Open sizes are 1, unless it ``guesses_sizes``."""
         self.path, self.ranks = path, parse_devices(options["devices"])
         self._options = {name: options[name] for name in ("parallel", "precision", "shapes")}
         self.precision, self.shapes = options["precision"], options["shapes"]
-        self._sources, self._seed = sources, seed
+        self._sources, self._seed, self._guesses_sizes = sources, seed, guesses_sizes
         self._inputs: dict[str, Any] | None = None
 
     def compile(self, **options: Any) -> shoal.Program:
@@ -82,9 +88,11 @@ class OnnxSubject:
 
     def inputs_for(self, program: shoal.Program) -> dict[str, Any]:
         if self._inputs is None:
-            given = inputs.completed(
-                inputs.read(self._sources, program.inputs), program.inputs, self.shapes, self._seed
-            )
+            given = inputs.read(self._sources, program.inputs)
+            if self._guesses_sizes:
+                given = useful_inputs(program, given, self.shapes, self._seed)
+            else:
+                given = inputs.completed(given, program.inputs, self.shapes, self._seed)
             self._inputs = inputs.on_device(given, self.ranks[0])
         return self._inputs
 
@@ -93,6 +101,9 @@ class OnnxSubject:
 
     def symbols(self, program: shoal.Program) -> Mapping[str, int]:
         return solve(program._latest().signature, self._shapes_of_inputs)[0]
+
+    def forms(self) -> dict[str, str]:
+        return inputs.forms(self._inputs or {})
 
     @property
     def _shapes_of_inputs(self) -> dict[str, tuple[int, ...]]:

@@ -7,6 +7,8 @@ import numpy as np
 _BY_TYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _BY_TYPE |= {"complex128": _BY_TYPE["float64"], "complex64": _BY_TYPE["float32"]}
 _BY_PRECISION = {None: 0.0, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
+#: A last bit can move a quantized value by a whole step, and later layers amplify that.
+QUANTIZED = 1e-1
 
 
 def default(dtype: str, precision: str | None) -> float:

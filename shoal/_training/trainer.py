@@ -21,7 +21,7 @@ from shoal._compiler.build import Build
 from shoal._compiler.builder import Builder
 from shoal._compiler.progress import reporting
 from shoal._compiler.recipe import Recipe
-from shoal._devices import Device, parse_devices
+from shoal._devices import Device, parse_devices, with_threads
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.ranks import launch
 from shoal._runtime.sharded.array import Array
@@ -48,7 +48,8 @@ class Trainer(Closing):
     :param clip_norm: Scales the gradient down so that its norm, over all weights, is at most this.
     :param frozen: Names or shell patterns of initializers that keep their values.
     :param trainable: Names or shell patterns of the initializers to train, in place of those that look like weights.
-    :param shapes: As for :func:`shoal.compile`, as are ``timeout``, ``progress``, ``passes`` and ``recipe``.
+    :param shapes: As for :func:`shoal.compile`, as are ``threads``, ``timeout``, ``progress``, ``passes`` and
+        ``recipe``.
     :param compiled: A file from :meth:`save_compiled`, so that no compiler is needed. It holds native code, which runs.
     :param seed: What dropout and other random operators draw from.
     :raises shoal.Error: If the model or an argument cannot be used, as when an operator has no gradient.
@@ -74,9 +75,10 @@ class Trainer(Closing):
         passes: Callable[[list[Pass]], Sequence[Pass]] | None = None,
         recipe: str | os.PathLike | None = None,
         compiled: str | os.PathLike | None = None,
+        threads: int | None = None,
     ) -> None:
         self._optimizer = optimizer = Adam() if optimizer is None else optimizer
-        ranks = parse_devices(devices)
+        ranks = with_threads(parse_devices(devices), threads)
         _check_arguments(model, optimizer, ranks, precision, shapes, seed)
         for name, value in (("clip_norm", clip_norm), ("timeout", timeout)):
             if value is not None and not checked(name, value):

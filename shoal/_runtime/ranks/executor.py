@@ -30,6 +30,8 @@ class Held:
 
 class Executor:
     peers = Peers()
+    #: Whether several threads may be in :meth:`run` at once.
+    allows_overlap = False
     #: The ranks whose blocks this process holds. A block outlasts a rank that fails.
     ranks: list[int]
     #: What each rank sent to the others in the last call.

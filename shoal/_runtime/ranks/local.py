@@ -73,7 +73,9 @@ class LocalRanks(Executor):
         count_of_threads = threads(sum(not device.is_gpu for device in devices), len(os.sched_getaffinity(0)))
 
         def load(rank: int) -> dict[str, Any]:
-            variables = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(count_of_threads))
+            variables = dict.fromkeys(
+                ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(devices[rank].threads or count_of_threads)
+            )
             variables |= environment.for_nccl(rank, devices) if self._all_gpus else {}
             own = {"gpu": devices[rank].gpu, "cores": shares[rank], "variables": variables}
             return {"do": "load", "folder": str(self._build.folder), "name_group": self._all_gpus and rank == 0, **own}

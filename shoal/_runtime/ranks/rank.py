@@ -1,6 +1,7 @@
 """One rank: its program, and its end of the communication (libnodes/collectives/native/ranks.cpp)."""
 
 import contextlib
+import copy
 import ctypes
 import operator
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from libnodes.errors import InputError, MachineError
 from shoal._compiler.build import Build
 from shoal._devices import Device
+from shoal._runtime import checking
 from shoal._runtime.call import Layout, shard_layout
 from shoal._runtime.checking import Mode
 from shoal._runtime.native import open_library
@@ -69,7 +71,7 @@ class Rank:
         self._versions: dict[str, int] = {}
         self._has_run = False  # since the latest `bind`
         self._stream: Any = contextlib.nullcontext()
-        self.runner = runner = Runner(build.folder / self.part.folder, device)
+        self.runner = runner = Runner(build.folder / self.part.folder, device, checking.mode())
         self.memory, self.checking, self.arguments = runner.device, runner.checking, runner.arguments
         with self.memory.current():
             if self._native and device.is_gpu:
@@ -80,6 +82,13 @@ class Rank:
             self._weights: Any = self.memory.load(build.folder / self.part.weights_file)
         base = self.memory.address(self._weights)
         runner.fixed.update({name: base + offset for name, offset in self.part.weights.items()})
+
+    def twin(self) -> "Rank":
+        """A rank with the same code and weights, and its own temporaries. This one must not communicate."""
+        twin = copy.copy(self)
+        twin.runner = Runner(self.runner.library, self.device, self.checking)
+        twin.arguments, twin.runner.fixed = twin.runner.arguments, self.runner.fixed | twin.runner.fixed
+        return twin
 
     def release_packed_weights(self) -> None:
         """Lets vendors drop each weight from memory once they have their own copy. The rank must never be closed."""

@@ -56,6 +56,10 @@ def test_check_compares_with_the_plain_program_or_with_saved_results(command, ex
     np.savez("wrong.npz", **expected | {"result_0": expected["result_0"] + 1})
     status, printed, _ = command(*options, "--reference", "wrong.npz")
     assert status == 1 and "u: matches" in printed and "result_0: DIFFERS" in printed
+    Path("mine.py").write_text("def f(u, scale):\n    u[1:-1] = (u[:-2] + u[2:]) * scale\n    return u.sum(0)")
+    status, printed, _ = command(*options, "--reference", "mine.py:f")
+    assert status == 1 and "u: matches" in printed and "result_0: DIFFERS" in printed
+    assert "no function 'g'" in command(*options, "--reference", "mine.py:g")[2]
 
 
 @pytest.mark.slow
@@ -63,6 +67,7 @@ def test_inspect_shows_the_plan_and_profile_a_timeline_for_each_rank(command, ex
     found = json.loads(command("inspect", "smooth it.sdfg", "--json", "--html", "page.html", *RANKS)[1])
     assert found["inputs"] == {"u": "float64[N, N]", "scale": "float64[1]"} and "u" in found["outputs"]
     assert "Split: " in found["plan"] and any(step["is_transfer"] for step in found["steps"])
+    assert max(step["bytes"] for step in found["steps"] if step["is_transfer"]) % (8 * found["assumed"]["N"] // 2) == 0
     assert command("profile", "smooth it.sdfg", "-i", "arguments.npz", "--trace", "t.json", *RANKS)[0] == 0
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "fetch_u"} == {0, 1}

@@ -1,12 +1,18 @@
+import ctypes
+import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import dace
 import numpy as np
 import pytest
 
 import shoal
 from sdfg_frontend.sample import residual_network
+from shoal._runtime.native import Instance
 from shoal._tools import demo
 from tests.models import assert_close, parse, randoms
+from tests.ranks import on
 
 WEIGHTS = randoms(0, w=(4, 3))
 MODEL = parse("(float[n, 4] x, float[n, 3] b) => (float[n, 3] y) { p = MatMul(x, w) y = Add(p, b) }", **WEIGHTS)
@@ -80,6 +86,60 @@ def test_threads_share_a_program(program):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, (3, 3, 700)))  # it raises what a thread has raised
+
+
+def test_calls_on_one_cpu_overlap_share_the_weights_and_outlast_closing(monkeypatch):
+    inside, go_on, run, weights = threading.Barrier(3), threading.Event(), Instance.run, set()
+
+    def held_up(instance):
+        weights.update(instance._slots[instance.library.slots[name]] for name in names)
+        if threading.current_thread() is not threading.main_thread():
+            inside.wait(60), go_on.wait(60)
+        run(instance)
+
+    monkeypatch.setattr(Instance, "run", held_up)
+    with ThreadPoolExecutor(2) as pool:
+        with shoal.compile(MODEL, devices="cpu") as program:
+            names = program._latest().build.parts[0].weights
+            calls = {n: pool.submit(program.run, inputs(n)) for n in (700, 9)}
+            inside.wait(60)
+            assert_close(program.run(inputs(9, 1))["y"], expected(inputs(9, 1)))
+        assert not any(call.done() for call in calls.values())
+        go_on.set()
+    for n, call in calls.items():
+        assert_close(call.result()["y"], expected(inputs(n)))
+    assert len(weights) == len(names) == 1
+
+
+def test_outputs_are_listed_and_can_be_chosen():
+    graph = (
+        "(float[n, 2] x) => (float[n, 2] y, float[2, n] z, float[n, 2] w) { y = Neg(x)  z = Transpose(x)  w = Abs(x) }"
+    )
+    with shoal.compile(parse(graph), devices="cpu") as program:
+        assert [(name, str(port.shape)) for name, port in program.outputs.items()][:2] == [
+            ("y", "(n_n, 2)"),
+            ("z", "(2, n_n)"),
+        ]
+        found = program.run({"x": [[1.0, -2.0]]}, outputs=["w", "y"])
+        assert [(name, x.tolist()) for name, x in found.items()] == [("w", [[1, 2]]), ("y", [[-1, 2]])]
+        with pytest.raises(shoal.Error, match=r"no output 'v'.*\['y', 'z', 'w'\]"):
+            program.run({}, outputs=["v"])
+
+
+@pytest.mark.parametrize("devices", on("cpu", "~cpu cpu"))
+def test_threads_sets_the_team_of_each_rank_and_not_the_callers(devices):
+    sdfg = dace.SDFG("team")
+    sdfg.add_array("count", [1], dace.int32)
+    sdfg.append_global_code("#include <omp.h>")
+    state = sdfg.add_state()
+    tasklet = state.add_tasklet("ask", {}, {"out"}, "out = omp_get_max_threads();", dace.Language.CPP)
+    state.add_edge(tasklet, "out", state.add_write("count"), None, dace.Memlet("count[0]"))
+    before, count = ctypes.CDLL("libgomp.so.1").omp_get_max_threads(), np.zeros(1, np.int32)
+    with warnings.catch_warnings(action="ignore"), shoal.compile(sdfg, devices=devices, threads=37) as program:
+        program(count=count)
+    assert (count[0], ctypes.CDLL("libgomp.so.1").omp_get_max_threads()) == (37, before)
+    with pytest.raises(shoal.Error, match="`threads` must be a whole number"):
+        shoal.compile(sdfg, devices=devices, threads=0)
 
 
 def test_a_closed_program_says_so_and_its_results_stay():

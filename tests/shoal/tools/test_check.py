@@ -1,6 +1,7 @@
 import json
 from xml.etree import ElementTree
 
+import dace
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +10,10 @@ import shoal
 import transforms
 from libnodes import Conv, Gemm
 from sdfg_frontend.sample import residual_network
-from shoal._tools import references, tolerance
+from shoal._tools import guesses, references, tolerance
+from shoal._tools.checking import Check
+from shoal._runtime.shapes import shape_of
+from sdfg_frontend import import_onnx
 from shoal.testing import assert_matches
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.shoal.runtime.test_program import MODEL, expected, inputs
@@ -86,6 +90,78 @@ def test_wrong_expectations_and_bad_references_are_named(command):
 @pytest.mark.parametrize("precision", [None, "fp16", "bf16"])
 def test_tolerances_follow_the_precision(device, precision):
     assert_matches(residual_network()[0], devices=device, precision=precision)
+
+
+def test_a_mismatch_needs_no_search_if_the_model_is_random_or_the_user_says_so(command, monkeypatch):
+    monkeypatch.setattr(Check, "_narrowed", lambda *_: pytest.fail("It searched."))
+    onnx.save(parse("(float[n, 9] x) => (float[n, 9] y) { [noise] y = RandomNormalLike(x) }"), "random.onnx")
+    status, printed, _ = command("check", "random.onnx", "--devices", "cpu")
+    assert status == 1 and "is random" in printed and "noise (RandomNormalLike)" in printed
+    assert "x     float32[2, 9]" in printed
+    np.savez("out.npz", y=expected(inputs(3)) + 1)
+    status, printed, _ = command("check", "my model.onnx", "-i", "in.npz", "--reference", "out.npz", "--no-search")
+    assert status == 1 and "Cause" not in printed
+
+
+def test_only_quantized_activations_widen_the_tolerance():
+    graph = "(float[4] x) => (float[4] y) {{ q = QuantizeLinear({}, s)  d = DequantizeLinear(q, s)  y = Add(d, z) }}"
+    weights = {"s": np.float32(1), "w": np.float32([0, 0, 0, 99]), "z": np.zeros(4, np.float32)}
+    options = {"inputs": {"x": weights["w"]}, "devices": "cpu", "search": False}
+    assert_matches(parse(graph.format("x"), **weights), reference={"y": weights["w"] + 1}, **options)
+    for name, shift in (("x", 20), ("w", 1)):
+        with pytest.raises(AssertionError, match="DIFFERS"):
+            assert_matches(parse(graph.format(name), **weights), reference={"y": weights["w"] + shift}, **options)
+
+
+@dace.program
+def scaled(x: dace.float64[3], y: dace.float64[3], factor: dace.float64):
+    x *= factor
+    return np.sum(x + y)
+
+
+def test_a_program_is_compared_with_its_own_function_or_another(device):
+    def also_writes_y(x, y, factor):
+        total, y[0] = scaled.f(x, y, factor), 7
+        return total
+
+    given = {"x": np.ones(3), "y": np.ones(3), "factor": 2.0}
+    assert_matches(scaled, given, devices=device)
+    with pytest.raises(AssertionError, match=r"(?s)x: matches.*y: DIFFERS.*result_0: matches"):
+        assert_matches(scaled, given, reference=also_writes_y, devices=device)
+    with pytest.raises(shoal.Error, match="gives no result_0"):
+        assert_matches(scaled, given, reference=lambda x: None, devices=device)
+    assert given["x"].tolist() == given["y"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("graph", "shapes"),
+    [
+        ("(float[n, 3, h, w] x) => (y) { y = Neg(x) }", [(1, 3, 224, 224)]),
+        ("(float[a, b, c, d, e, f] x) => (y) { y = Neg(x) }", [(1, 16, 16, 16, 32, 32)]),
+        ("(float[n, s] x) => (y) { y = MatMul(x, w) }", [(1, 77)]),
+        (
+            "(float[1, s] a, float[1, t] b, float[u, 2] c) => (y) { j = Concat<axis = 1>(a, b)  y = MatMul(j, c) }",
+            [(1, 64), (1, 64), (128, 2)],
+        ),
+        (
+            "(int64[n, s] input_ids, int64[n, t] attention_mask, float[n, 2, p, 8] past) => (y) { y = Neg(past) }",
+            [(1, 64), (1, 128), (1, 2, 64, 8)],
+        ),
+    ],
+    ids=["image", "huge", "fixed by a weight", "a sum", "decoder"],
+)
+def test_guessed_sizes_are_useful_and_valid(graph, shapes):
+    signature = import_onnx(parse(graph, **randoms(0, w=(77, 2)))).signature
+    values = guesses.useful_sizes(signature, {})
+    assert [shape_of(port, values) for port in signature.inputs.values()] == shapes
+
+
+def test_a_guess_that_the_run_refuses_gives_way_to_sizes_of_one():
+    graph = """(int64[1, s] attention_mask) => (float[1, s] y) {
+        one = Constant<value_int = 1>()  places = CumSum(attention_mask, one)  y = Gather(table, places) }"""
+    for rows, length in ((65, 64), (64, 1)):
+        with shoal.compile(parse(graph, **randoms(0, table=rows)), devices="cpu") as program:
+            assert guesses.useful_inputs(program, {}, None, 0)["attention_mask"].shape == (1, length)
 
 
 def test_no_error_hides_behind_nan_a_shape_or_a_large_integer():

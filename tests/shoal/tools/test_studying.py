@@ -1,6 +1,7 @@
 """The commands inspect, profile and tune."""
 
 import json
+import re
 from pathlib import Path
 
 import dace
@@ -50,6 +51,10 @@ def test_inspect_and_profile_show_each_rank(command):
     status, printed, _ = command("inspect", *ranks, "--html", "k.html")
     assert status == 0 and "tensor on 1 x 2 ranks" in printed
     assert "Rank 1: cpu" in Path("k.html").read_text() and 'class="transfer"' in Path("k.html").read_text()
+    assert (
+        f"up to {3 * 64 * 4} bytes" in Path("k.html").read_text()
+        and "float32[3, 64]</text>" in Path("k.html").read_text()
+    )
     assert command("profile", *ranks, "--trace", "t.json", "--calls", "1")[0] == 0
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["ph"] == "X" and "Gemm" in event["cat"]} == {0, 1}
@@ -64,6 +69,26 @@ def test_profile_times_each_node_under_its_name(command, network, device):
     events = [event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X"]
     assert [event["name"] for event in events] == [node["name"] for node in report["nodes"]]
     assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)
+
+
+def test_inspect_and_profile_lead_with_the_largest_cost_and_what_missed_a_fast_kernel(command):
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(30))
+    graph = f"""(float[b, s, 8] h0, int32[128, 128] i) => (float[b, s, 8] h30, int32[128, 128] y) {{
+        {layers} [square] y = MatMul(i, i) }}"""
+    onnx.save(parse(graph, **randoms(0, w=(8, 8))), "k.onnx")
+    for name in ("inspect", "profile"):
+        status, printed, _ = command(name, "k.onnx", "--devices", "cpu")
+        assert status == 0 and printed.count("\n") <= 24 and "The largest cost is Gemm (pure)" in printed
+        assert re.search(r"Plain loops for square.*not OpenBLAS: OpenBLAS needs all operands", printed)
+    assert "float32[1, 64, 8]" in printed
+    assert command("inspect", "k.onnx", "--devices", "cpu", "--all")[1].count("float32[n_b, n_s, 8]") > 30
+
+
+def test_inspect_describes_a_model_that_it_refuses(command):
+    onnx.save(parse("(string[n] x) => (string[n] y) { z = StringNormalizer(x)  y = StringNormalizer(z) }"), "k.onnx")
+    status, printed, error = command("inspect", "k.onnx")
+    assert status == 2 and "StringNormalizer" in error
+    assert re.search(r"(?s)input +x +string\[n\].*output +y .*StringNormalizer \(2\)", printed)
 
 
 @dace.program
