@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n $(JOBS)
 installed = $(foreach extra,$(1) $(EXTRAS),$(VENV)/.$(extra))
 
-.PHONY: demo test test-slow test-models test-gpu fuzz lint bench
+.PHONY: demo test test-slow test-models test-gpu fuzz lint docs bench
 .NOTPARALLEL:
 
 demo: $(call installed,mpi)
@@ -37,6 +37,9 @@ lint: $(call installed,mpi test lint)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(call installed,docs)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 bench: $(call installed,test models)
 	$(BIN)/python benchmarks/cpu.py

@@ -39,6 +39,7 @@ def print_ports(**roles: Mapping[str, str]) -> None:
 
 def print_inspection(found: Inspection) -> None:
     steps = [step for step in found.steps if not step.is_transfer]
+    uncounted = sum(not step.bytes for step in steps)
     flops, size = (max(sum(getattr(step, field) for step in steps), 1) for field in ("flops", "bytes"))
     groups = grouped(
         steps, lambda s: f"{s.kind.partition(' ')[0]} ({s.expansion})", lambda s: s.flops / flops + s.bytes / size
@@ -47,10 +48,12 @@ def print_inspection(found: Inspection) -> None:
         (kind, len(own), sum(s.flops for s in own) / flops, sum(s.bytes for s in own) / size) for kind, own in groups
     ]
     print_table(["Kind", ">Nodes", ">Arithmetic", ">Bytes"], ((k, n, f"{a:.0%}", f"{b:.0%}") for k, n, a, b in shares))
-    if shares:
+    if uncounted < len(steps):
         assumed = ", ".join(f"{name} = {value}" for name, value in found.assumed.items())
         print(f"The largest cost is {shares[0][0]}. In all: {flops / 1e9:.3g} GFLOP and {size / 1e6:.3g} MB", end="")
         print(f", at {assumed}." if assumed else ".")
+    if uncounted:
+        print(f"The work of {uncounted} nodes is not counted, as only a run shows it. `shoal profile` times it.")
     missed = [step for step in steps if step.missed]
     for reason, own in grouped(missed, lambda step: step.missed, lambda step: step.flops):
         share = sum(step.flops for step in own) / flops

@@ -19,7 +19,8 @@ from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.ranks import on
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.md"))
 
 
 def blocks(page, language):
@@ -64,10 +65,27 @@ def test_the_example_of_a_split_prints_the_plan_that_the_manual_shows(tmp_path, 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
 def test_the_snippets_work(page, images):
-    snippets = blocks(ROOT / page, "python")
-    assert snippets
-    for snippet in snippets:
-        exec(snippet, {"images": images})
+    assert (snippets := "".join(blocks(ROOT / page, "python")))
+    Path("page.py").write_text(re.sub(r'"cuda:\d"', '"cpu"', snippets))
+    runpy.run_path("page.py", {"images": images, "grid": np.eye(4)}, "page")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_prints_what_it_shows(page, command, capsys):
+    """Each block that is followed by an output must print just that."""
+    names, lines = {"__name__": "__main__"}, 0
+    Path("script.py").write_text("".join(blocks(page, "python")))  # DaCe reads a program from its file
+    found = re.findall(r"```(python|sh)\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.DOTALL)
+    for language, text, shown in found:
+        if language == "python":
+            exec(compile("\n" * lines + text, Path("script.py").absolute(), "exec"), names)
+            printed, lines = capsys.readouterr().out, lines + text.count("\n")
+        for line in text.splitlines() if language == "sh" else ():
+            status, printed, error = command(*shlex.split(line)[1:])
+            assert status == 0, f"{line}\n{error}"
+        assert printed == shown or not shown
+    assert sum(bool(shown) for *_, shown in found) == len(blocks(page, "text")) > 0
 
 
 @pytest.mark.slow
@@ -90,7 +108,8 @@ def test_the_snippets_on_tuning_work(command):
     graph = "(float[n, 2, 6, 6] images) => (float[n, 3, 4, 4] y) { a = Conv(images, w)  y = Relu(a) }"
     onnx.save(model := parse(graph, **randoms(0, w=(3, 2, 3, 3))), "model.onnx")
     given = randoms(1, images=(3, 2, 6, 6))
-    _, *split = snippets_of("tuning.md", **given)
+    assert len(list(snippets_of("tuning.md"))) == 1
+    split = list(snippets_of("multi-gpu-maps.md", **given))
     dace.SDFG.from_file("model.sdfg").validate()
     assert len(split) == 2
     for names in split:
@@ -154,7 +173,7 @@ def test_the_snippets_on_operators_work(monkeypatch):
     assert_close(names["logits"], x + np.sin(2 * x) ** 2 / 2)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)

@@ -67,10 +67,22 @@ def test_inspect_shows_the_plan_and_profile_a_timeline_for_each_rank(command, ex
     found = json.loads(command("inspect", "smooth it.sdfg", "--json", "--html", "page.html", *RANKS)[1])
     assert found["inputs"] == {"u": "float64[N, N]", "scale": "float64[1]"} and "u" in found["outputs"]
     assert "Split: " in found["plan"] and any(step["is_transfer"] for step in found["steps"])
-    assert max(step["bytes"] for step in found["steps"] if step["is_transfer"]) % (8 * found["assumed"]["N"] // 2) == 0
     assert command("profile", "smooth it.sdfg", "-i", "arguments.npz", "--trace", "t.json", *RANKS)[0] == 0
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "fetch_u"} == {0, 1}
+
+
+@dace.program
+def sweeps(u: dace.float64[N, N], v: dace.float64[N, N]):
+    v[1:-1, 1:-1] = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+    u[1:-1, 1:-1] = v[:-2, 1:-1] + v[2:, 1:-1] + v[1:-1, :-2] + v[1:-1, 2:]
+
+
+@pytest.mark.slow
+def test_inspect_gives_the_bytes_of_a_halo(command):
+    sweeps.to_sdfg().save("sweeps.sdfg")
+    found = json.loads(command("inspect", "sweeps.sdfg", "--json", *RANKS)[1])
+    assert {step["bytes"] for step in found["steps"] if step["is_transfer"]} == {0, 8 * (found["assumed"]["N"] - 2)}
 
 
 @pytest.mark.slow

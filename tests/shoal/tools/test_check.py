@@ -9,11 +9,11 @@ import pytest
 import shoal
 import transforms
 from libnodes import Conv, Gemm
+from sdfg_frontend import import_onnx
 from sdfg_frontend.sample import residual_network
+from shoal._runtime.shapes import shape_of
 from shoal._tools import guesses, references, tolerance
 from shoal._tools.checking import Check
-from shoal._runtime.shapes import shape_of
-from sdfg_frontend import import_onnx
 from shoal.testing import assert_matches
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.shoal.runtime.test_program import MODEL, expected, inputs
