@@ -127,7 +127,7 @@ def speed():
     axes.bar_label(
         axes.barh(labels, ratios, 0.6, color=np.where(ratios < 1, COLORS[1], COLORS[0])),
         fmt="%.2f",
-        padding=3,
+        padding=7,
         backgroundcolor="white",
     )
     axes.axvline(1, color="#555555", linewidth=1, zorder=0)

@@ -125,6 +125,8 @@ class Importer:
         try:
             tensor = self.scope.value(value)
         except InputError as error:
+            if value in self.scope.values:
+                raise InputError(f"{g.where} cannot be given: {error}.") from None
             raise InputError(f"The model is damaged: {error}. Export it again.") from None
         if not isinstance(tensor, Tensor):
             raise InputError(f"{g.where} is a sequence or an empty optional. Shoal gives only tensors.")

@@ -28,6 +28,8 @@ class Tensor:
     needs: frozenset[str] | None = field(default=None, repr=False)
     #: Whether it is a weight of int4 or uint4, which has a byte for each element here.
     was_4_bit: bool = False
+    #: The ONNX type, if it is one of 8-bit floats. ``dtype`` is then float16.
+    float8: int | None = None
 
     @property
     def rank(self) -> int:

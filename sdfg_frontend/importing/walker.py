@@ -20,8 +20,9 @@ from sdfg_frontend.reading import loading, schemas
 
 Functions = Mapping[ir.OperatorIdentifier, ir.Function]
 
-#: The operators that may read weights of int4 or uint4.
+#: The operators that may read weights of int4 or uint4, and those that may read 8-bit floats.
 _DEQUANTIZERS = ("DequantizeLinear", "GatherBlockQuantized")
+_CONVERTERS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 _signature = functools.cache(inspect.signature)
 
 
@@ -76,16 +77,33 @@ class Scope:
             if value.const_value is None:
                 raise InputError(f"nothing in the model gives the tensor {value.name!r}")
             self.values.maps[-1][value] = self.g.constant(loading.to_numpy(value.const_value), name=value.name)
-        return self.values[value]
+        if isinstance(found := self.values[value], Tensor) and found.float8:
+            raise InputError(
+                f"the tensor {value.name!r} has the type {loading.FLOAT8[found.float8]}, which only "
+                f"{', '.join(_CONVERTERS)} can read. Cast it to float16 first"
+            )
+        return found
 
-    def _weight_or_value(self, value: ir.Value | None) -> Value:
-        """No other operator sees a widened weight, so none can take it for one of 8 bits."""
-        if value is None or value.const_value is None or value.const_value.dtype not in loading.FOUR_BITS:
+    def _operand(self, node: ir.Node, value: ir.Value | None) -> Value:
+        """Only operators that know of a widened tensor see it, so that none takes it for one of its stored type."""
+        converts = node.op_type in _CONVERTERS and not node.domain
+        if converts and value is not None and value in self.values:
+            return self.values[value]
+        readable = [
+            *(loading.FOUR_BITS if node.op_type in _DEQUANTIZERS else ()),
+            *(loading.FLOAT8 if converts else ()),
+        ]
+        if value is None or value.const_value is None or value.const_value.dtype not in readable:
             return self.value(value)
         if (key := ("widened", value)) not in self.g.computed:
-            self.g.computed[key] = self.g.constant(loading.widened(value.const_value), name=value.name or "")
-            self.g.computed[key].was_4_bit = True
+            self.g.computed[key] = self._widened(value.const_value, value.name or "")
         return self.g.computed[key]
+
+    def _widened(self, stored: ir.TensorProtocol, name: str) -> Tensor:
+        tensor = self.g.constant(loading.widened(stored), name=name)
+        tensor.was_4_bit = stored.dtype in loading.FOUR_BITS
+        tensor.float8 = None if tensor.was_4_bit else stored.dtype
+        return tensor
 
     def lower(self, graph: ir.Graph | ir.Function) -> None:
         """Raises ValuesNeededError only after it has looked at all that it can, to name as many inputs as it can."""
@@ -134,10 +152,7 @@ class Scope:
             raise NodeError(f"{where} has operands or attributes that do not fit together: {error}.") from error
 
     def _results(self, node: ir.Node) -> Sequence[Value]:
-        g, inputs = (
-            self.g,
-            list(map(self._weight_or_value if node.op_type in _DEQUANTIZERS else self.value, node.inputs)),
-        )
+        g, inputs = self.g, [self._operand(node, value) for value in node.inputs]
         attributes = {}
         for name, attribute in node.attributes.items():
             if not attribute.is_ref():
@@ -155,6 +170,12 @@ class Scope:
                     known.static(g, x.size if isinstance(x, Tensor) else 0)
                 raise InputError("Shoal does not support it in this form")
             return self._call(function, inputs, attributes)
+        if (
+            (node.domain, node.op_type) == ("", "Constant")
+            and "value" in attributes
+            and attributes["value"].value.dtype in loading.FLOAT8
+        ):
+            return [self._widened(attributes["value"].value, g.name)]
         keywords = {name: self._keyword(attribute) for name, attribute in attributes.items()}
         try:
             _signature(lowering).bind(g, *inputs, **keywords)

@@ -1,5 +1,6 @@
 """Elementwise arithmetic, with broadcasting."""
 
+import dataclasses
 import functools
 from functools import partial
 
@@ -9,7 +10,8 @@ from libnodes.formulas.space import axes_in
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
-from sdfg_frontend.reading.loading import dtype_name
+from sdfg_frontend.operators import float8
+from sdfg_frontend.reading.loading import FLOAT8, dtype_name
 
 _MOST_OPERANDS = 32
 
@@ -93,8 +95,10 @@ def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
 
 @lowering("Cast", since=6)
 def convert(g: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """``saturate`` and ``round_mode`` concern 8-bit floats only."""
-    return converted(g, x, dtype_name(to, "Its result"))
+    """``round_mode`` concerns float8e8m0 only."""
+    if to in FLOAT8:
+        return float8.rounded(g, x.shape, lambda *at: x[at], to, bool(saturate))
+    return converted(g, dataclasses.replace(x, float8=None) if x.float8 else x, dtype_name(to, "Its result"))
 
 
 @lowering("CastLike", since=15)

@@ -9,11 +9,12 @@ from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.registry import lowering
 from sdfg_frontend.importing.tensor import Tensor
+from sdfg_frontend.operators import float8
 from sdfg_frontend.operators.matmuls import matmul
 from sdfg_frontend.operators.reductions import Reduction
 from sdfg_frontend.operators.shapes import replaced
 from sdfg_frontend.operators.windows import conv
-from sdfg_frontend.reading.loading import dtype_name
+from sdfg_frontend.reading.loading import FLOAT8, dtype_name
 
 
 def _parameter(g: Builder, x: Tensor, given: Tensor | None, axis: int, block_size: int) -> Callable[[Sequence], Expr]:
@@ -47,8 +48,6 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = dtype_name(output_dtype, "Its result") if output_dtype else "uint8" if zero is None else zero.dtype
-    g.require(dtype in dtypes.INTEGERS, f"it cannot quantize to {dtype}")
     real = (
         dtype_name(precision, "Its division")
         if precision
@@ -57,9 +56,16 @@ def quantize(
         else "float64"
     )
     step, offset = (_parameter(g, x, given, axis, block_size) for given in (scale, zero))
-    return g.compute(
-        x.shape, lambda *at: _saturated(cast(cast(x[at], real) / cast(step(at), real), real), offset(at), dtype), dtype
-    )
+
+    def quotient(*at: Expr) -> Expr:
+        return cast(cast(x[at], real) / cast(step(at), real), real)
+
+    if (kind := output_dtype or (zero and zero.float8)) in FLOAT8:
+        wide = dtypes.widened(real)
+        return float8.rounded(g, x.shape, lambda *at: quotient(*at) + cast(offset(at), wide), kind, bool(saturate))
+    dtype = dtype_name(output_dtype, "Its result") if output_dtype else "uint8" if zero is None else zero.dtype
+    g.require(dtype in dtypes.INTEGERS, f"it cannot quantize to {dtype}")
+    return g.compute(x.shape, lambda *at: _saturated(quotient(*at), offset(at), dtype), dtype)
 
 
 @lowering("DequantizeLinear", since=10)
@@ -74,7 +80,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     step, offset = (_parameter(g, x, given, axis, block_size) for given in (scale, zero))
-    whole = "int32" if dtypes.to_numpy(x.dtype).itemsize < 4 else "int64"
+    whole = "float32" if x.float8 else "int32" if dtypes.to_numpy(x.dtype).itemsize < 4 else "int64"
     return g.compute(
         x.shape,
         lambda *at: cast(cast(x[at], whole) - cast(offset(at), whole), step(at).dtype) * step(at),

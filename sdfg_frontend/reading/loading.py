@@ -20,6 +20,16 @@ Source = str | os.PathLike | bytes | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
 FOUR_BITS = {ir.DataType.INT4: np.int8, ir.DataType.UINT4: np.uint8}
+#: By their ONNX types.
+FLOAT8: dict[int, str] = {
+    kind: kind.numpy().name
+    for kind in (
+        ir.DataType.FLOAT8E4M3FN,
+        ir.DataType.FLOAT8E4M3FNUZ,
+        ir.DataType.FLOAT8E5M2,
+        ir.DataType.FLOAT8E5M2FNUZ,
+    )
+}
 
 
 def is_source(source: Any) -> bool:
@@ -132,8 +142,9 @@ def load(source: Source) -> ir.Model:
             if kind in FOUR_BITS:
                 packed = ir.PackedTensor(np.frombuffer(raw, np.uint8), kind, shape=list(stored.dims), name=stored.name)
                 model.graph.initializers[stored.name].const_value = packed
-            elif (
-                kind != ir.DataType.STRING and kind.numpy().name in dtypes.ALL
+            elif kind != ir.DataType.STRING and kind.numpy().name in (
+                *dtypes.ALL,
+                *FLOAT8.values(),
             ):  # others are refused where they are used
                 array = np.frombuffer(raw, kind.numpy()).reshape(stored.dims)
                 model.graph.initializers[stored.name].const_value = ir.Tensor(array, kind, name=stored.name)
@@ -224,9 +235,9 @@ def dtype_name(element_type: int, owner: str) -> str:
 
 
 def widened(tensor: ir.TensorProtocol) -> np.ndarray:
-    """The values of a tensor of :data:`FOUR_BITS`, with a byte for each."""
+    """The values of a tensor of :data:`FOUR_BITS` in bytes, or of one of :data:`FLOAT8` in float16."""
     try:
-        return tensor.numpy().astype(FOUR_BITS[tensor.dtype])
+        return tensor.numpy().astype(FOUR_BITS.get(tensor.dtype, np.float16))
     except (ValueError, OSError) as error:
         raise InputError(f"The tensor {tensor.name!r} is damaged: {error}. Export the model again.") from error
 

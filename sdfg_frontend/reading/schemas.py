@@ -50,10 +50,14 @@ def check(node: ir.Node, inputs: Sequence[Value], attributes: Mapping[str, ir.At
         elif not isinstance(tensor, Tensor):
             if not any("seq(" in name for name in formal.types):
                 raise InputError(f"its input {formal.name!r} cannot be a sequence")
-        elif not {(own := _TYPE_STRINGS[tensor.dtype]), f"optional({own})"} & formal.types:
+        elif not {(own := _type_string(tensor)), f"optional({own})"} & formal.types:
             raise InputError(f"in opset {opset} its input {formal.name!r} cannot be of type {tensor.dtype}")
         elif formal.is_homogeneous and bound.setdefault(formal.type_str, tensor.dtype) != tensor.dtype:
             raise InputError(f"its inputs must have one type, but are {bound[formal.type_str]} and {tensor.dtype}")
+
+
+def _type_string(tensor: Tensor) -> str:
+    return f"tensor({ir.DataType(tensor.float8).name.lower()})" if tensor.float8 else _TYPE_STRINGS[tensor.dtype]
 
 
 def function_of(

@@ -65,7 +65,8 @@ def test_the_example_of_a_split_prints_the_plan_that_the_manual_shows(tmp_path, 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/commands.md"])
 def test_the_snippets_work(page, images):
-    assert (snippets := "".join(blocks(ROOT / page, "python")))
+    snippets = "".join(blocks(ROOT / page, "python"))
+    assert snippets
     Path("page.py").write_text(re.sub(r'"cuda:\d"', '"cpu"', snippets))
     runpy.run_path("page.py", {"images": images, "grid": np.eye(4)}, "page")
 

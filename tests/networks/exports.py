@@ -136,3 +136,24 @@ def cached_decoder(name, exporter):
         return model, function, {"input_ids": _tokens(3), "attention_mask": _tokens(8, "total"), **past}
 
     return export(f"{name}-cached", exporter, make)
+
+
+def whisper_decoder(name, exporter):
+    """``input_ids``, the encoder's ``audio`` and the ``past`` of self-attention, to the logits and the new cache."""
+
+    def function(model, ids, audio, *past):
+        own = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            own.update(keys, values, layer)
+        cache = transformers.EncoderDecoderCache(own, transformers.DynamicCache())
+        hidden = model.model.decoder(ids, encoder_hidden_states=audio, past_key_values=cache, use_cache=True)[0]
+        return model.proj_out(hidden), *(tensor for layer in own.layers for tensor in (layer.keys, layer.values))
+
+    def make():
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(name, attn_implementation="eager")
+        width, heads = model.config.d_model, model.config.decoder_attention_heads
+        cache = torch.zeros(2, heads, 5, width // heads), {0: BATCH, 2: PAST}
+        inputs = {"input_ids": _tokens(3), "audio": (torch.zeros(2, 9, width), {0: BATCH, 1: "frames"})}
+        return model, function, inputs | {f"past_{n}": cache for n in range(2 * model.config.decoder_layers)}
+
+    return export(f"{name}-decoder", exporter, make)

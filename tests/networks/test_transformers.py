@@ -89,23 +89,22 @@ def test_distilgpt2(exports, exporter, device):
     compare(path, [text(*size) for size in SIZES], device)
 
 
-def generate(path, device, count):
+def generate(path, devices, count, parallel="auto", **others):
     """Each side feeds its own cache back, so errors may add up."""
     import onnxruntime
 
-    import_onnx(path)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    with shoal.compile(path, devices=device) as program:
-        names = [name for name in program.inputs if name.startswith("past")]
-        _, heads, _, depth = program.inputs[names[0]].shape
-        ours = theirs = [np.zeros((2, heads, 0, depth), np.float32)] * len(names)
-        ids = text(2, 5)["input_ids"]
+    oracle = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    ports = import_onnx(path).inputs
+    names, (first, *present) = [n for n in ports if n.startswith("past")], [port.name for port in oracle.get_outputs()]
+    _, heads, _, depth = ports[names[0]].shape
+    theirs, ids = [np.zeros((2, heads, 0, depth), np.float32)] * len(names), text(2, 5)["input_ids"]
+    options = {"devices": devices, "parallel": parallel, "carry": dict(zip(present, names, strict=True))}
+    with shoal.compile(path, **options) as program, program.session() as session:
         for step in range(count):
-            feed = {"input_ids": ids, "attention_mask": np.ones((2, 5 + step), int)}
-            logits, *ours = program.run(feed | dict(zip(names, ours, strict=True))).values()
-            expected, *theirs = session.run(None, feed | dict(zip(names, theirs, strict=True)))
-            for found, right in zip([logits, *ours], [expected, *theirs], strict=True):
-                assert_close(found, right, 1e-4, f"step {step}")
+            feed = {"input_ids": ids} | (others or {"attention_mask": np.ones((2, 5 + step), int)})
+            logits = session.run(feed)[first]
+            expected, *theirs = oracle.run(None, feed | dict(zip(names, theirs, strict=True)))
+            assert_close(logits, expected, 1e-4, f"step {step}")
             ids = logits[:, -1:].argmax(-1)
             assert ids.tolist() == expected[:, -1:].argmax(-1).tolist()
 
@@ -118,6 +117,16 @@ def test_distilgpt2_generates_with_a_cache(exports, exporter, device):
 def test_smollm2_generates_with_a_cache(exports, device):
     """Rotary positions, RMS norms, and fewer heads of keys than of queries."""
     generate(exports.cached_decoder("HuggingFaceTB/SmolLM2-135M-Instruct", "script"), device, 5)
+
+
+def test_whisper_generates_with_a_sharded_cache(exports, device):
+    path = exports.whisper_decoder("openai/whisper-tiny", "script")
+    generate(path, [device] * 3, 64, "tensor", **randoms(0, audio=(2, 30, 384)))
+
+
+def test_minilm_with_4_bit_weights(device):
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_q4.onnx")
+    compare(path, [text(*size) | {"token_type_ids": np.ones(size, int)} for size in SIZES], device)
 
 
 def test_t5(exports, device):
