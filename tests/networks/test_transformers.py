@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 import shoal
@@ -124,8 +125,12 @@ def test_whisper_generates_with_a_sharded_cache(exports, device):
     generate(path, [device] * 3, 64, "tensor", **randoms(0, audio=(2, 30, 384)))
 
 
-def test_minilm_with_4_bit_weights(device):
-    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_q4.onnx")
+def test_minilm_with_4_bit_weights(device, tmp_path):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    (quantizer := MatMulNBitsQuantizer(onnx.load(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")))).process()
+    assert sum(node.op_type == "MatMulNBits" for node in quantizer.model.model.graph.node) == 36
+    onnx.save(quantizer.model.model, path := tmp_path / "model.onnx")
     compare(path, [text(*size) | {"token_type_ids": np.ones(size, int)} for size in SIZES], device)
 
 
