@@ -31,6 +31,7 @@ def start(tmp_path):
     environment = os.environ | {
         "SHOAL_CACHE_DIR": str(tmp_path / "cache"),
         "DACE_BUILD_CACHE_DIR": str(cache.root() / "dace"),
+        "PYTHONDONTWRITEBYTECODE": "1",  # on a full disk, Python would leave files cut short for all later tests
     }
 
     def run(output, **options):
