@@ -14,6 +14,7 @@ import dace
 from libnodes.build import cache
 from libnodes.codegen.emit import FAULT_ARRAY
 from libnodes.collectives import RANKS, Synchronize
+from libnodes.collectives.synchronize import PEER
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from shoal._compiler import identity, weights
@@ -107,6 +108,24 @@ class Code:
     is_for_gpu: bool
 
 
+def _users(sdfg: dace.SDFG, lowered: Lowered, ranks: int) -> dict[str, set[int]]:
+    """For each argument, the ranks that may read or write it. In a pipeline, the other stages do not."""
+    conditions: dict[int, set[tuple]] = defaultdict(set)
+    for node, _ in sdfg.all_nodes_recursive():
+        if isinstance(node, Synchronize) and node.action != "store":
+            conditions[node.array_id].update(tuple(own) for _, _, own in node.boxes)
+
+    def may_hold(own: tuple, rank: int) -> bool:
+        known = {PEER.name: rank, RANKS.name: ranks}
+        return all(sizes.evaluate(n, known) > 0 for n in own if sizes.names(n) <= known.keys() and can_evaluate(n))
+
+    return {
+        name: {rank for rank in range(ranks) if any(may_hold(own, rank) for own in conditions[number])}
+        or set(range(ranks))
+        for name, number in lowered.loaded.items()
+    }
+
+
 def _shards(code: Code, lowered: Lowered) -> dict[str, dict[str, Any]]:
     sdfg, found = code.sdfg, defaultdict[int, dict](dict)
     for node, state in sdfg.all_nodes_recursive():
@@ -148,6 +167,7 @@ class Outcome:
         """Fills ``folder``, for :class:`Build`."""
         parts, files, ranks = [], dict[str, dict[str, int]](), len(self.codes)
         shards = {folder: _shards(code, self.lowered) for folder, code in {c.folder: c for c in self.codes}.items()}
+        users = _users(self.codes[0].sdfg, self.lowered, ranks)
         for rank, code in enumerate(self.codes):
             on_gpu = self._checked_arguments(code)
             if not (own := folder / code.folder.name).exists():
@@ -159,8 +179,9 @@ class Outcome:
             if (file := f"weights-{cache.key(boxes)}.bin") not in files:  # ranks with the same weights share a file
                 symbols = {RANK.name: rank, RANKS.name: ranks}
                 files[file] = weights.write(folder / file, code.sdfg, self.unit.weights, boxes, symbols)
+            own_shards = {n: s | {"is_used": rank in users[n]} for n, s in shards[code.folder].items()}
             library = code.library.name if code.library else None
-            parts.append(vars(Part(own.name, library, on_gpu, file, files[file], shards[code.folder])))
+            parts.append(vars(Part(own.name, library, on_gpu, file, files[file], own_shards)))
         self.codes[0].sdfg.save(str(folder / _GRAPH), hash=False, compress=True)
         (folder / _MANIFEST).write_text(json.dumps(self._manifest() | {"parts": parts}))
 

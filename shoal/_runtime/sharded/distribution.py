@@ -1,7 +1,7 @@
 """Where the elements of an array lie on the ranks."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,10 +37,15 @@ class Distribution:
 
     @classmethod
     def around(
-        cls, whole: Layout, gpus: Sequence[int | None], shards: Sequence[tuple[tuple[int, ...], Layout]]
+        cls,
+        whole: Layout,
+        gpus: Sequence[int | None],
+        shards: Sequence[tuple[tuple[int, ...], Layout]],
+        idle: Collection[int] = (),
     ) -> "Distribution":
-        """``shards`` has the origin and the layout of each rank's."""
+        """``shards`` has the origin and the layout of each rank's. The ``idle`` ranks never use theirs."""
         held = [tuple(range(a, a + n) for a, n in zip(origin, own.shape, strict=True)) for origin, own in shards]
+        held = [boxes.whole([0] * len(box)) if rank in idle else box for rank, box in enumerate(held)]
         homes, left = boxes.homes(held, whole.shape)
         pieces = [Piece(rank, 0, *shard, tuple(homes[rank])) for rank, shard in enumerate(shards)]
         ends = [aligned(own.size) for _, own in shards]

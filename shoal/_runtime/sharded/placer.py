@@ -101,4 +101,5 @@ def _distribution(
         known = build.lowered.symbols_of(rank, len(gpus), symbols, as_far_as_known=True)
         shards.append(shard_layout(part.shards[name], layout.dtype, known))
         places.append(gpu if part.shards[name]["on_gpu"] else None)
-    return Distribution.around(layout, places, shards)
+    idle = [rank for rank, part in enumerate(build.parts) if not part.shards[name].get("is_used", True)]
+    return Distribution.around(layout, places, shards, idle)

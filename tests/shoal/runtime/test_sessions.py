@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shoal
-from tests.models import assert_close, parse, randoms
+from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.ranks import on
 
 WEIGHTS = randoms(0, w=(4, 6))
@@ -72,6 +72,29 @@ def test_the_first_call_may_give_the_state_and_a_saved_program_carries_it(progra
         for n, (given, expected) in enumerate(steps(0)):
             start = {} if n else {"past_sum": np.ones((2, 6), np.float32)}
             assert_close(session.run(given | start)["y"], expected - 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["tensor", "pipeline"])
+def test_the_state_does_not_move_between_ranks(parallel, device):
+    layer = """k{0} = MatMul(h{0}, w{0})  present{0} = Concat<axis = 1>(past{0}, k{0})
+        s{0} = ReduceSum(present{0}, axes)  h{1} = MatMul(s{0}, v{0})"""
+    graph = f"""(float[1, 1, 64] h0, float[1, t, 64] past0, float[1, t, 64] past1) => (h2, present0, present1) {{
+        {layer.format(0, 1)} {layer.format(1, 2)} }}"""
+    weights = {name: w / 8 for name, w in randoms(0, **dict.fromkeys(("w0", "w1", "v0", "v1"), (64, 64))).items()}
+    model, first = parse(graph, **weights, axes=[1]), randoms(1, h0=(1, 1, 64), past0=(1, 500, 64), past1=(1, 500, 64))
+    with (
+        shoal.compile(model, devices=[device] * 2, parallel=parallel, carry=True) as program,
+        program.session() as session,
+    ):
+        feed = first
+        for given in (first, {"h0": first["h0"]}, {"h0": first["h0"]}):
+            found, places = session.run(given)["h2"], {n: [s.rank for s in x.shards] for n, x in session._state.items()}
+            expected = onnx_runtime(model, feed)
+            assert_close(found, expected["h2"])
+            assert max(program.bytes_sent) <= 4 * 64 * 4
+            feed = feed | {f"past{n}": expected[f"present{n}"] for n in (0, 1)}
+    assert list(places.values()) == {"tensor": [[0, 1], [0, 1]], "pipeline": [[0], [1]]}[parallel]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""What a server waits for, beside ONNX Runtime: its start, and a small request while a large one runs."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import networks
+from cpu import session_for
+
+import shoal
+
+
+def seconds_to_start(folder, *scripts):
+    """The median for a new process that runs each script. They take turns."""
+
+    def timed(script):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", script, folder], check=True)
+        return time.perf_counter() - start
+
+    return [statistics.median(times) for times in zip(*(map(timed, scripts) for _ in range(5)), strict=True)]
+
+
+def milliseconds_behind(run, small, large):
+    times = []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run, {"x": large})
+        while not running.done():
+            start = time.perf_counter()
+            run({"x": small})
+            times.append(time.perf_counter() - start)
+        running.result()
+    return statistics.median(times) * 1e3
+
+
+def main():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        path, large = networks.export(networks.module("bert"), "bert", folder), networks.example("bert", 8).numpy()
+        with shoal.compile(path, devices="cpu", threads=1) as program:
+            program.save(Path(folder, "bert.shoal"))
+            session = session_for(path, 1)
+            for name, run in {"Shoal": program.run, "ONNX Runtime": lambda feed: session.run(None, feed)}.items():
+                run({"x": large})
+                print(f"{name}: 8 tokens beside 8 x 128 take {milliseconds_behind(run, large[:1, :8], large):.0f} ms")
+        times = seconds_to_start(
+            folder,
+            "import shoal",
+            "import sys, shoal; shoal.load(sys.argv[1] + '/bert.shoal')",
+            "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1] + '/bert.onnx')",
+        )
+    print("import shoal: {:.2f} s; with shoal.load: {:.2f} s; ONNX Runtime and its session: {:.2f} s".format(*times))
+
+
+if __name__ == "__main__":
+    main()
