@@ -97,6 +97,8 @@ def generate(path, prompt=256, count=64):
     empty = (1, config["num_key_value_heads"], 0, config["head_size"])
     with shoal.compile(path, devices="cpu", carry=True) as program, program.session() as ours:
         past = {port.name: np.zeros(empty, program.inputs[port.name].dtype) for port in ports}
+        warm = {"input_ids": ids[:, :1], "attention_mask": np.ones((1, 1), int), "position_ids": np.zeros((1, 1), int)}
+        program.run({name: warm[name] for name in ours.inputs} | past)  # packs the weights
         for first, end in [(0, prompt), *((n, n + 1) for n in range(prompt, prompt + count))]:
             places = np.arange(end)[None]
             feed = {"input_ids": ids[:, first:end], "attention_mask": places * 0 + 1, "position_ids": places[:, first:]}

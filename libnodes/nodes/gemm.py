@@ -30,7 +30,7 @@ class _OneMatrix(_VendorGemm):
     @classmethod
     def limit(cls, node: "Gemm", operands: Operands) -> str | None:
         w = operands["_w"]
-        if not (w.constant and sizes.is_static(*w.shape) and sizes.product(w.shape[:-2]) == 1):
+        if not (w.constant and sizes.product(w.shape[:-2]) == 1):
             return "its second factor is not one constant matrix"
         return None
 

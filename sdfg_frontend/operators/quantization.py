@@ -133,7 +133,7 @@ def _requantized(g: Builder, total: Tensor, first: Tensor, second: Tensor, scale
         g.require_broadcast(given, total.shape)
 
     def element(value: Expr, a: Expr, b: Expr, step: Expr, offset: Expr) -> Expr:
-        return _saturated(cast(value, "float64") * cast(a * b / step, "float64"), offset, zero.dtype)
+        return _saturated(cast(value, step.dtype) * (a * b / step), offset, zero.dtype)
 
     return g.elementwise(element, total, first, second, scale, zero, dtype=zero.dtype)
 

@@ -46,11 +46,13 @@ def useful_inputs(
 def useful_sizes(signature: Signature, known: Mapping[str, Sequence[int]], batch: int = 1) -> dict[str, int]:
     """A value for each open size. Those in the shapes that are ``known`` stand."""
     values: dict[str, int] = {}
+    if (past := _past(signature)) is not None:
+        batch = 1  # ONNX Runtime takes no more, with a cache and several new tokens
     for port in sorted(signature.inputs.values(), key=lambda port: len(port.shape)):
         is_image = len(port.shape) == 4 and port.dtype in dtypes.FLOATS
         usual = [batch, 3, _SIDE, _SIDE] if is_image else [batch, *[_LENGTH] * len(port.shape)]
         values = {str(n): usual[dim] for dim, n in enumerate(port.shape) if not sizes.is_static(n)} | values
-    if (past := _past(signature)) is not None:
+    if past is not None:
         values[str(past)] = _LENGTH
     fixed = {
         str(size): extent

@@ -76,9 +76,9 @@ def test_inspect_and_profile_lead_with_the_largest_cost_and_what_missed_a_fast_k
     graph = f"""(float[b, s, 8] h0, int32[128, 128] i) => (float[b, s, 8] h30, int32[128, 128] y) {{
         {layers} [square] y = MatMul(i, i) }}"""
     onnx.save(parse(graph, **randoms(0, w=(8, 8))), "k.onnx")
-    for name in ("inspect", "profile"):
+    for name, largest in {"inspect": "Gemm (pure)", "profile": "Gemm"}.items():
         status, printed, _ = command(name, "k.onnx", "--devices", "cpu")
-        assert status == 0 and printed.count("\n") <= 24 and "The largest cost is Gemm (pure)" in printed
+        assert status == 0 and printed.count("\n") <= 24 and f"The largest cost is {largest}" in printed
         assert re.search(r"Plain loops for square.*not OpenBLAS: OpenBLAS needs all operands", printed)
     assert "float32[1, 64, 8]" in printed
     assert command("inspect", "k.onnx", "--devices", "cpu", "--all")[1].count("float32[n_b, n_s, 8]") > 30
