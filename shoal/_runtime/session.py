@@ -16,16 +16,22 @@ from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.sharded.array import Array
 
 
+def by_convention(signature: Signature) -> dict[str, str]:
+    """The outputs that are named after an input, as exporters name a cache, each with that input."""
+    guesses = (
+        (name, name.replace("present", past, 1)) for name in signature.outputs for past in ("past", "past_key_values")
+    )
+    return {name: guess for name, guess in guesses if guess != name and guess in signature.inputs}
+
+
 def carried(carry: Any, signature: Signature) -> dict[str, str]:
     """The input that each carried output becomes, for the argument ``carry`` of :func:`shoal.compile`."""
     inputs, outputs = signature.inputs, signature.outputs
-    if carry is True:
-        guesses = ((name, name.replace("present", past, 1)) for name in outputs for past in ("past", "past_key_values"))
-        if not (carry := {name: guess for name, guess in guesses if guess != name and guess in inputs}):
-            raise InputError(
-                "No output of the model is named after an input, as 'present.0.key' is after 'past_key_values.0.key'. "
-                "Give `carry` as {output name: input name}."
-            )
+    if carry is True and not (carry := by_convention(signature)):
+        raise InputError(
+            "No output of the model is named after an input, as 'present.0.key' is after 'past_key_values.0.key'. "
+            "Give `carry` as {output name: input name}."
+        )
     if carry is None or carry is False:
         return {}
     if not isinstance(carry, Mapping) or len(set(carry.values())) != len(carry):

@@ -11,6 +11,7 @@ from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.evaluate import number
 from sdfg_frontend.model import Signature
+from shoal._runtime.session import by_convention
 from shoal._tools import inputs
 
 #: The usual length of a sequence and side of an image, and then what else to try.
@@ -37,10 +38,26 @@ def useful_inputs(
     if found.keys() <= given.keys():
         return found
     try:
+        if past is not None and found.keys().isdisjoint(known):
+            found |= _own_cache(program, found, seed)
         program.run(found)
     except InputError:
         return plain
     return found
+
+
+def _own_cache(program: shoal.Program, found: Mapping[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
+    """What the model makes of an earlier text. A random cache would amplify rounding errors a hundred times."""
+    past, pairs = _past(program._signature), by_convention(program._signature)
+    empty = {
+        name: [0 if size == past else n for size, n in zip(program.inputs[name].shape, found[name].shape, strict=True)]
+        for name in pairs.values()
+    }
+    try:
+        results = program.run(useful_inputs(program, {}, empty, seed + 1)) if empty else {}
+    except InputError:
+        return {}
+    return {name: results[output] for output, name in pairs.items() if results[output].shape == found[name].shape}
 
 
 def useful_sizes(signature: Signature, known: Mapping[str, Sequence[int]], batch: int = 1) -> dict[str, int]:

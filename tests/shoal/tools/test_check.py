@@ -164,6 +164,16 @@ def test_a_guess_that_the_run_refuses_gives_way_to_sizes_of_one():
             assert guesses.useful_inputs(program, {}, None, 0)["attention_mask"].shape == (1, length)
 
 
+def test_a_decoder_gets_a_cache_of_its_own_making():
+    graph = """(int64[n, s] input_ids, int64[n, t] attention_mask, int64[n, s] position_ids, int64[n, p, 1] past)
+        => (present) { last = Constant<value_ints = [2]>()  new = Unsqueeze(position_ids, last)
+        present = Concat<axis = 1>(past, new) }"""
+    with shoal.compile(parse(graph), devices="cpu") as program:
+        given = guesses.useful_inputs(program, {}, None, 0, batch=2)
+        assert program.run(given)["present"].ravel().tolist() == list(range(128))
+    assert given["attention_mask"].tolist() == [[1] * 128]
+
+
 def test_no_error_hides_behind_nan_a_shape_or_a_large_integer():
     x = np.array([1.0, np.inf, np.nan])
     assert tolerance.error(x, x) == 0 and tolerance.error(np.array([1.5, np.inf, np.nan]), x) == 0.5
