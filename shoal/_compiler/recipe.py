@@ -13,6 +13,7 @@ import transforms
 from libnodes.build import files
 from libnodes.errors import InputError
 from transforms.base import GraphPass
+from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.lifting.passes import StatementPass
 from transforms.placement.choices import ChooseExpansions, ScheduleMaps
 
@@ -77,6 +78,8 @@ class Recipe:
         for step in passes:
             if isinstance(step, transforms.SplitStatements):
                 step.dims, step.grid = dict(self.split), self.grid or None
+            elif isinstance(step, KeepQuantized):
+                step.spared = {*self.expansions, *self.block_sizes}
         if self.expansions or self.block_sizes:
             at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
             passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))

@@ -13,9 +13,10 @@ import dace
 import numpy as np
 
 import shoal
-from libnodes import Operator
+from libnodes import Operator, QuantizedGemm
 from libnodes.build import cache
 from libnodes.formulas import sizes
+from libnodes.nodes.contraction import Contraction
 from sdfg_frontend.reading import loading
 from shoal._compiler.pipeline import default_passes
 from shoal._compiler.recipe import Recipe, optional_passes
@@ -124,7 +125,7 @@ class OnnxSubject:
         def others(node: Operator, state: dace.SDFGState) -> list[str]:
             usable = [name for name in node.implementations if node.obstacle(state, name) is None]
             # Plain loops are no match for a library's products, and can take minutes to show it.
-            slow = ("maps", "pure") if hasattr(node, "activation") else ("maps",)
+            slow = ("maps", "pure") if isinstance(node, Contraction | QuantizedGemm) else ("maps",)
             return [name for name in usable if name not in (node.implementation, *slow)]
 
         def work(pair: tuple[Operator, dace.SDFGState]) -> int:

@@ -34,11 +34,14 @@ class KeepQuantized(GraphPass):
 
     def __init__(self, weights: MutableMapping[str, np.ndarray], precision: str | None = None) -> None:
         self._weights, self._precision = weights, precision
+        #: The nodes and classes to leave alone, since a recipe has choices for them as they are.
+        self.spared: set[str] = set()
 
     def rewrite(self, graph: Graph) -> int:
         count = 0
         for node in graph.operators():
-            if isinstance(node, Gemm | Conv) and _is_plain(graph, node):
+            is_spared = not self.spared.isdisjoint((node.origin, type(node).__name__))
+            if isinstance(node, Gemm | Conv) and _is_plain(graph, node) and not is_spared:
                 site = _Site(graph, node, self._weights)
                 is_kept = site.pack() if isinstance(node, Gemm) else site.narrow_filters()
                 count += is_kept or (self._precision is None and site.sum_in_floats())

@@ -1,5 +1,6 @@
 """Quantized matmuls and convolutions on the CPU, against ONNX's reference, whose integer sums are exact."""
 
+import json
 import zipfile
 
 import dace
@@ -141,6 +142,16 @@ def test_weights_stay_narrow_and_integer_sums_are_exact(make, batches, expansion
         nodes = (node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, QuantizedGemm | Conv))
         assert {node.implementation for node in nodes if cases.wanted[node.origin][1] < 32} == {expansion}
         cases.check(program, batches)
+
+
+@pytest.mark.parametrize("key", ["Gemm", "y0"])
+def test_a_recipe_keeps_the_node_that_it_names(key, tmp_path):
+    cases, text = Cases(), "w# = DequantizeLinear(q#, s#) y# = MatMul(x#, w#)"
+    cases.add(("float", 8), "float", text, ("float32", 32), q=integers(np.int8, 8, 4), s=steps(4))
+    (tmp_path / "recipe.json").write_text(json.dumps({"version": 1, "expansions": {key: "OpenBLAS"}}))
+    with shoal.compile(cases.model(), devices="cpu", recipe=tmp_path / "recipe.json") as program:
+        assert forms(program) == cases.wanted
+        cases.check(program, (2,))
 
 
 def test_the_largest_products_do_not_overflow():
