@@ -143,7 +143,8 @@ def _graph(case, file, suffix):
     with contextlib.redirect_stdout(io.StringIO()):
         try:
             if case.parser == "shoal":
-                sdfg = repairs.parse(program)
+                # The joined graph is adopted, which refuses a few cases that would run by themselves.
+                repairs.adopt(sdfg := repairs.parse(program))
             else:
                 sdfg = repairs.adopt(_parsed_by_the_user(program, case.parser == "simplified"))
             if case.expands:

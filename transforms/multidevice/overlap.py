@@ -111,7 +111,9 @@ def _in_pieces(state: dace.SDFGState, node: Compute, margins: dict[int, int], fe
     piece, interior = symbol("_piece"), dict[str, Any]()
     assigned: list[dict[Size, str]] = [{}, {}, {}]
     for n, (dim, margin) in enumerate(margins.items()):
-        length, first, stop, low, high = map(symbol, ("_length", "_inner_first", "_inner_stop", "_low", "_high"))
+        # A kernel's own variables, such as _low, would hide symbols of the same names.
+        names = ("_length", "_inner_first", "_inner_stop", "_piece_low", "_piece_high")
+        length, first, stop, low, high = map(symbol, names)
         assigned[0][length] = f"Max(0, {symstr(shape[dim])})"
         assigned[1] |= {first: f"Min({margin}, {length})", stop: f"Max({length} - {margin}, Min({margin}, {length}))"}
         before, at_start, at_end = (

@@ -44,6 +44,24 @@ def heat(u: dace.float64[N, N, N], v: dace.float64[N, N, N]):
         u[:] = v
 
 
+@dace.program
+def wrapped(a: dace.float64[N], b: dace.float64[N, N]):
+    for i in dace.map[1 : N - 1]:
+        a[i] = b[i, (i - 1) % N] - b[i - 1, 1]
+    for i in dace.map[1:N]:
+        b[i, i] -= a[0]
+
+
+@pytest.mark.parametrize("devices", on("cpu cpu", "cuda cuda"))
+def test_a_periodic_index_follows_the_row_in_each_piece_of_an_overlapped_stencil(devices):
+    (sdfg := wrapped.to_sdfg()).apply_transformations_repeated(GPUMultiTransformMap)
+    a, b = np.zeros(9), np.arange(81.0).reshape(9, 9) ** 2
+    expected = [0, *(b[i, i - 1] - b[i - 1, 1] for i in range(1, 8)), 0]
+    with shoal.compile(sdfg, devices=devices) as program:
+        program(a=a, b=b)
+    assert a.tolist() == expected
+
+
 def with_grid(folder, grid):
     (path := folder / "recipe.json").write_text(json.dumps({"version": 1, "grid": grid}))
     return path
