@@ -74,9 +74,7 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
                 )
             else:
                 sources.setdefault(declared.name, name)
-    given = dict(symbols)
-    for name, value in signature.derived.items():
-        symbols[name] = int(number(value, symbols))
+    given, symbols = symbols, with_derived(signature, symbols)
     for requirement in signature.requirements:
         if not number(requirement.condition, symbols):
             names = expression.symbols(requirement.condition)
@@ -92,6 +90,14 @@ def solve(signature: Signature, shapes: Shapes) -> tuple[dict[str, int], dict[st
     outputs = {name: port for name, port in signature.outputs.items() if not port.capacity}
     found = {form: shape_of(port, symbols) for form, port in {port.shape: port for port in outputs.values()}.items()}
     return symbols, {name: found[port.shape] for name, port in outputs.items()}
+
+
+def with_derived(signature: Signature, values: Mapping[str, int]) -> dict[str, int]:
+    """The open sizes ``values``, and the symbols that follow from them."""
+    symbols = dict(values)
+    for name, value in signature.derived.items():
+        symbols[name] = int(number(value, symbols))
+    return symbols
 
 
 def _wrong_shape(name: str, port: Port, shape: tuple[int, ...], remedy: str) -> InputError:

@@ -12,6 +12,7 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.evaluate import number
 from sdfg_frontend.model import Signature
 from shoal._runtime.session import by_convention
+from shoal._runtime.shapes import shape_of, with_derived
 from shoal._tools import inputs
 
 #: The usual length of a sequence and side of an image, and then what else to try.
@@ -24,11 +25,10 @@ def useful_inputs(
     program: shoal.Program, given: Mapping, shapes: Mapping[str, Sequence[int]] | None, seed: int, batch: int = 1
 ) -> dict[str, np.ndarray]:
     """As :func:`inputs.completed`, which it falls back on if the model refuses the guess."""
-    ports, plain = program.inputs, inputs.completed(given, program.inputs, shapes, seed)
-    known = {name: np.shape(array) for name, array in plain.items() if name in given or name in (shapes or ())}
+    ports, known = program.inputs, {**(shapes or {}), **{name: np.shape(array) for name, array in given.items()}}
     values = useful_sizes(program._signature, known, batch)
-    wanted = {name: [int(sizes.evaluate(n, values)) for n in port.shape] for name, port in ports.items()}
-    found = inputs.completed(given, ports, wanted | {name: known[name] for name in known.keys() & ports.keys()}, seed)
+    wanted = {name: shape_of(port, values) for name, port in ports.items()}
+    found = inputs.completed(given, ports, {**wanted, **(shapes or {})}, seed)
     past = _past(program._signature)
     for name in (name for name in ports if name not in given and ports[name].shape):
         if "mask" in name.lower() and ports[name].dtype not in dtypes.FLOATS:
@@ -42,7 +42,7 @@ def useful_inputs(
             found |= _own_cache(program, found, seed)
         program.run(found)
     except InputError:
-        return plain
+        return inputs.completed(given, ports, shapes, seed)
     return found
 
 
@@ -79,9 +79,7 @@ def useful_sizes(signature: Signature, known: Mapping[str, Sequence[int]], batch
     values |= fixed
     for port in signature.inputs.values():
         free = sorted(sizes.names(*port.shape) - fixed.keys())
-        while math.prod(sizes.evaluate(n, values) for n in port.shape) > _MOST_ELEMENTS and any(
-            values[n] > 1 for n in free
-        ):
+        while math.prod(shape_of(port, values)) > _MOST_ELEMENTS and any(values[n] > 1 for n in free):
             values[max(free, key=values.__getitem__)] //= 2
     mask, tokens = (signature.inputs.get(name) for name in ("attention_mask", "input_ids"))
     if past is not None and mask and tokens and mask.shape and tokens.shape:
@@ -100,13 +98,6 @@ def _past(signature: Signature) -> sizes.Size | None:
     """The length of a decoder's cache, by the exporters' convention."""
     caches = (port.shape for name, port in signature.inputs.items() if name.startswith("past") and len(port.shape) > 2)
     return next((shape[-2] for shape in caches if not sizes.is_static(shape[-2])), None)
-
-
-def with_derived(signature: Signature, values: Mapping[str, int]) -> dict[str, int]:
-    symbols = dict(values)
-    for name, value in signature.derived.items():
-        symbols[name] = int(number(value, symbols))
-    return symbols
 
 
 def _unmet(signature: Signature, values: Mapping[str, int]) -> int:

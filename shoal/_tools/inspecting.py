@@ -25,6 +25,7 @@ from shoal._compiler.progress import Report
 from shoal._compiler.sources import Source
 from shoal._runtime.parameters import Parameters
 from shoal._runtime.program_plan import plan_of
+from shoal._runtime.shapes import with_derived
 from shoal._tools import guesses, work
 from transforms.dace_faults import views
 from transforms.graph import in_dependency_order
@@ -153,7 +154,7 @@ def _assumed(build: Build, inputs: Mapping[str, Any]) -> tuple[dict[str, int], l
     if build.interface["kind"] == "model":
         signature = Signature.from_json(build.interface["signature"])
         assumed = guesses.useful_sizes(signature, {}, batch=len(build.parts))
-        known = guesses.with_derived(signature, assumed)
+        known = with_derived(signature, assumed)
     else:
         names = sizes.names(*(extent for port in inputs.values() for extent in port.shape)) - {RANKS.name}
         known = assumed = dict.fromkeys(sorted(names), _PROGRAM_SIZE)

@@ -86,15 +86,14 @@ class _Site:
 
     def narrow_filters(self) -> bool:
         channels = self.graph.shape(self.inputs["_x"])[1]
-        if not self.is_narrow or not sizes.same(channels, self.shape[1]) or not (found := self._values()):
+        has_pairs = sizes.same(channels, self.shape[1]) and self.shape[1] % 2 == 0
+        if not self.is_narrow or not has_pairs or not (found := self._values()):
             return False
         whole, scales = found
         if scales is not None:
             scales = scales.repeat(len(whole) // len(scales), 0).reshape(len(whole), -1)
             if (scales != scales[:, :1]).any() or whole[0].size > _MOST_TERMS:
                 return False
-        if whole.shape[1] % 2:
-            return False
         inputs = {"_x": self._whole("_x", "int16"), "_w": self._constant(whole)}
         return self._replace(self._bare(), inputs, "int32", None if scales is None else scales[:, 0])
 

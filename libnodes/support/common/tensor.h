@@ -33,6 +33,7 @@ inline bool has_aligned_rows(const Tensor& t) {
 // The same shape and data with gapless strides: row-major, or with dimension 1 innermost.
 Tensor row_major(Tensor);
 Tensor channels_last(Tensor);
+inline Tensor in_float32(Tensor t) { return t.type = Type::float32, row_major(t); }
 bool same_layout(const Tensor&, const Tensor&);
 
 // The same elements, with dimension `dim` after all others.

@@ -257,10 +257,10 @@ void attention(Plans& plans, const Scoring& scoring, const Tensor& q, const Tens
   if (element_count(y) == 0 || k.shape[2] == 0) return finish(nullptr, {}, {}, {}, 0, {}, y);
   const auto is_usable = [](const Tensor& t) { return !present(t) || (t.type == Type::float32 && is_matrix(t, -1)); };
   const auto stage = [&](Scratch::Role role, const Tensor& t) {
-    return is_usable(t) ? t : plans.scratch.stage(nullptr, role, t, floats(t));
+    return is_usable(t) ? t : plans.scratch.stage(nullptr, role, t, in_float32(t));
   };
   const Problem p{scoring, stage(Scratch::x, q), stage(Scratch::w, k), stage(Scratch::residual, v), stage(Scratch::bias, mask),
-                  is_usable(y) ? y : plans.scratch.room(Scratch::y, y, floats(y))};
+                  is_usable(y) ? y : plans.scratch.room(Scratch::y, y, in_float32(y))};
   const int64_t groups = k.shape[1], heads = q.shape[0] * groups, queries = p.queries(), threads = omp_get_max_threads();
   const int64_t wanted = std::min((threads - 1) / heads + 1, (queries - 1) / tiled::most_rows + 1);
   const int64_t blocks = std::max((queries - 1) / most_queries + 1, wanted), room = rounded_up(p.room(), 16);

@@ -12,8 +12,6 @@ void advance_row(int64_t width, const float* given, const float* fed, const floa
     hidden[j] = advance<cell>(memory[j], bias[j], [&](int g) { return given[g * width + j]; }, [&](int g) { return fed[g * width + j]; });
 }
 
-Tensor in_float32(Tensor t) { return t.type = Type::float32, row_major(t); }
-
 }  // namespace
 
 void recurrence(Plans& plans, const Recurrent& how, const Tensor& given_x, const Tensor& given_w, const Tensor& given_bias,

@@ -10,10 +10,10 @@ void layer_norm(Plans& plans, const Normalization& how, const Tensor& given_x, c
                 const Tensor& given_bias, const Tensor& given_y) {
   if (element_count(given_y) == 0) return;
   const auto stage = [&](Scratch::Role role, const Tensor& t) {
-    return static_cast<const float*>(plans.scratch.stage(nullptr, role, t, floats(t)).data);
+    return static_cast<const float*>(plans.scratch.stage(nullptr, role, t, in_float32(t)).data);
   };
   const float *all = stage(Scratch::x, given_x), *scale = stage(Scratch::w, given_scale), *bias = stage(Scratch::bias, given_bias);
-  const Tensor room = plans.scratch.room(Scratch::y, given_y, floats(given_y));
+  const Tensor room = plans.scratch.room(Scratch::y, given_y, in_float32(given_y));
   const int64_t width = how.width(given_x), count = element_count(given_x);
 #pragma omp parallel for if (count >= 1 << 14)
   for (int64_t first = 0; first < count; first += width) {

@@ -9,9 +9,4 @@ struct Plans {
   Scratch scratch;
 };
 
-inline Tensor floats(Tensor t) {
-  t.type = Type::float32;
-  return row_major(t);
-}
-
 }  // namespace shoal::rows

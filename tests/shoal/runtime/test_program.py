@@ -9,6 +9,7 @@ import pytest
 
 import shoal
 from sdfg_frontend.sample import residual_network
+from shoal._runtime import openmp
 from shoal._runtime.native import Instance
 from shoal._tools import demo
 from tests.models import assert_close, parse, randoms
@@ -140,6 +141,18 @@ def test_threads_sets_the_team_of_each_rank_and_not_the_callers(devices):
     assert (count[0], ctypes.CDLL("libgomp.so.1").omp_get_max_threads()) == (37, before)
     with pytest.raises(shoal.Error, match="`threads` must be a whole number"):
         shoal.compile(sdfg, devices=devices, threads=0)
+
+
+def test_a_loaded_program_and_a_trainer_take_threads(monkeypatch, tmp_path):
+    counts, team_of = [], openmp.team_of
+    monkeypatch.setattr(openmp, "team_of", lambda count, dll: counts.append(count) or team_of(count, dll))
+    with shoal.compile(MODEL, devices="cpu") as program:
+        program.save(tmp_path / "m.shoal")
+    with shoal.load(tmp_path / "m.shoal", threads=3) as program:
+        assert_close(program.run(inputs(2))["y"], expected(inputs(2)))
+    with shoal.Trainer(MODEL, loss="y", devices="cpu", threads=5) as trainer:
+        trainer.step(inputs(2))
+    assert list(dict.fromkeys(counts)) == [3, 5]
 
 
 def test_a_closed_program_says_so_and_its_results_stay():
