@@ -11,6 +11,7 @@
 - Once it has tiled kernels into thread blocks, it derives the memlets around them again, and then refuses those that
   came out wider than their array, as they do for partial tiles. No code is generated from them.
 - It interleaves the threads' copies of a large local array, but leaves the strides of its views as they were.
+- It leaves out atomics that are needed; see ``write_conflicts.py``.
 - It saves reports of instrumentation in the folder of the build, under one name for all ranks.
 """
 
@@ -29,6 +30,7 @@ import sympy
 from dace import symbolic
 from dace.codegen import codegen, common
 from dace.codegen.codeobject import CodeObject
+from dace.codegen.targets import cpp
 from dace.codegen.targets.cpu import CPUCodeGen
 from dace.codegen.targets.framecode import DaCeCodeGenerator
 from dace.sdfg.scope import is_devicelevel_gpu
@@ -38,7 +40,7 @@ from libnodes.build.support_library import SOURCES
 from libnodes.environments import Primitives
 from libnodes.formulas import sizes
 from libnodes.operator import extents_of
-from transforms.dace_faults import cuda_code, repeated_code, symbolic_math
+from transforms.dace_faults import cuda_code, repeated_code, symbolic_math, write_conflicts
 
 _LOCK = threading.RLock()
 _DACE_HEADER = "#include <dace/dace.h>"
@@ -118,6 +120,7 @@ def _replaced_parts() -> Iterator[None]:
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
         mock.patch.object(CPUCodeGen, "_generate_MapEntry", _with_a_threshold),
+        mock.patch.object(cpp, "_check_map_conflicts", write_conflicts.iterations_are_apart),
         mock.patch.object(MoveArrayOutOfKernel, "apply_pass", _with_valid_views),
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
         mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
