@@ -47,7 +47,7 @@ class OverlapTransfers(Pass):
                 if stencil and margins:
                     _in_pieces(following, stencil, margins, fetches)
                 else:
-                    _add(flow.state_after(fetches[-1][0]), fetches[-1], "wait", [])
+                    _wait_after(fetches[-1][0], fetches)
                 count += 1
         sdfg.reset_cfg_list()
         return count
@@ -133,7 +133,7 @@ def _in_pieces(state: dace.SDFGState, node: Compute, margins: dict[int, int], fe
     head = loop.add_state(f"{loop.label}_head", is_start_block=True)
     loop.add_node(state)
     loop.add_edge(head, state, _assigning(assigned[2]))
-    _add(flow.state_after(state), fetches[-1], "wait", [])
+    _wait_after(state, fetches)
     last = flow.state_before(loop)
     for assignments in assigned[:2]:
         earlier, last = last, flow.state_after(last)
@@ -154,6 +154,12 @@ def _box(subset: dace.subsets.Range, origin: Sequence[Size], values: dict[str, S
         for end in (0, 1)
     )
     return first, last, ()
+
+
+def _wait_after(state: dace.SDFGState, fetches: Sequence[_Fetch]) -> None:
+    """The first wait ends them all. The others tell later passes that their arrays change here, too."""
+    for fetch in {_array(*fetch): fetch for fetch in fetches}.values():
+        _add(state := flow.state_after(state), fetch, "wait", [])
 
 
 def _add(state: dace.SDFGState, fetch: _Fetch, action: str, boxes: Sequence[Box]) -> None:

@@ -149,3 +149,19 @@ def test_a_stencil_s_interior_lies_between_the_start_of_its_halos_and_the_wait()
     states = dace.sdfg.analysis.cfg.blockorder_topological_sort(sdfg, ignore_nonstate_blocks=True)
     steps = [n for state in states for n in state.nodes() if isinstance(n, dace.nodes.LibraryNode)]
     assert [getattr(n, "action", "compute") for n in steps][:5] == ["start", "launch", "compute", "wait", "publish"]
+
+
+def gated(u: Grid, v: Grid, w: Grid):
+    u[1:-1] = u[1:-1] + w[2:] + w[:-2]
+    v[1:-1] = v[1:-1] * w[2:]
+    u[0, 0] = v[-2, N // 2] + u[-2, 1]
+
+
+def test_each_array_that_was_started_is_written_by_a_wait():
+    """A GPU's copy on the host, and the arena, go by what a node writes."""
+    sdfg, started, most = passes_on(gated, 2, "OverlapTransfers")[1], set(), 0
+    for state in dace.sdfg.analysis.cfg.blockorder_topological_sort(sdfg, ignore_nonstate_blocks=True):
+        for node in (node for node in state.nodes() if getattr(node, "action", None) in ("start", "wait")):
+            (started.add if node.action == "start" else started.discard)(node.array)
+            most = max(most, len(started))
+    assert most > 1 and not started
