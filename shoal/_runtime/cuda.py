@@ -57,6 +57,9 @@ class Cuda(Host):
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise MachineError(f"cuda:{self._gpu} failed: {error}.") from error
 
+    def finish(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 

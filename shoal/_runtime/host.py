@@ -21,6 +21,9 @@ class Host:
         """The context in which all other methods must be called."""
         return contextlib.nullcontext()
 
+    def finish(self) -> None:
+        """Waits for the work that this process has queued on the device."""
+
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 

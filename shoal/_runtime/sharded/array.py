@@ -96,6 +96,8 @@ class Array(OnRanks):
     def _take(self, distribution: Distribution, peers: Peers, user: Hashable, writes: bool) -> tuple[Storage, int]:
         """Its memory and its version for a call, after it has moved if it must."""
         storage = self._storage
+        if self._is_exposed:
+            storage.finish()
         has_moved = (storage.distribution, storage.peers) != (distribution, peers)
         if has_moved:
             storage.copy_to(moved := Storage(distribution, peers))

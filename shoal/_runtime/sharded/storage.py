@@ -31,6 +31,13 @@ class Storage:
             for start in range(0, block.memory.size, _SLAB):
                 with self._touching(rank):
                     block.memory[start : start + _SLAB].fill(checking.POISON)
+        self.finish()
+
+    def finish(self) -> None:
+        """Waits for what this process has begun to write. A rank's stream does not."""
+        for gpu in {self.distribution.gpus[rank] for rank in self.blocks}:
+            with (memory := memory_of(gpu)).current():
+                memory.finish()
 
     @contextlib.contextmanager
     def _touching(self, rank: int) -> Iterator[None]:
