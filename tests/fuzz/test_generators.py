@@ -49,7 +49,7 @@ def test_programs_agree_with_numpy(devices):
 
 @pytest.mark.parametrize("devices", on("~cpu cpu cpu", "cuda cuda"))
 def test_programs_that_shoal_splits_agree_with_numpy(devices):
-    assert_clean(Trial("programs", len(devices) + 4, tuple(devices), limit=10))
+    assert_clean(Trial("programs", 7, tuple(devices), limit=10))
 
 
 def test_no_shrunk_program_loops_forever():
