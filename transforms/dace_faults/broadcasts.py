@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dace
+import numpy as np
 from dace import Memlet, subsets
 from dace.sdfg import nodes
 
@@ -66,7 +67,7 @@ def _add_operand(state: dace.SDFGState, path: list[Any]) -> None:
         if at == end and extent != 1
     ]
     shape, index = zip(*own or [(1, 0)], strict=True)
-    name, desc = state.sdfg.add_transient("operand", shape, last.dst.desc(state.sdfg).dtype, find_new_name=True)
+    name, desc = state.sdfg.add_transient("operand", shape, _wide_enough(state, path), find_new_name=True)
     for edge in path[1:]:
         edge.data = Memlet.from_array(name, desc)
     path[-1].data = Memlet(data=name, subset=subsets.Range.from_indices(index))
@@ -76,3 +77,12 @@ def _add_operand(state: dace.SDFGState, path: list[Any]) -> None:
     update.other_subset = subsets.Range.from_array(desc)
     state.add_edge(operand, None, last.dst, None, update)
     state.remove_edge(last)
+
+
+def _wide_enough(state: dace.SDFGState, path: list[Any]) -> dace.typeclass:
+    """The operand's own type is lost. This one is of the target's kind, and holds what the tasklet reads too."""
+    wide = path[0].dst.desc(state.sdfg).dtype.as_numpy_dtype()
+    for edge in (edge for edge in state.in_edges(path[-1].src) if edge.data.data):
+        both = np.result_type(wide, state.sdfg.arrays[edge.data.data].dtype.as_numpy_dtype())
+        wide = both if np.can_cast(both, wide, "same_kind") else wide
+    return dace.dtype_to_typeclass(wide.type)

@@ -1,15 +1,20 @@
 """Turns the copies that DaCe gets wrong into maps.
 
 A copy cannot broadcast, though the parser makes one of ``a -= row``. It also cannot overlap, have a negative length as
-``a[1:-1]`` of one element does, convert the type, or have a step that reaches only one element.
+``a[1:-1]`` of one element does, convert the type, or have a step that reaches only one element. Its conflict resolution
+works in the target's type, where NumPy takes one that holds the operand too.
 """
 
 import ast
+import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dace
+import numpy as np
 from dace import Memlet, data, subsets
+from dace.properties import CodeBlock
 from dace.sdfg import nodes
 
 from libnodes.errors import InputError
@@ -32,7 +37,7 @@ def turn_into_maps(sdfg: dace.SDFG, source: Source, placings: Mapping[ast.AugAss
             if edge.data.wcr and edge.data.wcr_nonatomic:
                 known = [placings.get(update) for _, update in source.updates_at(edge.dst)]
                 places = _placing(state, edge, have, wanted, source, known[0] if len(known) == 1 else None)
-                _to_map(state, edge, places)
+                _update_in_the_common_type(state, _to_map(state, edge, places))
             elif not edge.data.wcr and sizes.same_shape(have, wanted) and _is_faulty(state, edge, wanted):
                 _to_map(state, edge, range(len(have)))
 
@@ -124,6 +129,24 @@ def _placing(
         f"It is not clear along which axes of {edge.dst.data} an augmented assignment broadcasts {edge.src.data}, "
         "since DaCe's parser does not record that. Write it as `target = target + value`, with its own operator."
     )
+
+
+def _update_in_the_common_type(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
+    """Where that is not the target's, ``tasklet`` reads the old value itself."""
+    reads, writes = (state.memlet_path(edges[0]) for edges in (state.in_edges(tasklet), state.out_edges(tasklet)))
+    target, operand = (end.desc(state.sdfg).dtype.as_numpy_dtype() for end in (writes[-1].dst, reads[0].src))
+    if (common := np.result_type(target, operand)) == target:
+        return
+    function: Any = ast.parse(writes[0].data.wcr, mode="eval").body
+    names = dict(zip((parameter.arg for parameter in function.args.args), ("__old", "__inp"), strict=True))
+    value = re.sub(rf"\b({'|'.join(names)})\b", lambda n: f"dace.{common}({names[n[0]]})", ast.unparse(function.body))
+    tasklet.code = CodeBlock(f"__out = {value}")
+    for edge in writes:
+        edge.data.wcr, edge.data.wcr_nonatomic = None, False
+    tasklet.add_in_connector("__old")
+    old = state.add_access(writes[-1].dst.data)
+    state.add_nedge(reads[0].src, old, Memlet())  # so that it stays after the writes that the operand follows
+    state.add_memlet_path(old, *(edge.dst for edge in reads), dst_conn="__old", memlet=copy.deepcopy(writes[0].data))
 
 
 def _may_make_unit_axis(node: ast.AST) -> bool:

@@ -33,6 +33,14 @@ def subtract_a_vector(a: Matrix, v: Row):
     a -= v
 
 
+def update_by_a_row_of_another_type(a: dace.int16[N, M], b: dace.int16[N, M], u: dace.uint32[M]):
+    u[:] = u * 20000 + 7
+    a[0] = -5
+    a[:-1] //= u
+    b %= u + u
+    b -= a[0]
+
+
 def scale_the_rows(a: Square, v: dace.float64[N]):
     a *= v[:, None]
 
@@ -289,7 +297,10 @@ def read_before_the_start_unless_equal(a: Matrix, c: Matrix, d: dace.int32[N, M]
 REPAIRED = {
     "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
-    "copies": [subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column, step_past_the_end],
+    "copies": [
+        *(subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column, step_past_the_end),
+        update_by_a_row_of_another_type,
+    ],
     "comparisons": [
         *(branch_on_a_fraction, compare_with_a_fraction_in_a_map, keep_a_comparison_in_a_branch),
         *(branch_on_nan, branch_on_infinity),
