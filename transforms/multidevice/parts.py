@@ -55,7 +55,9 @@ def cut(state: dace.SDFGState, node: Operator, axis: Axis, start: Size, stop: Si
 def _reductions(state: dace.SDFGState, node: Operator, axis: Axis) -> dict[Expr, tuple[Operator, Operands]]:
     """The reductions over ``axis`` if they can be peeled, each with a node that computes just it, and its operands."""
     operands = node.operands(state)
-    reductions = [part for part in expression.walk(node.define(operands)) if part.op == "reduce"]
+    if (formula := node.define(operands)).op == "opaque":  # what would be left of it cannot be computed
+        return {}
+    reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
     inner = {part for total in reductions for part in expression.walk(total.args[0]) if part.op == "reduce"}
     totals = [total for total in reductions if str(axis.symbol) in total.value[1]]
     # Several are peeled only if they are alike, and if none needs another reduction, which each would then repeat.

@@ -6,6 +6,7 @@ from dace.sdfg.replace import replace_datadesc_names
 
 import shoal
 from libnodes import Conv, Gemm, Operator, Pool, expression
+from libnodes.nodes.recurrence import Recurrence
 from sdfg_frontend import import_onnx
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.ranks import on
@@ -106,3 +107,11 @@ def test_the_partial_sums_of_a_returned_array_are_no_results():
     given = randoms(0, a=(4, 6), b=(6, 5))
     with shoal.compile(model.sdfg, devices=["cpu"] * 2) as program:
         assert_close(program(**{model.inputs[name].array: x for name, x in given.items()}), given["a"] @ given["b"])
+
+
+def test_a_recurrent_layer_is_split_by_its_samples_alone():
+    weights = randoms(0, w=(1, 20, 3), r=(1, 20, 5))
+    sdfg = import_onnx(model_of("float[6, 4, 3] x", ["LSTM <hidden_size = 5> (x, w, r)"], **weights)).sdfg
+    (node,) = (node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, Recurrence))
+    applies = [GPUMultiTransformMap.can_be_applied_to(sdfg, {"dim_idx": n}, 1, operator=node) for n in range(6)]
+    assert applies == [False, True, False, False, False, False]
