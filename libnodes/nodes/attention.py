@@ -13,11 +13,12 @@ from libnodes.environments import CuDNNAttention, Fused, Rows
 from libnodes.expression import Expr, call, cast, equal, index, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
+from libnodes.formulas.space import RESULT, Axis, Operand, Operands, output_axes, reduction_axes
 from libnodes.gradients.backward import Backward
 from libnodes.nodes.attention_gradient import AttentionGradient, is_fusable
 from libnodes.nodes.gemm import Gemm, transposed
 from libnodes.nodes.staged import Staged, Stages, in_stages
+from libnodes.operator import Cuts, bare_cuts
 
 
 class _InOnePass(VendorExpansion):
@@ -116,6 +117,18 @@ class Attention(Staged):
         term = self._weight(call("exp", score(t) - largest), largest, total) * v[b, group, t, e]
         # Not the sum itself, which `restrict` would take for something to split: the weights depend on all keys.
         return expression.reduce("add", {t: length}, term) + 0
+
+    def cut(self, operands: Operands, axis: Axis, start: Size, stop: Size) -> Cuts | None:
+        """Heads that share their keys stay together."""
+        heads, groups = (operands[name].shape[1] for name in ("_q", "_k"))
+        if axis.symbol != output_axes(2)[1] or groups == 1 or sizes.same(heads, groups):
+            return super().cut(operands, axis, start, stop)
+        size = sizes.floor_div(heads, groups)
+        first, end = (sizes.floor_div(bound, size) for bound in (start, stop))
+        if not sizes.same_shape([first * size, end * size], [start, stop]):
+            return None
+        cuts = bare_cuts(self.define(operands), operands, axis, start, stop)
+        return cuts | {name: {1: (first, end)} for name in ("_k", "_v")}
 
     def _factors(self, operands: Operands, s: Backward) -> tuple[Operand, Operand, Operand, Operand]:
         """The queries, the transposed keys, the weights and the values, for each head and in at least 32 bits."""

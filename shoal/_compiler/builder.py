@@ -26,6 +26,7 @@ from shoal._compiler.sources import Source, Unit
 from shoal._devices import Device
 from transforms import Shard, SplitStatements
 from transforms.dace_faults import symbolic_math
+from transforms.fusion.separate_products import SeparateProducts
 from transforms.multidevice.lowering import Lowered
 from transforms.sharding import Hardware, Plan
 
@@ -110,6 +111,8 @@ class Builder:
             parallel = dataclasses.replace(parallel, parallel=self.recipe.parallel)
         planner = parallel.planner(unit, self._hardware(), keeps=len(self.devices) > 1 or bool(self.hardware))
         default = pipeline.default_passes(unit, self.devices, device.is_gpu, self.precision, planner)
+        if parallel.parallel == "annotated":  # they may name the matmul's whole result
+            default = [step for step in default if not isinstance(step, SeparateProducts)]
         chosen = self.recipe.applied_to(default)
         return pipeline.in_two_parts(list(self.passes(chosen)) if self.passes else chosen, default)
 

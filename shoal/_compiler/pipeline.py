@@ -10,6 +10,7 @@ from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
 from shoal._devices import Device
 from transforms.fusion.keep_quantized import KeepQuantized
+from transforms.fusion.separate_products import SeparateProducts
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.offload import StayOnHost
@@ -40,6 +41,7 @@ def default_passes(
         transforms.RecognizeActivations(),
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(shares_keys=ranks == 1),  # repeated, they can be sharded by any head
+        ranks > 1 and not training and SeparateProducts(),
         not any_gpu and not training and KeepQuantized(weights, precision),
         # Each rank differentiates its own share of the forward pass.
         *(sharding if training else []),

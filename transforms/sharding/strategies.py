@@ -176,7 +176,9 @@ def by_weights(network: Network, parts: int) -> Splits:
         is_contracting = any(size[RESULT] <= size[connector] for connector in alone)
         if weights and is_contracting and (choice := flow.aligned(op, reducing=True)):
             return choice
-        if (choice := flow.aligned(op)) and (not weights or largest in _cuts(network, op, choice)):
+        # An elementwise step follows its input, even if each rank must then hold a table, as of rotations.
+        may_repeat = not weights or not any(axis.reduces for axis in op.axes)
+        if (choice := flow.aligned(op)) and (may_repeat or largest in _cuts(network, op, choice)):
             return choice
         if not weights and network.flops(op) < _HEAVY * sum(size.values()):
             return None

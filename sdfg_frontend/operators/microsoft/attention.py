@@ -217,11 +217,11 @@ def group_query_attention(
     g.require(queries.rank == 3, "its queries need three dimensions")
     g.require((keys is None) == (values is None), "it needs both keys and values, or neither")
     g.require((past_keys is None) == (past_values is None), "it needs both past keys and past values, or neither")
-    if keys and values:
-        q, k, v = split_heads(g, queries, num_heads), *(split_heads(g, x, kv_num_heads) for x in (keys, values))
-    else:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = pieces(g, split_heads(g, queries, sum(counts)), 1, counts)
+    counts = [num_heads, kv_num_heads, kv_num_heads]
+    g.require(min(counts) > 0, "it needs at least one head of each kind")
+    widths = [n * sizes.floor_div(queries.shape[2], sum(counts)) for n in counts]
+    given = [queries, keys, values] if keys and values else pieces(g, queries, 2, widths)
+    q, k, v = (split_heads(g, x, n) for x, n in zip(given, counts, strict=True))
     batch, _, count, depth = q.shape
     ends, total = g.reshape(lasts, [batch]), g.size(cast(longest.item(), "int64"))
     held = past_keys.shape[2] if past_keys and past_keys.rank == 4 else 0
