@@ -16,10 +16,27 @@ constexpr int kCaller = -1;
 using Index = std::array<int64_t, kMaxDims>;
 using RankSet = std::bitset<kMaxRanks>;
 
-// The indices from `begin` up to, but without, `end`.
+// The indices from `begin` up to, but without, `end`. A loop of small steps spends much of its time copying boxes, so
+// the entries after the first `dims`, or the first four, are never touched.
 struct Box {
-  int dims = 0;
-  Index begin{}, end{};
+  int dims;
+  Index begin, end;
+
+  Box(int dims = 0) : dims(dims) { each([&](int d) { begin[d] = end[d] = 0; }); }
+  Box(const Box& other) { *this = other; }
+
+  Box& operator=(const Box& other) {
+    dims = other.dims;
+    each([&](int d) { begin[d] = other.begin[d], end[d] = other.end[d]; });
+    return *this;
+  }
+
+  // The first ones are spelled out, or the compiler calls memcpy for them.
+  template <class Visit>
+  void each(Visit visit) const {
+    visit(0), visit(1), visit(2), visit(3);
+    for (int d = 4; d < dims; ++d) visit(d);
+  }
 
   bool empty() const {
     for (int d = 0; d < dims; ++d)
@@ -42,7 +59,13 @@ struct Box {
     return result;
   }
 
-  bool operator==(const Box& other) const { return dims == other.dims && begin == other.begin && end == other.end; }
+  bool contains(const Box& other) const {
+    for (int d = 0; d < dims; ++d)
+      if (other.begin[d] < begin[d] || end[d] < other.end[d]) return false;
+    return true;
+  }
+
+  bool operator==(const Box& other) const { return dims == other.dims && contains(other) && other.contains(*this); }
 
   // Grows to include `other` if the two together form a box.
   bool absorb(const Box& other) {
@@ -87,6 +110,8 @@ class Directory {
   }
 
   void overwrite(const Box& box, int source, const RankSet& holders) {
+    for (const Region& region : regions_)
+      if (region.source == source && region.box.contains(box) && region.holders == holders) return;
     cut(box, [](const Region&) { return true; }, [](const Region&) {});
     insert({box, source, holders});
   }

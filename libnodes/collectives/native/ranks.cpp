@@ -15,6 +15,7 @@ struct Context {
       : rank(index, size, unique_id, stream, status, is_alone) {}
   Rank rank;
   std::map<int, ShardedArray> arrays;
+  RankBoxes listed;  // kept for its memory
   // A program keeps a persistent array apart for each of its shapes, so its directories must be too.
   std::map<std::pair<std::vector<int64_t>, int>, ShardedArray> persistent;
 };
@@ -31,7 +32,7 @@ Context& context() {
 }
 
 struct Collector : Boxes {
-  explicit Collector(const Box& whole) : whole(whole) {}
+  Collector(const Box& whole, RankBoxes& boxes) : whole(whole), boxes(boxes) { boxes.clear(); }
 
   void add(Indices first, Indices last) override {
     Box box{whole.dims};
@@ -41,8 +42,8 @@ struct Collector : Boxes {
   }
 
   const Box& whole;
+  RankBoxes& boxes;
   int rank = 0;
-  RankBoxes boxes;
 };
 
 // Gives null, or the message of the exception that `body` threw.
@@ -62,7 +63,7 @@ void synchronize(Action action, const Shard& shard, void (*list)(void*, int64_t,
   Context& here = context();
   ShardedArray& array = shard.persistent ? here.persistent[{shard.global_shape, shard.id}] : here.arrays[shard.id];
   array.attach(here.rank, shard);
-  Collector found(array.whole());
+  Collector found(array.whole(), here.listed);
   if (action == Action::launch) list(closure, found.rank = here.rank.index, found);
   else for (; found.rank < here.rank.size; ++found.rank) list(closure, found.rank, found);
   Status& status = here.rank.status;
