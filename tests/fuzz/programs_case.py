@@ -114,6 +114,8 @@ class Case:
             return False
         for narrow, wide in results:
             for name, value in narrow.items():
+                if value.dtype == object:  # as of a variant that returns `np`
+                    return False
                 if value.dtype.kind in "fc" and (np.abs(value[np.isfinite(value)]) > 2**12).any():
                     return False
                 if not np.allclose(value, wide[name], 1e-7, 0, equal_nan=True):
