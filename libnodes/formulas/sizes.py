@@ -40,6 +40,11 @@ def product(sizes: Iterable[Size]) -> Size:
     return plain(functools.reduce(operator.mul, sizes, 1))
 
 
+def wrapped(index: Size, extent: Size) -> Size:
+    """A periodic index, in the form that DaCe's parser gives one."""
+    return 0 if extent == 0 else sympy.Mod(index, extent)
+
+
 def floor_div(a: Size, b: Size) -> Size:
     """``a // b``, with common symbolic factors cancelled."""
     if is_static(a, b):

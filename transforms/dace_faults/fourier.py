@@ -126,7 +126,9 @@ class _Call:
         shifts = [-sign * self.axes(x, axes).count(dim) * sizes.floor_div(n, 2) for dim, n in enumerate(x.shape)]
 
         def element(*at: Size) -> Expr:
-            return x[tuple(sympy.Mod(i + s, n) if s != 0 else i for i, s, n in zip(at, shifts, x.shape, strict=True))]
+            return x[
+                tuple(sizes.wrapped(i + s, n) if s != 0 else i for i, s, n in zip(at, shifts, x.shape, strict=True))
+            ]
 
         return self.compute(x, x.shape, x.dtype, element)
 

@@ -6,10 +6,10 @@ Any index could be wrapped, but that costs a division and hides a halo. So only 
 import ast
 
 import dace
-import sympy
 from dace import symbolic
 
 from libnodes.collectives import RANKS
+from libnodes.formulas import sizes
 from transforms.dace_faults.reach import Lookup, Reach
 from transforms.dace_faults.source import items_of
 
@@ -24,7 +24,7 @@ def count_from_the_end(sdfg: dace.SDFG) -> None:
             continue
         index, extent = place.subset[dim][0], place.state.sdfg.arrays[place.array].shape[dim]
         _widen(place.state, place.state.memlet_path(place.edge), place.array, dim, but=place.subset)
-        place.subset[dim] = (wrapped := sympy.Mod(index, extent), wrapped, 1)
+        place.subset[dim] = (wrapped := sizes.wrapped(index, extent), wrapped, 1)
 
 
 def _wrap_lookup(lookup: Lookup, dim: int) -> None:

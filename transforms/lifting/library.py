@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dace
-import sympy
 from dace.frontend.operations import detect_reduction_type
 from dace.libraries.blas import Dot, MatMul
 from dace.libraries.linalg import TensorTranspose, Transpose
@@ -191,7 +190,7 @@ def _roll(node: CShift, operands: Inputs, y: Operand) -> Statement:
 
     def element(*at: Size) -> Expr:
         index = padded(y.shape, at)
-        return x.at([*index[:dim], sympy.Mod(index[dim] + shift, x.shape[dim]), *index[dim + 1 :]])
+        return x.at([*index[:dim], sizes.wrapped(index[dim] + shift, x.shape[dim]), *index[dim + 1 :]])
 
     return assigning(y, element)
 

@@ -220,3 +220,14 @@ def test_an_update_that_broadcasts_is_computed_in_the_wider_type(device):
     divide(*expected)
     for result, value in zip(given, expected, strict=True):
         np.testing.assert_array_equal(result, value)
+
+
+def test_a_roll_of_a_slice_that_is_always_empty_does_nothing():
+    @dace.program
+    def rolled(a: dace.float64[6], b: dace.float64[6]):
+        a[3:3] = np.roll(b[2:2], 1, axis=0)
+        b[:] = np.roll(a, 1, axis=0)
+
+    with shoal.compile(rolled, devices="cpu") as program:
+        program(a := np.arange(6.0), b := np.zeros(6))
+    assert (a.tolist(), b.tolist()) == ([0, 1, 2, 3, 4, 5], [5, 0, 1, 2, 3, 4])
