@@ -184,7 +184,11 @@ def test_a_plan_assumes_sizes_and_lists_what_runs_whole():
     assert shoal.Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
 
 
-@pytest.mark.parametrize("other", [{"precision": "bf16"}, {"shapes": {"x": [2, 4]}}, {"passes": lambda p: p[6:]}])
+def unfused(passes):
+    return [step for step in passes if not type(step).__name__.startswith(("Fold", "Fuse"))]
+
+
+@pytest.mark.parametrize("other", [{"precision": "bf16"}, {"shapes": {"x": [2, 4]}}, {"passes": unfused}])
 def test_a_plan_fits_one_graph(other):
     plan = shoal.plan(MODEL, devices=["cpu"] * 2)
     with pytest.raises(shoal.Error, match="made for another graph"):
