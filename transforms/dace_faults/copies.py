@@ -2,7 +2,7 @@
 
 A copy cannot broadcast, though the parser makes one of ``a -= row``. It also cannot overlap, have a negative length as
 ``a[1:-1]`` of one element does, convert the type, or have a step that reaches only one element. Its conflict resolution
-works in the target's type, where NumPy takes one that holds the operand too.
+works in the target's type, where NumPy takes one that holds the operand too, and raises integers to powers as floats.
 """
 
 import ast
@@ -20,7 +20,7 @@ from dace.sdfg import nodes
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
-from transforms.dace_faults import empty_slices, overlaps, views
+from transforms.dace_faults import arithmetic, empty_slices, overlaps, views
 from transforms.dace_faults.source import Source, is_new_axis
 from transforms.dace_faults.unit_slices import Placing
 
@@ -132,14 +132,17 @@ def _placing(
 
 
 def _update_in_the_common_type(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
-    """Where that is not the target's, ``tasklet`` reads the old value itself."""
+    """Where that is not the target's, or for a power of integers, ``tasklet`` reads the old value itself."""
     reads, writes = (state.memlet_path(edges[0]) for edges in (state.in_edges(tasklet), state.out_edges(tasklet)))
     target, operand = (end.desc(state.sdfg).dtype.as_numpy_dtype() for end in (writes[-1].dst, reads[0].src))
-    if (common := np.result_type(target, operand)) == target:
-        return
     function: Any = ast.parse(writes[0].data.wcr, mode="eval").body
+    body, common = function.body, np.result_type(target, operand)
+    if isinstance(body, ast.BinOp) and isinstance(body.op, ast.Pow) and common.kind in "iu":
+        body = arithmetic.call("power", body.left, body.right)
+    elif common == target:
+        return
     names = dict(zip((parameter.arg for parameter in function.args.args), ("__old", "__inp"), strict=True))
-    value = re.sub(rf"\b({'|'.join(names)})\b", lambda n: f"dace.{common}({names[n[0]]})", ast.unparse(function.body))
+    value = re.sub(rf"\b({'|'.join(names)})\b", lambda n: f"dace.{common}({names[n[0]]})", ast.unparse(body))
     tasklet.code = CodeBlock(f"__out = {value}")
     for edge in writes:
         edge.data.wcr, edge.data.wcr_nonatomic = None, False

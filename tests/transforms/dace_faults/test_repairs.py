@@ -99,6 +99,16 @@ def test_a_row_that_was_widened_inside_a_map_is_stored_in_its_narrow_array(parse
     assert b.tolist() == [[2, 2], [3, 3], [4, 4]]
 
 
+def test_integers_are_raised_to_a_row_of_powers_exactly():
+    @dace.program
+    def raise_each_column(a: dace.int64[2, 2], powers: dace.int64[2]):
+        a **= powers
+
+    with shoal.compile(raise_each_column, devices="cpu") as program:
+        program(a := np.array([[3, 7], [-3, 5]]), np.array([39, 22]))
+    assert a.tolist() == [[3**39, 7**22], [-(3**39), 5**22]]
+
+
 def test_an_unsigned_element_that_became_a_symbol_still_wraps_around(device):
     @dace.program
     def subtract_the_last(c: dace.uint32[3], a: dace.int64[3]):
