@@ -1,7 +1,7 @@
 """Keeps DaCe from deciding comparisons of floats.
 
 Its simplification takes every name for an integer. So it finds that ``x == 0.5`` and ``x != x`` never hold, and removes
-the branches that depend on them.
+the branches that depend on them. Where a branch stays for another reason, it removes the assignment to ``x``.
 """
 
 import ast
@@ -41,8 +41,10 @@ def refuse_decided(sdfg: dace.SDFG, source: Source) -> None:
     """Refuses a graph that lacks a comparison of its source which DaCe's algebra can decide."""
     written = [(f, node, mark) for f in source.functions for node, mark in _decidable(f.tree, f, source)]
     lost = Counter(mark for *_, mark in written) - Counter(map(_mark, _kept(sdfg) if written else ()))
+    unread = list(_unread(sdfg)) if written else []
     for function, node, mark in written:
-        if mark in lost:
+        needed = max([1, *(function.assignments[name] for name in statements.names_in(node))])
+        if mark in lost or any(mark == own and writes < needed for own, writes in unread):
             raise function.refusal(
                 node,
                 "was decided by DaCe's simplification, which takes every number for an integer. Pass the program "
@@ -87,6 +89,24 @@ def _kept(sdfg: dace.SDFG) -> Iterator[ast.Compare]:
     return (node for text in texts for node in _comparisons(ast.parse(text)))
 
 
+def _unread(sdfg: dace.SDFG) -> Iterator[tuple[Any, int]]:
+    """For each temporary in a comparison that DaCe's algebra decides, the mark and how often the graph writes it."""
+    for nested in sdfg.all_sdfgs_recursive():
+        writes = Counter(node.data for state in nested.states() for node in state.data_nodes() if state.in_degree(node))
+        given = {name for name, desc in nested.arrays.items() if not desc.transient}
+        removed = nested.free_symbols - nested.symbols.keys()
+        temporaries = (nested.arrays.keys() - given) | removed
+        for node in (node for code in _conditions(nested) for node in _comparisons(ast.parse(code.as_string))):
+            if _is_decided(node):
+                yield from ((_mark(node), writes[name]) for name in statements.names_in(node) & temporaries)
+
+
+def _is_decided(comparison: ast.Compare) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return symbolic.pystr_to_symbolic(ast.unparse(comparison)) in (sympy.true, sympy.false)
+    return False
+
+
 def _mark(node: ast.Compare) -> tuple[type, frozenset[complex]]:
     """What a comparison keeps on its way into the graph: its operator, and the number that it compares with."""
     values = set()
@@ -108,9 +128,8 @@ def _decidable(node: ast.AST, function: Function, source: Source) -> Iterator[tu
             return  # the parser decides it, and rightly
     if isinstance(node, ast.Compare) and len(node.ops) == 1:
         plain = _Operands(function, source).visit(ast.parse(ast.unparse(node), mode="eval").body)
-        with contextlib.suppress(TypeError, ValueError):
-            if symbolic.pystr_to_symbolic(ast.unparse(plain)) in (sympy.true, sympy.false):
-                yield node, _mark(plain)
+        if _is_decided(plain):
+            yield node, _mark(plain)
     for child in ast.iter_child_nodes(node):
         yield from _decidable(child, function, source)
 

@@ -6,6 +6,7 @@ import functools
 import linecache
 import numbers
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,11 +24,15 @@ class Function:
     tree: ast.FunctionDef
 
     @functools.cached_property
+    def assignments(self) -> Counter[str]:
+        """In how many places it assigns each name."""
+        names = (node for node in ast.walk(self.tree) if isinstance(node, ast.Name))
+        return Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+
+    @functools.cached_property
     def variables(self) -> set[str]:
         """Its arguments, and the names that it assigns."""
-        parts = list(ast.walk(self.tree))
-        stored = {node.id for node in parts if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        return stored | {node.arg for node in parts if isinstance(node, ast.arg)}
+        return {*self.assignments, *(node.arg for node in ast.walk(self.tree) if isinstance(node, ast.arg))}
 
     @property
     def compile_time_arguments(self) -> set[str]:

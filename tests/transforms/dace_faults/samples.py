@@ -217,6 +217,19 @@ def branch_on_infinity(v: Row):
         v[0] = 100
 
 
+def compare_a_product_or_a_size(v: Row):
+    if v[0] * v[1] == 0.5 or M > 4:
+        v[0] = 100
+
+
+def compare_a_new_value_or_a_size(v: Row):
+    x = np.max(v)
+    v[1:] = x
+    x = np.max(v * 0 + 0.5)
+    if x == 0.5 or M > 100:
+        v[0] = 100
+
+
 def branch_on_a_method(v: Row):
     if v.max() > -100:
         v[0] = 100
@@ -303,7 +316,7 @@ REPAIRED = {
     ],
     "comparisons": [
         *(branch_on_a_fraction, compare_with_a_fraction_in_a_map, keep_a_comparison_in_a_branch),
-        *(branch_on_nan, branch_on_infinity),
+        *(branch_on_nan, branch_on_infinity, compare_a_product_or_a_size, compare_a_new_value_or_a_size),
     ],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],

@@ -141,11 +141,15 @@ def test_comparisons_that_the_graph_keeps_or_that_the_parser_decides_are_not_ref
         if samples.STEP > 2:  # noqa: SIM102
             if a[0] == 0.75:
                 found += 1000
+        x = a[0] * 3
+        if x == 1.5 or N > 100:
+            found[0] = 7
+        found[1] += x > 1
 
     found = np.zeros(4, np.int64)
     with shoal.compile(marks.to_sdfg(theta=0.25), devices="cpu") as program:
         program(np.array([0.5, np.nan, -np.inf, 1.5]), found)
-    assert found.tolist() == [101, 102, 104, 108]
+    assert found.tolist() == [7, 103, 104, 108]
 
 
 def test_a_condition_compares_single_precision_as_numpy_does():
