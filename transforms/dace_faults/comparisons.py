@@ -125,13 +125,27 @@ def _decidable(node: ast.AST, function: Function, source: Source) -> Iterator[tu
         names = statements.names_in(node if isinstance(node, ast.Compare) else node.test)
         has_symbols = any(isinstance(source.around(function, name), dace.symbol) for name in names)
         if not has_symbols and not names & (function.variables - function.compile_time_arguments):
-            return  # the parser decides it, and rightly
+            for part in _left_by_the_parser(node, function, source):  # which decides the test, and rightly
+                yield from _decidable(part, function, source)
+            return
     if isinstance(node, ast.Compare) and len(node.ops) == 1:
         plain = _Operands(function, source).visit(ast.parse(ast.unparse(node), mode="eval").body)
         if _is_decided(plain):
             yield node, _mark(plain)
     for child in ast.iter_child_nodes(node):
         yield from _decidable(child, function, source)
+
+
+def _left_by_the_parser(node: ast.If | ast.IfExp | ast.Compare, function: Function, source: Source) -> list[ast.AST]:
+    """The branch that a test on constants takes, or both where their values are no longer known."""
+    if isinstance(node, ast.Compare):
+        return []
+    taken, other = (list[ast.AST](part) if isinstance(part, list) else [part] for part in (node.body, node.orelse))
+    values = {name: source.around(function, name) for name in statements.names_in(node.test) - function.variables}
+    if not any(isinstance(part, ast.Call) for part in ast.walk(node.test)):
+        with contextlib.suppress(Exception):
+            return taken if eval(ast.unparse(node.test), {n: v for n, v in values.items() if v is not None}) else other
+    return taken + other
 
 
 class _Operands(ast.NodeTransformer):

@@ -41,7 +41,7 @@ _FUNCTIONS = {"PyMod": operator.mod, "Mod": operator.mod, "int_floor": operator.
 
 
 class Reach:
-    """The accesses of ``sdfg`` that may lie outside their arrays. Each loop and map is tried at both of its ends."""
+    """The accesses of ``sdfg`` that may lie outside their arrays. Each loop and map is tried at its known ends."""
 
     def __init__(self, sdfg: dace.SDFG) -> None:
         self._steps = _of_sdfg(sdfg)
@@ -231,8 +231,7 @@ def _of_region(region: ControlFlowRegion, guarded: set[str]) -> tuple[Any, ...]:
         if isinstance(block, dace.SDFGState):
             steps += _of_scope(block, None, guarded)
         elif isinstance(block, ControlFlowRegion | ConditionalBlock):
-            forgetting = _Assignments(tuple((name, "None") for name in _assigned_in(block)))
-            steps += [forgetting] * isinstance(block, LoopRegion) + [*_of_block(block, guarded), forgetting]
+            steps += [*_of_block(block, guarded), _forgetting(block)]
         if _may_jump(block):
             break
     return tuple(step for step in steps if step != _Assignments(()))
@@ -257,8 +256,11 @@ def _may_jump(block: Any) -> bool:
     return any(isinstance(found, jumps) for found in inside)
 
 
-def _assigned_in(block: Any) -> list[str]:
-    return sorted({name for edge in block.all_interstate_edges() for name in edge.data.assignments})
+def _forgetting(block: Any) -> _Assignments:
+    """Makes unknown whatever ``block`` assigns."""
+    names = {name for edge in block.all_interstate_edges() for name in edge.data.assignments}
+    names |= {block.loop_variable} if isinstance(block, LoopRegion) and block.loop_variable else set()
+    return _Assignments(tuple((name, "None") for name in sorted(names)))
 
 
 def _of_block(block: Any, guarded: set[str]) -> Iterator[Any]:
@@ -271,9 +273,14 @@ def _of_block(block: Any, guarded: set[str]) -> Iterator[Any]:
     elif not isinstance(block, LoopRegion):
         yield from _of_region(block, guarded)
     elif block.loop_variable and (span := loop_span(block)) and not any(map(_may_jump, block.nodes())):
+        yield _forgetting(block)
         yield _Repeat((block.loop_variable,), _plain([span]), _of_region(block, guarded))
-    else:
-        yield _Branches(("None",), (_of_region(block, guarded),), True)
+    else:  # Its first round is known, and any later one may depend on data.
+        if block.loop_variable and block.init_statement:
+            yield _Assignments(((block.loop_variable, block.init_statement.as_string.partition("=")[2].strip()),))
+        yield _Branches((block.loop_condition.as_string,), (body := _of_region(block, guarded),), False)
+        yield _forgetting(block)
+        yield _Branches(("None",), (body,), True)
 
 
 def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:

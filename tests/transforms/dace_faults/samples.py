@@ -230,6 +230,12 @@ def compare_a_new_value_or_a_size(v: Row):
         v[0] = 100
 
 
+def compare_under_a_constant_condition(v: Row):
+    if STEP > 1:  # noqa: SIM102
+        if np.max(v * 0 + 0.5) == 0.5:
+            v[0] = 100
+
+
 def branch_on_a_method(v: Row):
     if v.max() > -100:
         v[0] = 100
@@ -317,6 +323,7 @@ REPAIRED = {
     "comparisons": [
         *(branch_on_a_fraction, compare_with_a_fraction_in_a_map, keep_a_comparison_in_a_branch),
         *(branch_on_nan, branch_on_infinity, compare_a_product_or_a_size, compare_a_new_value_or_a_size),
+        compare_under_a_constant_condition,
     ],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],

@@ -305,7 +305,22 @@ def test_an_element_that_dace_makes_a_symbol_is_checked_too(dtype, simplify):
             if a[i + 1] > 0:
                 b[i] = 1
 
-    for program, index in ((before_the_start, -1), (past_the_end, 7)):
+    @dace.program
+    def in_a_while(a: dtype[N], b: dtype[N]):
+        i = 0
+        while i < N:
+            b[i] = a[i - 1]
+            i += 1
+
+    @dace.program
+    def before_a_break(a: dtype[N], b: dtype[N]):
+        for i in range(N):
+            b[i] = a[N - i]
+            if b[i] > 0:
+                break
+
+    counted = [(in_a_while, -1)] * simplify  # Otherwise its counter is data.
+    for program, index in ((before_the_start, -1), (past_the_end, 7), (before_a_break, 7), *counted):
         repairs.repair(sdfg := program.to_sdfg(simplify=simplify))
         with pytest.raises(shoal.Error, match=f"takes {index} of a dimension of .* that has 7 elements"):
             Reach(sdfg).check({"N": 7})
