@@ -13,6 +13,9 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operands, axes_in
 
+#: A thread reads this many terms of a reduction of open length with no branch between them, so that the reads overlap.
+_TERMS_AT_ONCE = 4
+
 
 def digits(extents: dict[Size, Size], flat: str, steps: dict[Size, int]) -> list[str]:
     """Defines each axis from the row-major position ``flat``."""
@@ -137,32 +140,42 @@ class LaneEmitter(Emitter):
         return self._known[node]
 
     def _loops(self, node: Expr, name: str) -> None:
-        op, axes, extents = node.value
+        op, axes, _ = node.value
         has_lanes, shares = self._varies(node) and not self._is_in_lane, self._team != 1 and not self._is_shared
         wide, ctype = dtypes.to_cpp(accumulator(node)), dtypes.to_cpp(node.dtype)
         each, size, lane = (self._each, f"[{self._lanes}]", "[_lane]") if has_lanes else ("", "", "")
         total, identity = f"{name}_total{lane}", self.emit(expression.identity(op, accumulator(node)))
         self.lines += [f"{wide} {name}_total{size};", f"{each} {total} = {identity};"]
         if shares:
-            loads = expression.loads(node)
-            order = sorted(
-                zip(map(sizes.symbol, axes), extents, strict=True),
-                key=lambda pair: any(stride_along(load, pair[0], self._operands) == 1 for load in loads),
-            )
-            step, length = f"{name}_step", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
-            self.lines += [
-                *["#pragma unroll 4"] * isinstance(self._team, str),
-                f"for (int64_t {step} = {self._member}; {step} < {length}; {step} += {self._team}) {{",
-                f"uint64_t {name}_rest = {step};",
-                *digits(dict(order), f"{name}_rest", {}),
-            ]
+            self.lines += self._share_of(node, name)
         else:
             self.lines += self.loop_heads(node)
         was_shared, self._is_shared = self._is_shared, True
-        self._in_block(node.args[0], f"{each} {total} = shoal::op::{op}<{wide}>({total}, {{}});")
+        term = f"{name}_is_past ? {identity} : {wide}({{}})" if shares else "{}"
+        self._in_block(node.args[0], f"{each} {total} = shoal::op::{op}<{wide}>({total}, {term});")
         self._is_shared = was_shared
         self.lines += ["}"] * (1 if shares else len(axes))
         if shares:
             fold = f"[]({wide} a, {wide} b) {{ return shoal::op::{op}(a, b); }}"
             self.lines.append(f"{each} {total} = shoal::fold_team({self._team}, {total}, {fold});")
         self.lines += [f"{ctype} {name}{size};", f"{each} {name}{lane} = {total};"]
+
+    def _share_of(self, reduction: Expr, name: str) -> list[str]:
+        """Opens a block that runs for each term of this thread. A term past the end repeats an earlier one."""
+        (_, axes, extents), loads, team = reduction.value, expression.loads(reduction), self._team
+        order = sorted(
+            zip(map(sizes.symbol, axes), extents, strict=True),
+            key=lambda pair: any(stride_along(load, pair[0], self._operands) == 1 for load in loads),
+        )
+        first, length = f"{name}_first", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
+        is_open = isinstance(team, str)
+        terms = _TERMS_AT_ONCE if is_open else 1
+        return [
+            *["#pragma unroll 1"] * is_open,  # for which the compiler would divide the length by the team
+            f"for (int64_t {first} = {self._member}; {first} < {length}; {first} += {terms} * {team})",
+            "#pragma unroll",
+            f"for (int {name}_n = 0; {name}_n < {terms}; ++{name}_n) {{",
+            f"const bool {name}_is_past = {name}_n > 0 && {first} + {name}_n * {team} >= {length};",
+            f"uint64_t {name}_rest = {first} + ({name}_is_past ? 0 : {name}_n * {team});",
+            *digits(dict(order), f"{name}_rest", {}),
+        ]

@@ -139,6 +139,8 @@ def _gpu_maps(label: str, kernel: threads.Kernel) -> list[nodes.Map]:
     """The grid is flat, since CUDA limits its other dimensions to 65,535."""
     grid = new_map(label, {"_block": kernel.blocks}, dace.ScheduleType.GPU_Device)
     grid.gpu_block_size = [kernel.block_size, 1, 1]
+    if kernel.takes_rows:
+        grid.gpu_launch_bounds = f"{kernel.block_size}, 1"
     return [grid, new_map(f"{label}_block", {"_thread": kernel.block_size}, dace.ScheduleType.GPU_ThreadBlock)]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from libnodes import expression
-from libnodes.codegen.alignment import with_lead
+from libnodes.codegen.alignment import LEAD, with_lead
 from libnodes.codegen.lanes import LaneEmitter, digits, stride_along
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
@@ -21,7 +21,7 @@ from libnodes.operator import GPU_BLOCK
 #: The name and the threads in a block of a kernel that runs a whole loop.
 PERSISTENT_KERNEL, PERSISTENT_BLOCK = "shoal_persistent", 512
 
-_WARP, _LARGEST_BLOCK, _MOST_LANES, _ROWS, _MOST_BLOCKS = 32, 1024, 8, 4, 1 << 13
+_WARP, _LARGEST_BLOCK, _MOST_LANES, _ROWS, _MOST_BLOCKS = 32, 1024, 8, 4, 1 << 11
 #: What an open size is taken to be when choosing between layouts of threads. Any size gives the right result.
 _TYPICAL_SIZE = 256
 #: This many threads keep a large GPU busy.
@@ -37,6 +37,8 @@ class Kernel:
     blocks: Size
     block_size: int
     code: list[str]
+    #: Whether a thread takes several rows. To save registers, the compiler would load one row after the other.
+    takes_rows: bool = False
 
 
 def kernel(
@@ -63,15 +65,23 @@ def kernel(
     is_planned = is_own and sizes.is_static(*lengths)
     team = _team_size(formula, total, operands) if is_planned else "_team" if reductions else 1
 
-    emitter = LaneEmitter(operands, axis if lanes > 1 else None, loops.get(axis, 1), lanes, team)
-    emitter.load_early(formula, loops)
-    emitter.store(target, formula)
-    body = [*digits(counts, "_rest", steps), *guard, *emitter.lines, *["}"] * (1 + len(guard))]
+    def written(count: int, extent: Size) -> list[str]:
+        emitter = LaneEmitter(operands, axis if count > 1 else None, extent, count, team)
+        emitter.load_early(formula, loops)
+        emitter.store(target, formula)
+        return emitter.lines
+
+    takes_rows = is_own and lanes > 1 and axis != list(loops)[-1]
+    if takes_rows:
+        lines = _all_or_each(axis, loops[axis], lanes, written(lanes, lanes), written(1, 1))
+    else:
+        lines = written(lanes, loops.get(axis, 1))
+    body = [*digits(counts, "_rest", steps), *guard, *lines, *["}"] * (1 + len(guard))]
     if isinstance(team, int) and is_planned:
         block_size = team if team > _WARP else block_size
         code = [f"uint64_t _rest = (uint64_t(_block) * {block_size} + _thread) / {team};"]
         code.append(f"if (int64_t(_rest) < {sizes.to_cpp(total)}) {{")
-        return Kernel(sizes.ceil_div(total * team, block_size), block_size, code + body)
+        return Kernel(sizes.ceil_div(total * team, block_size), block_size, code + body, takes_rows)
 
     # A length that differs from result to result is taken at the middle one.
     middle = {str(own): sizes.floor_div(extent, 2) for own, extent in loops.items()}
@@ -95,6 +105,13 @@ def in_each_block(formula: Expr, at: Sequence[Size], operands: Operands) -> list
     emitter = LaneEmitter(operands, None, 1, 1, "int(blockDim.x)")
     emitter.store(expression.load(RESULT, at, operands[RESULT].dtype), formula, by_all=True)
     return emitter.lines
+
+
+def _all_or_each(axis: Size, extent: Size, rows: int, together: list[str], alone: list[str]) -> list[str]:
+    """Rows that are known to exist share their loads and addresses. So the last few are taken one by one."""
+    end = sizes.to_cpp(extent)
+    each = [f"for (int64_t {LEAD} = {axis}; {LEAD} < {end}; ++{LEAD}) {{", f"const int64_t {axis} = {LEAD};", *alone]
+    return [f"if ({axis} + {rows} <= {end}) {{", *together, "} else {", "#pragma unroll 1", *each, "}", "}"]
 
 
 def _merged(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands) -> tuple[Expr, Expr, dict]:

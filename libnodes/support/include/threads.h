@@ -64,7 +64,7 @@ template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes
 __device__ __forceinline__ int team_size(int64_t length, int64_t count, bool gapless) {
   const unsigned blocks = op::min(gridDim.x, (1u << 17) / blockDim.x), warps = blocks * (blockDim.x / 32);
   int team = 1;
-  while (team < 32 && team * 8 <= length && (gapless || count * team < warps * 32)) team *= 2;
+  while (team < 32 && team * 16 <= length && (gapless || count * team < warps * 32)) team *= 2;
   if (team < 32 || count >= warps) return team;
   // The steps of a block that takes its reductions in turn, each with a fold, against those of a warp that takes one.
   return (unsigned(count) + blocks - 1) / blocks * (float(length) / blockDim.x + 6) < length / 32 ? blockDim.x : 32;
