@@ -136,11 +136,11 @@ def _decidable(node: ast.AST, function: Function, source: Source) -> Iterator[tu
         yield from _decidable(child, function, source)
 
 
-def _left_by_the_parser(node: ast.If | ast.IfExp | ast.Compare, function: Function, source: Source) -> list[ast.AST]:
+def _left_by_the_parser(node: ast.If | ast.IfExp | ast.Compare, function: Function, source: Source) -> list[Any]:
     """The branch that a test on constants takes, or both where their values are no longer known."""
     if isinstance(node, ast.Compare):
         return []
-    taken, other = (list[ast.AST](part) if isinstance(part, list) else [part] for part in (node.body, node.orelse))
+    taken, other = (part if isinstance(part, list) else [part] for part in (node.body, node.orelse))
     values = {name: source.around(function, name) for name in statements.names_in(node.test) - function.variables}
     if not any(isinstance(part, ast.Call) for part in ast.walk(node.test)):
         with contextlib.suppress(Exception):
