@@ -24,7 +24,9 @@ from libnodes.operator import Expansion, Operator, identifier
 START = "_start"
 _GPU_BLOCK = 64
 #: On a GPU, a block of ``_TEAM`` threads shares each long row of these. The first of their own sizes is that length.
-_SHARED, _TEAM, _LONG = ("accumulate", "choose_boxes", "compact", "sort"), 512, 256
+_SHARED, _TEAM, _LONG = ("accumulate", "choose_boxes", "compact", "scatter", "sort"), 512, 256
+#: With more rows, a scatter keeps a GPU busy without teams, which compare all offsets with each other.
+_MOST_SCATTERED_ROWS = 1 << 14
 
 
 @dace.library.expansion
@@ -43,6 +45,8 @@ class ExpandRoutinePure(Expansion):
         if desc.storage == dace.StorageType.GPU_Global:
             length = sizes.natural(extents[0]) if node.function in _SHARED else 0
             is_long = sizes.minimum(sizes.floor_div(length, _LONG), 1)
+            if node.function == "scatter" and is_long != 0:
+                is_long = sizes.minimum(is_long, sizes.floor_div(_MOST_SCATTERED_ROWS, sizes.maximum(rows, 1)))
             size = _GPU_BLOCK if is_long == 0 else _TEAM
             count = sizes.maximum(sizes.ceil_div(rows, size), rows * is_long)
             blocks, threads = (0, last_index(count), 1), (0, size - 1, 1)

@@ -67,6 +67,28 @@ template <Fold> __device__ void compact(int64_t, int64_t length, const bool* fla
   if (threadIdx.x == 0) y[0] = count;
 }
 
+// A block of updates at a time. The first thread with an offset folds in all that have it, in their order.
+template <Fold fold, class T> __device__ void scatter(int64_t row, int64_t count, const int64_t* offsets, const T* updates, T* y) {
+  __shared__ int64_t places[threads];
+  const int own = threadIdx.x;
+  for (int64_t first = row * count, stop = first + count; first < stop; first += threads) {
+    const int held = op::min<int64_t>(threads, stop - first);
+    __syncthreads();
+    if (own < held) places[own] = offsets[first + own];
+    __syncthreads();
+    if (own >= held) continue;
+    const int64_t place = places[own];
+    int earliest = own, latest = own;
+    for (int n = 0; n < held; ++n)
+      if (places[n] == place) earliest = op::min(earliest, n), latest = n;
+    if (earliest < own) continue;
+    T total = y[place];
+    for (int n = own; n <= latest; ++n)
+      if (places[n] == place) total = op::cast<T>(routine::combine<fold>(routine::wide(total), routine::wide(updates[first + n])));
+    y[place] = total;
+  }
+}
+
 // Batcher's bitonic network, in the form whose comparisons all point one way, so that it takes any length.
 template <class Order> __device__ void sort_in_place(int64_t* items, int64_t count, Order is_before) {
   __syncthreads();

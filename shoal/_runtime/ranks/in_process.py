@@ -58,10 +58,8 @@ class InProcess(Executor):
                     if layout.is_read:
                         assign(copy, given)
                 places[name] = Place(address, on_gpu, **details(layout, given) if self._is_sharded else {})
-            if rank.device.is_gpu and rank.part.library:
-                import cupy
-
-                cupy.cuda.get_current_stream().synchronize()  # the rank has a stream of its own
+            if rank.part.library:
+                rank.memory.finish()  # the rank has a stream of its own
             rank.bind(call.symbols, places, shared=False)
             rank.run(values)
             for layout, given, copy in staged:

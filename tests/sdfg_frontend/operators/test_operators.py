@@ -104,6 +104,11 @@ def test_rows_that_a_block_of_threads_shares(device):
         cases.append(node("CumSum", codes, Constant(1), is_open=True))
         cases.append(node("CumSum", codes.T.astype("d"), Constant(0), reverse=1))
         cases.append(node("NonZero", codes > 10 * count % 2000, is_open=True))
+    for shape, width, reduction in [((3, 255), 9, "add"), ((2, 513), 700, "none"), ((1, 9001), 40, "max")]:
+        places, updates = rng.integers(-width, width, shape), normal(*shape)
+        for is_open in (False, True):
+            given = normal(shape[0], width), places, updates
+            cases.append(node("ScatterElements", *given, axis=1, reduction=reduction, is_open=is_open))
     for most, lowest in [(5, -1), (2000, 0), (2000, 9), (0, 0)]:
         limits = np.array([most]), floats([0.3]), floats([lowest])
         cases.append(node("NonMaxSuppression", boxes, scores, *limits))

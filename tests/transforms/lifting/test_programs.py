@@ -66,6 +66,22 @@ def test_results_equal_numpy(device):
                 np.testing.assert_allclose(given[name], value, 1e-10, 1e-12, err_msg=f"{name} at {sizes}")
 
 
+def test_rows_and_terms_that_are_left_over_are_computed_once(device):
+    """A GPU's thread takes four rows of a stencil, and four terms of each sum, at a time."""
+
+    @dace.program
+    def smooth_and_weigh(a: Matrix, b: Matrix):
+        b[1:-1, 1:-1] += a[:-2, 1:-1] + a[2:, 1:-1] - a[1:-1, :-2] * a[1:-1, 2:]
+        return a @ a[0], a[:, 0] @ a, np.min(a, axis=1)
+
+    with shoal.compile(smooth_and_weigh, devices=device) as program:
+        for shape in [(3, 3), (4, 17), (5, 33), (6, 130), (7, 515), (9, 6), (131, 5), (1030, 3), (3, 70001)]:
+            a, b = (np.random.default_rng(seed).integers(1, 9, shape).astype(float) for seed in (0, 1))
+            expected = smooth_and_weigh.f(a, changed := b.copy())
+            for value, wanted in zip((*program(a, b), b), (*expected, changed), strict=True):
+                np.testing.assert_array_equal(value, wanted)
+
+
 @pytest.mark.parametrize(
     ("function", "kernels", "arrays", "loops"),
     [
