@@ -29,6 +29,7 @@ from transforms.dace_faults import (
     positions,
     promotion,
     reductions,
+    reversed_copies,
     rounded_lengths,
     single_elements,
     slice_bounds,
@@ -65,7 +66,8 @@ def _simplified(sdfg: dace.SDFG) -> dace.SDFG:
     """``sdfg`` itself where DaCe's simplification fails, as it does on some views, conditions and writes."""
     simpler = copy.deepcopy(sdfg)
     try:
-        simpler.simplify(validate=True)
+        with reversed_copies.keeping_directions():
+            simpler.simplify(validate=True)
     except Exception:
         return sdfg
     return sdfg if any(hazards.unordered_writes(simpler)) else simpler
@@ -75,6 +77,7 @@ def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     """A copy of a graph that the user parsed, unless simplifying or storing it has changed its meaning."""
     source = Source(own := copy.deepcopy(sdfg))
     single_elements.correct(own)
+    reversed_copies.restore(own, source)
     comparisons.refuse_decided(own, source)
     stored_divisions.refuse_rounded(own, source)
     fourier.refuse_lost(own, source)

@@ -236,6 +236,18 @@ def compare_under_a_constant_condition(v: Row):
             v[0] = 100
 
 
+def shift_and_scale(a: Matrix):
+    a[: N - 1, : M - 2] = a[1:, : M - 2]
+    a[:, :] *= a[N // 2, 0:]
+
+
+def shift_both_ways_and_scale(a: Matrix):
+    a[1:] = a[: N - 1]
+    a[0] = 1
+    a[: N - 1] = a[1:]
+    a[:, :] *= a[N // 2, 0:]
+
+
 def branch_on_a_method(v: Row):
     if v.max() > -100:
         v[0] = 100
@@ -325,6 +337,7 @@ REPAIRED = {
         *(branch_on_nan, branch_on_infinity, compare_a_product_or_a_size, compare_a_new_value_or_a_size),
         compare_under_a_constant_condition,
     ],
+    "reversed_copies": [shift_and_scale, shift_both_ways_and_scale],
     "overlaps": [update_that_overlaps],
     "empty_slices": [empty_inside],
     "slice_views": [sum_into_a_slice, flip_a_slice, wide_product_into_a_narrow_array],
@@ -352,6 +365,7 @@ REPAIRED = {
 SPOILED = {
     scale_by_a_row_with_an_axis: "lost a part of its target",
     flip_a_slice: r"`np.flip\(a\[1, 1:\]\)` was removed",
+    shift_both_ways_and_scale: "cannot be told from its opposite",
     branch_on_a_method: r"Write np.max\(a\)",
     read_before_the_start_unless_equal: "was decided by DaCe",
     **dict.fromkeys(REPAIRED["comparisons"], r"line \d+: `.*[=!]=.*` was decided by DaCe's simplification"),

@@ -5,6 +5,7 @@ import itertools
 import linecache
 import os
 import signal
+from unittest import mock
 
 import dace
 import numpy as np
@@ -150,6 +151,24 @@ def test_comparisons_that_the_graph_keeps_or_that_the_parser_decides_are_not_ref
     with shoal.compile(marks.to_sdfg(theta=0.25), devices="cpu") as program:
         program(np.array([0.5, np.nan, -np.inf, 1.5]), found)
     assert found.tolist() == [7, 103, 104, 108]
+
+
+def test_copies_within_an_array_keep_their_directions():
+    @dace.program
+    def exchange(a: dace.float64[N, M]):
+        a[0] = a[1]
+        if a[0, 0] > 0:
+            a[0] *= 2
+        if a[0, 1] > 0:
+            a[1] = a[0]
+
+    for function, n, m in ((exchange.f, 4, 3), (samples.shift_and_scale, 6, 8)):
+        a = np.arange(float(n * m)).reshape(n, m).copy()
+        with mock.patch.multiple(samples, N=n, M=m):
+            function(expected := a.copy())
+        with shoal.compile(dace.program(function).to_sdfg(), devices="cpu") as program:
+            program(a=a)
+        np.testing.assert_array_equal(a, expected)
 
 
 def test_a_condition_compares_single_precision_as_numpy_does():
