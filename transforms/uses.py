@@ -8,6 +8,7 @@ import dace
 from dace.sdfg import nodes
 from dace.sdfg.state import AbstractControlFlowRegion, ConditionalBlock, LoopRegion
 
+from libnodes.collectives import Barrier
 from transforms.dace_faults import views
 
 
@@ -69,7 +70,10 @@ class Uses:
             return set(part.assignments)
         if isinstance(part, dace.SDFGState):
             written = [node for node in part.data_nodes() if node.setzero or _is_written(part, node)]
-            return {node.data for node in written} | {views.root(part, node)[1] for node in written}
+            names = {node.data for node in written} | {views.root(part, node)[1] for node in written}
+            if any(isinstance(node, Barrier) for node in part.nodes()):  # beyond it, other ranks write what they share
+                names |= {name for name, desc in self._sdfg.arrays.items() if not desc.transient}
+            return names
         if not isinstance(part, AbstractControlFlowRegion):
             return set()
         inner = [branch for _, branch in part.branches] if isinstance(part, ConditionalBlock) else part.nodes()

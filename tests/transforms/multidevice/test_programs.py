@@ -199,6 +199,22 @@ def test_options_do_not_change_results(devices, options):
             check(program, PROGRAMS, n, m)
 
 
+def test_no_read_of_a_shared_array_moves_past_a_barrier():
+    @dace.program
+    def add_the_next(x: Vector):
+        following = x[1:]
+        x[:-1] += following
+
+    sdfg = add_the_next.to_sdfg()
+    sdfg.apply_transformations_repeated(GPUMultiTransformMap, {"use_p2p": True})
+    with shoal.compile(sdfg, devices=["cpu"] * 2) as program:
+        states = dace.sdfg.utils.dfs_topological_sort(program.sdfg)
+        kinds = [type(node).__name__ for state in states for node in state.nodes()]
+        assert [kind for kind in kinds if kind in ("Barrier", "Compute")] == ["Barrier", "Compute"] * 2
+        program(x := np.arange(100_001.0))
+    np.testing.assert_array_equal(x[:-1], 2 * np.arange(100_000) + 1)
+
+
 @pytest.mark.parametrize("devices", on("~cpu cpu", "cuda cuda"))
 def test_several_results_are_returned_where_only_some_could_be_shared(devices):
     @dace.program
