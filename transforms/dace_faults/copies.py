@@ -2,7 +2,8 @@
 
 A copy cannot broadcast, though the parser makes one of ``a -= row``. It also cannot overlap, have a negative length as
 ``a[1:-1]`` of one element does, convert the type, or have a step that reaches only one element. Its conflict resolution
-works in the target's type, where NumPy takes one that holds the operand too, and raises integers to powers as floats.
+works in the target's type, where NumPy takes one that holds the operand too, raises integers to powers as floats,
+and has C's ``//`` and ``%``.
 """
 
 import ast
@@ -132,14 +133,14 @@ def _placing(
 
 
 def _update_in_the_common_type(state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
-    """Where that is not the target's, or for a power of integers, ``tasklet`` reads the old value itself."""
+    """Where that is not the target's, or C's operator differs from NumPy's, ``tasklet`` reads the old value itself."""
     reads, writes = (state.memlet_path(edges[0]) for edges in (state.in_edges(tasklet), state.out_edges(tasklet)))
     target, operand = (end.desc(state.sdfg).dtype.as_numpy_dtype() for end in (writes[-1].dst, reads[0].src))
     function: Any = ast.parse(writes[0].data.wcr, mode="eval").body
     body, common = function.body, np.result_type(target, operand)
     if isinstance(body, ast.BinOp) and isinstance(body.op, ast.Pow) and common.kind in "iu":
         body = arithmetic.call("power", body.left, body.right)
-    elif common == target:
+    elif common == target and not re.search(r"//|%|Mod\(", ast.unparse(body)):
         return
     names = dict(zip((parameter.arg for parameter in function.args.args), ("__old", "__inp"), strict=True))
     value = re.sub(rf"\b({'|'.join(names)})\b", lambda n: f"dace.{common}({names[n[0]]})", ast.unparse(body))

@@ -19,6 +19,7 @@ from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, 
 from transforms import GPUMultiTransformMap
 from transforms.dace_faults import repairs, symbolic_math
 from transforms.dace_faults.reach import Reach
+from transforms.lifting.passes import StatementPass
 
 PROGRAMS = list(itertools.chain(*REPAIRED.values()))
 SIZES = [(6, 8), (3, 2)]
@@ -98,6 +99,23 @@ def test_a_row_that_was_widened_inside_a_map_is_stored_in_its_narrow_array(parse
     with shoal.compile(parse(add_the_index), devices=device) as program:
         program(b := np.ones((3, 2), np.int32))
     assert b.tolist() == [[2, 2], [3, 3], [4, 4]]
+
+
+def test_a_division_by_a_row_rounds_as_numpy_does_without_lifting():
+    @dace.program
+    def divide(a: dace.float64[N, M], b: dace.float64[N, M], c: dace.int32[N, M], row: dace.int64[M]):
+        a //= a[0]
+        b %= b[0]
+        c //= row
+
+    a = np.array([[2, np.inf, 0.1, -3], [np.inf, -1, 1, 7]])
+    given = a, a.copy(), np.int32([[7, -7, 7, 0], [1, 2, 3, 4]]), np.array([-2, 2, 1 << 33, 5])
+    with np.errstate(invalid="ignore"):
+        divide.f(*(expected := [x.copy() for x in given]))
+    without = lambda passes: [step for step in passes if not isinstance(step, StatementPass)]  # noqa: E731
+    with shoal.compile(divide, devices="cpu", passes=without) as program:
+        program(*given)
+    np.testing.assert_equal(list(given), expected)
 
 
 def test_integers_are_raised_to_a_row_of_powers_exactly():
