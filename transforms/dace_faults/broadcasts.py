@@ -14,7 +14,7 @@ from dace import Memlet, subsets
 from dace.sdfg import nodes
 
 from libnodes.formulas import sizes
-from transforms.dace_faults import statements
+from transforms.dace_faults import positions, statements
 from transforms.dace_faults.source import Source
 from transforms.dace_faults.unit_slices import Placing
 from transforms.dace_faults.views import subset_on
@@ -83,6 +83,6 @@ def _wide_enough(state: dace.SDFGState, path: list[Any]) -> dace.typeclass:
     """The operand's own type is lost. This one is of the target's kind, and holds what the tasklet reads too."""
     wide = path[0].dst.desc(state.sdfg).dtype.as_numpy_dtype()
     for edge in (edge for edge in state.in_edges(path[-1].src) if edge.data.data):
-        both = np.result_type(wide, state.sdfg.arrays[edge.data.data].dtype.as_numpy_dtype())
+        both = np.result_type(wide, positions.index_type(state.sdfg.arrays[edge.data.data].dtype).as_numpy_dtype())
         wide = both if np.can_cast(both, wide, "same_kind") else wide
     return dace.dtype_to_typeclass(wide.type)

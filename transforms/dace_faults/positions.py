@@ -40,17 +40,18 @@ def search_in_order(sdfg: dace.SDFG) -> None:
             tasklet.code = CodeBlock(_INDEX.sub("", tasklet.code.as_string))
     for nested in sdfg.all_sdfgs_recursive():
         for desc in nested.arrays.values():
-            desc.dtype = _index_type(desc.dtype)
+            desc.dtype = index_type(desc.dtype)
         for node in (node for state in nested.states() for node in state.nodes()):
             for connectors in (node.in_connectors, node.out_connectors):
-                connectors.update({name: _index_type(dtype) for name, dtype in connectors.items()})
+                connectors.update({name: index_type(dtype) for name, dtype in connectors.items()})
         for edge in nested.all_interstate_edges():
             edge.data.assignments = {name: _INDEX.sub("", str(text)) for name, text in edge.data.assignments.items()}
         for code in (code for region in nested.all_control_flow_regions() for code in region.get_meta_codeblocks()):
             code.as_string = _INDEX.sub("", code.as_string)
 
 
-def _index_type(dtype: dace.typeclass) -> dace.typeclass:
+def index_type(dtype: dace.typeclass) -> dace.typeclass:
+    """The type that takes the place of ``dtype``."""
     return dtype.fields["idx"] if isinstance(dtype, dace.struct) and dtype.name == "_val_and_idx" else dtype
 
 

@@ -248,6 +248,10 @@ def shift_both_ways_and_scale(a: Matrix):
     a[:, :] *= a[N // 2, 0:]
 
 
+def add_a_row_of_positions(a: Matrix):
+    a[1:] += np.argmax(a * 2, axis=0)
+
+
 def branch_on_a_method(v: Row):
     if v.max() > -100:
         v[0] = 100
@@ -326,7 +330,10 @@ def read_before_the_start_unless_equal(a: Matrix, c: Matrix, d: dace.int32[N, M]
 
 
 REPAIRED = {
-    "broadcasts": [add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis],
+    "broadcasts": [
+        *(add_a_computed_row, subtract_the_sums, add_a_row_to_a_square, scale_by_a_row_with_an_axis),
+        add_a_row_of_positions,
+    ],
     "strides": [update_with_a_step, update_with_steps, update_of_a_row_with_a_step, broadcast_with_a_step],
     "copies": [
         *(subtract_the_first_row, subtract_a_vector, scale_the_rows, subtract_the_first_column, step_past_the_end),
