@@ -55,6 +55,7 @@ def test_programs_that_the_user_parsed_and_split_equal_numpy(devices):
     graphs = [named(f, dace.program(f).to_sdfg(simplify=f not in SPOILED)) for f in PROGRAMS]
     for graph in graphs:
         graph.apply_transformations_repeated(GPUMultiTransformMap, validate=False)
+    for graph in (graphs := list(map(repairs.adopt, graphs))):
         repairs.repair(graph)  # as shoal.compile would, were each built alone
     with shoal.compile(one_after_another("repaired", graphs), devices=devices) as program:
         assert wrong_of(program, PROGRAMS) == []
