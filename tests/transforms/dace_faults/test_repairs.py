@@ -163,13 +163,13 @@ def test_comparisons_that_the_graph_keeps_or_that_the_parser_decides_are_not_ref
                 found += 1000
         x = a[0] * 3
         if x == 1.5 or N > 100:
-            found[0] = 7
+            found[0] += 10000
         found[1] += x > 1
 
     found = np.zeros(4, np.int64)
     with shoal.compile(marks.to_sdfg(theta=0.25), devices="cpu") as program:
         program(np.array([0.5, np.nan, -np.inf, 1.5]), found)
-    assert found.tolist() == [7, 103, 104, 108]
+    assert found.tolist() == [10101, 103, 104, 108]
 
 
 def test_copies_within_an_array_keep_their_directions():
