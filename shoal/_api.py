@@ -105,7 +105,7 @@ def compile(
         with reporting(progress) as report:
             return SdfgProgram(source, ranks, timeout, report, chosen, passes)
     builder = Builder(ranks, precision, options, passes, chosen)
-    model = ModelSource.of(source, shapes)
+    model = ModelSource.of(source, shapes, None if carry is False else carry)
 
     def start(model: ModelSource, values: Mapping[str, np.ndarray], override: frozenset[str]) -> LoadedModel:
         with reporting(progress) as report:

@@ -189,7 +189,7 @@ class Outcome:
         """Gives those on the GPU. Raises InputError if a call could not give all that the code takes."""
         unit, taken, lowered = self.unit, _arguments(code.folder), self.lowered
         given = {FAULT_ARRAY, RANK.name, RANKS.name, *unit.weights, *lowered.derived, *lowered.scratch}
-        given |= stray_symbols(code.sdfg)
+        given |= stray_symbols(code.sdfg) | {room for _, _, room in unit.interface.get("appends", {}).values()}
         if unit.arguments is not None and (missing := sorted(set(taken).difference(given, unit.arguments))):
             raise InputError(
                 f"The SDFG takes {missing}, which no input, output or weight gives. Add them to the weights."

@@ -28,6 +28,7 @@ from transforms import Shard, SplitStatements
 from transforms.dace_faults import symbolic_math
 from transforms.fusion.separate_products import SeparateProducts
 from transforms.multidevice.lowering import Lowered
+from transforms.placement.append_in_place import AppendInPlace
 from transforms.sharding import Hardware, Plan
 
 
@@ -143,6 +144,8 @@ class Builder:
             sdfg = unit.sdfg if len(kinds) == 1 else copy.deepcopy(unit.sdfg)
             with transforming(architecture):
                 self._apply(parts[architecture][1], sdfg, report)
+            if appends := next((s.outcome for s in parts[architecture][1] if isinstance(s, AppendInPlace)), None):
+                unit.interface["appends"] = appends
             library = self._link(sdfg, device, report)
             folder = compile_sdfg(sdfg, architecture, report, has_short_loops=not unit.has_statements)
             codes[architecture] = Code(sdfg, folder, library, device.is_gpu)

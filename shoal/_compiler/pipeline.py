@@ -13,6 +13,7 @@ from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.fusion.separate_products import SeparateProducts
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
+from transforms.placement.append_in_place import AppendInPlace
 from transforms.placement.offload import StayOnHost
 from transforms.placement.summarize_masks import SummarizeMasks
 from transforms.sharding.shard import Planner
@@ -62,6 +63,7 @@ def default_passes(
         *([] if training else sharding),
         SplitColumnSums(),
         training and AddUpdate(training),
+        ranks == 1 and bool(unit.carried) and AppendInPlace(unit.carried),
         transforms.MakeViews(),
         # Make the same kernels of a DaCe program's statements.
         *(statements if unit.has_statements and not unit.is_placed else []),

@@ -23,6 +23,7 @@ from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from sdfg_frontend.reading import loading
 from sdfg_frontend.reading.annotations import device_annotations
 from shoal._compiler import identity, weights
+from shoal._compiler.carry import carried
 from transforms.dace_faults import names, repairs
 from transforms.multidevice.schedule import multidevice_maps
 from transforms.placement.offload import uses_gpu
@@ -43,6 +44,8 @@ class Unit:
     #: The array of each tensor by the user's name, and what the source's file wishes for them on so many ranks.
     arrays: Mapping[str, str] = field(default_factory=dict)
     wishes: Callable[[int], Mapping[str, Mapping[str, int]]] = lambda ranks: {}
+    #: The input array that each output array becomes in a session's next call.
+    carried: Mapping[str, str] = field(default_factory=dict)
     training: TrainingStep | None = None
     #: How to shard it, if the user has no choice, and the symbols that each rank then derives from its number.
     planner: Planner | None = None
@@ -67,25 +70,28 @@ def digest_of_import(*parts: Any) -> str | None:
 
 @dataclass
 class ModelSource:
-    """The fields are the arguments of :func:`import_onnx`."""
+    """The fields are the arguments of :func:`import_onnx`, and ``carry`` is that of :func:`shoal.compile`."""
 
     model: Path | bytes | Model
     shapes: Mapping[str, Sequence[int | None]] | None = None
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     override: frozenset[str] = frozenset()
+    carry: Any = None
     #: What the model has been found to be. Variants of this source share the set.
     _fingerprints: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, source: Any, shapes: Any) -> "ModelSource":
+    def of(cls, source: Any, shapes: Any, carry: Any = None) -> "ModelSource":
         if not isinstance(source, Model) and not loading.is_source(source):
             raise InputError(f"Cannot compile a {type(source).__name__}. Give an ONNX model, its path, or an SDFG.")
         if shapes is not None and (isinstance(source, Model) or not isinstance(shapes, Mapping)):
             raise InputError("`shapes` must be a dict by input name. For an imported model, give it to import_onnx.")
-        return cls(source if isinstance(source, Model) else loading.frozen(source), shapes and dict(shapes))
+        model = source if isinstance(source, Model) else loading.frozen(source)
+        return cls(model, shapes and dict(shapes), carry=dict(carry) if isinstance(carry, Mapping) else carry)
 
     def digest(self) -> str | None:
-        return digest_of_import(self._fingerprint(), self.shapes, identity.arrays(self.values), sorted(self.override))
+        options = self.shapes, identity.arrays(self.values), sorted(self.override), repr(self.carry)
+        return digest_of_import(self._fingerprint(), *options)
 
     def _fingerprint(self) -> str:
         if isinstance(model := self.model, Model):
@@ -109,6 +115,8 @@ class ModelSource:
         arguments |= {signature.seed or "", *signature.derived, *signature.capacities, *signature.reports.values()}
         interface = {"kind": "model", "signature": signature.to_json()}
         unit = Unit(model.sdfg, model.weights, interface, arguments, model.arrays)
+        pairs = carried(self.carry, signature).items()
+        unit.carried = {model.outputs[output].array: model.inputs[name].array for output, name in pairs}
         if not isinstance(given, Model):
             unit.wishes = lambda ranks: device_annotations(given, ranks)
         return unit

@@ -1,5 +1,6 @@
 """One build of a model on its devices: the way from inputs by their ONNX names to a call."""
 
+import contextlib
 import functools
 import math
 import secrets
@@ -15,6 +16,7 @@ from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.call import Call, Layout, new_arrays
 from shoal._runtime.ranks import launch
+from shoal._runtime.room import Room
 from shoal._runtime.shapes import shape_of, solve
 from shoal._runtime.sharded.array import Array
 from shoal._runtime.sharded.placer import Placer
@@ -28,6 +30,7 @@ class LoadedModel:
     def __init__(self, build: Build, devices: Sequence[Device], timeout: float) -> None:
         self.build, self.signature = build, Signature.from_json(build.interface["signature"])
         self._capacities = dict.fromkeys(self.signature.capacities, _FIRST_CAPACITY)
+        self.appends: dict[str, list] = build.interface.get("appends", {})
         outputs = self.signature.outputs.values()
         self._results, self._cut_results = (
             [p.array for p in outputs if bool(p.capacity) == cut] for cut in (False, True)
@@ -40,17 +43,35 @@ class LoadedModel:
         port, layout, symbols = one_input(self.signature.inputs, name, source)
         return self._placer.put(port.array, layout, symbols, source)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """``inputs`` holds a NumPy or CuPy array of the right type for each input."""
+    def run(self, inputs: Mapping[str, Any], room: Room | None = None) -> dict[str, Any]:
+        """``inputs`` holds a NumPy or CuPy array of the right type for each input. A session has a ``room``."""
+        if room is None:
+            return self._run(inputs)
+        call, ports = self._call_for(inputs), self.signature.outputs
+        room.admitted({name: call.layouts[port.array] for name, port in ports.items() if not port.capacity})
+        if Array in map(type, inputs.values()) or not room.suits(call, self.appends):
+            return self._run(inputs)
+        with contextlib.suppress(InputError):  # an error in the inputs comes again
+            return self._run(inputs, room)
+        results = self._run(inputs)
+        room.close()  # this sequence changes its old state
+        return results
+
+    def _call_for(self, inputs: Mapping[str, Any]) -> Call:
+        return self._call(tuple([inputs[name].shape for name in self.signature.inputs]), *self._capacities.values())
+
+    def _run(self, inputs: Mapping[str, Any], room: Room | None = None) -> dict[str, Any]:
         signature, capacities = self.signature, self._capacities
         arrays = {port.array: inputs[name] for name, port in signature.inputs.items()}
-        shapes = tuple([inputs[name].shape for name in signature.inputs])
         if signature.seed:
             arrays[signature.seed] = np.array([self.ranks.agreed(secrets.randbits(64))], np.uint64)
         while True:
-            call = self._call(shapes, *capacities.values())
+            call, results = self._call_for(inputs), self._results
+            if room:
+                call, placed = room.place(call, self.appends, arrays)
+                arrays, results = arrays | placed, [name for name in results if name not in placed]
             reports = {name: np.zeros(1, np.int64) for name in signature.reports.values()}
-            arrays |= self._placer.results(call, self._results, inputs) | reports
+            arrays |= self._placer.results(call, results, inputs) | reports
             if self._cut_results:
                 arrays |= new_arrays(call, self._cut_results, inputs)
             self._placer.run(call, arrays, {})
@@ -92,6 +113,7 @@ def _call(signature: Signature, build: Build, shapes: Sequence[tuple[int, ...]],
     given = dict(zip(signature.inputs, shapes, strict=True))
     symbols, results = solve(signature, given)
     symbols |= dict(zip(signature.capacities, capacities, strict=True))
+    symbols |= {room: 0 for _, _, room in build.interface.get("appends", {}).values()}
     results |= {name: (symbols[port.capacity],) for name, port in signature.outputs.items() if port.capacity}
     layouts = {
         port.array: _layout(port.dtype, found[name], is_output)

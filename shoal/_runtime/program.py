@@ -15,11 +15,13 @@ from libnodes.errors import InputError
 from libnodes.formulas import sizes
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from shoal._compiler import saved
+from shoal._compiler.carry import carried
 from shoal._devices import Device
 from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.loaded_model import LoadedModel
-from shoal._runtime.session import Session, carried
+from shoal._runtime.room import Room
+from shoal._runtime.session import Session
 from shoal._runtime.shapes import (
     DisagreementError,
     EmptySizeError,
@@ -140,7 +142,7 @@ class Program(Closing):
                 raise InputError(
                     "The program carries no state. Compile it with carry=True, or {output name: input name}."
                 )
-            return Session(self.run, self.put, self._signature, self._carry, self._devices, capacity)
+            return Session(self._run_all, self.put, self._signature, self._carry, self._devices, capacity)
 
     def put(self, name: str, values: Any, /, shape: Sequence[int] | None = None) -> Array:
         """Makes an :class:`Array` on the ranks, laid out as the input ``name`` is.
@@ -167,7 +169,7 @@ class Program(Closing):
         _check_outputs(names, results := self._run_all(inputs))
         return {name: results[name] for name in names}
 
-    def _run_all(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _run_all(self, inputs: Mapping[str, Any], room: Room | None = None) -> dict[str, Any]:
         with self._lock:
             if self._shortcut and hasattr(inputs, "keys") and (results := self._shortcut(inputs)) is not None:
                 return results
@@ -176,17 +178,19 @@ class Program(Closing):
             signature, _ = self._form(form := Form(overridden))
             arrays = {name: as_array(name, inputs[name], port.dtype) for name, port in signature.inputs.items()}
             try:
-                return self._run(form, inputs, arrays)
+                return self._run(form, inputs, arrays, room)
             except DisagreementError as error:
                 if self._untie is None:
                     raise
                 problem = error.problem
             try:
-                return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays)
+                return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays, room)
             except RequirementError as error:
                 raise DisagreementError(problem, f"{error.reason}. ") from None
 
-    def _run(self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(
+        self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any], room: Room | None
+    ) -> dict[str, Any]:
         while True:
             signature, needed = self._form(form)
             try:
@@ -194,8 +198,8 @@ class Program(Closing):
                 build = self._variant(form, chosen)
                 overlaps = build.ranks.allows_overlap and Array not in map(type, arrays.values())
                 with self._lock.lent() if overlaps else contextlib.nullcontext():
-                    results = build.run(arrays)
-                if not chosen:
+                    results = build.run(arrays, room)
+                if not chosen and not (room and build.appends):  # those results are no arrays of their own
                     self._shortcut = build.shortcut(inputs, arrays, results)
                 return results
             except ValuesNeededError as error:

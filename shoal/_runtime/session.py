@@ -13,38 +13,8 @@ from shoal._devices import Device
 from shoal._gpus import selected
 from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.fork import CallLock, Closing
+from shoal._runtime.room import Room
 from shoal._runtime.sharded.array import Array
-
-
-def by_convention(signature: Signature) -> dict[str, str]:
-    """The outputs that are named after an input, as exporters name a cache, each with that input."""
-    guesses = (
-        (name, name.replace("present", past, 1)) for name in signature.outputs for past in ("past", "past_key_values")
-    )
-    return {name: guess for name, guess in guesses if guess != name and guess in signature.inputs}
-
-
-def carried(carry: Any, signature: Signature) -> dict[str, str]:
-    """The input that each carried output becomes, for the argument ``carry`` of :func:`shoal.compile`."""
-    inputs, outputs = signature.inputs, signature.outputs
-    if carry is True and not (carry := by_convention(signature)):
-        raise InputError(
-            "No output of the model is named after an input, as 'present.0.key' is after 'past_key_values.0.key'. "
-            "Give `carry` as {output name: input name}."
-        )
-    if carry is None or carry is False:
-        return {}
-    if not isinstance(carry, Mapping) or len(set(carry.values())) != len(carry):
-        raise InputError(f"`carry` must be True, or a dict with an input of its own for each output, not {carry!r}.")
-    for output, name in carry.items():
-        if output not in outputs or name not in inputs:
-            raise InputError(
-                f"Cannot carry {output!r} to {name!r}. The outputs are {list(outputs)}, and the inputs {list(inputs)}."
-            )
-        forms = [f"{port.dtype}{list(port.shape)}" for port in (outputs[output], inputs[name])]
-        if (outputs[output].dtype, len(outputs[output].shape)) != (inputs[name].dtype, len(inputs[name].shape)):
-            raise InputError(f"Cannot carry {output!r} of {forms[0]} to {name!r} of {forms[1]}. Pair it with another.")
-    return dict(carry)
 
 
 class Session(Closing):
@@ -57,7 +27,7 @@ class Session(Closing):
 
     def __init__(
         self,
-        run: Callable[[Mapping[str, Any]], dict[str, Any]],
+        run: Callable[[Mapping[str, Any], Room], dict[str, Any]],
         put: Callable[[str, Any], Array],
         signature: Signature,
         carry: Mapping[str, str],
@@ -69,12 +39,13 @@ class Session(Closing):
         ):
             raise InputError(f"`capacity` must be a positive whole number, not {capacity!r}.")
         self._run, self._put, self._signature, self._carry = run, put, signature, carry
-        self._devices, self._capacity, self._lock = devices, capacity, CallLock(devices)
+        self._devices, self._lock = devices, CallLock(devices)
         self._state: dict[str, Any] = {}
         self._growing = {
             name: _growing(signature, signature.inputs[name], signature.outputs[output], carry)
             for output, name in carry.items()
         }
+        self._room = Room(capacity, {output: self._growing[name] for output, name in carry.items()})
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -85,7 +56,7 @@ class Session(Closing):
     def length(self) -> int:
         """The size of the state's growing axis, such as the number of tokens so far."""
         with self._lock:
-            return self._length_of(self._state)
+            return self._room.length
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """As :meth:`Program.run`, without the carried inputs and outputs. Only the first call may give such inputs.
@@ -99,19 +70,11 @@ class Session(Closing):
                 raise InputError(f"The session holds {again[0]!r} already. Leave it out, or start another session.")
             ports = self._signature.inputs
             given = {n: as_array(n, x, ports[n].dtype) if n in ports else x for n, x in inputs.items()}
-            results = self._run(given | (self._state or self._start(given)))
-            state = {name: results.pop(output) for output, name in self._carry.items()}
-            if (length := self._length_of(state)) > (self._capacity or length):
-                raise InputError(
-                    f"The state would grow from {self._length_of(self._state)} to {length}, past the session's "
-                    f"capacity of {self._capacity}. Give a shorter input, or start a session with a larger `capacity`."
-                )
-            self._state = state
+            results = self._run(given | (self._state or self._start(given)), self._room)
+            self._room.length = self._room.admitted(results)  # which may depend on data
+            self._state = {name: results.pop(output) for output, name in self._carry.items()}
             is_plain = all(type(given[name]) is np.ndarray for name in given.keys() & ports.keys())
             return {name: on_host(x) for name, x in results.items()} if is_plain else results
-
-    def _length_of(self, state: Mapping[str, Any]) -> int:
-        return max((array.shape[dim] for name, array in state.items() for dim in self._growing[name]), default=0)
 
     def _start(self, given: Mapping[str, Any]) -> dict[str, Any]:
         ports, known = self._signature.inputs, dict[str, int]()
@@ -141,6 +104,7 @@ class Session(Closing):
 
     def _release(self) -> None:
         self._state = {}
+        self._room.close()
 
 
 def _growing(signature: Signature, before: Port, after: Port, carry: Mapping[str, str]) -> list[int]:

@@ -11,7 +11,7 @@ from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.evaluate import number
 from sdfg_frontend.model import Signature
-from shoal._runtime.session import by_convention
+from shoal._compiler.carry import by_convention
 from shoal._runtime.shapes import shape_of, with_derived
 from shoal._tools import inputs
 

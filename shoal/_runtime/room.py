@@ -1,0 +1,82 @@
+"""The memory in which a session's state grows. transforms/placement/append_in_place.py has the program's side."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from libnodes.errors import InputError
+from shoal._runtime import checking
+from shoal._runtime.arrays import gpu_of
+from shoal._runtime.call import Call, Layout
+from shoal._runtime.host import BYTE, memory_of
+
+_LEAST = 64
+
+
+class Room:
+    """Keeps an array for each part of the state that can grow in place. It doubles when full, up to ``capacity``.
+
+    ``growing`` has the dimensions that grow, for each carried output.
+    """
+
+    def __init__(self, capacity: int | None, growing: Mapping[str, Sequence[int]]) -> None:
+        self.length, self._capacity, self._growing = 0, capacity, growing
+        self._arrays: dict[str, Any] = {}
+        self._is_closed = False
+
+    def admitted(self, outputs: Mapping[str, Any]) -> int:
+        """The length of the state among ``outputs``, which have shapes. Raises InputError if it is too long."""
+        length = max((x.shape[dim] for name, x in outputs.items() for dim in self._growing.get(name, ())), default=0)
+        if self._capacity and length > self._capacity:
+            raise InputError(
+                f"The state would grow from {self.length} to {length}, past the session's "
+                f"capacity of {self._capacity}. Give a shorter input, or start a session with a larger `capacity`."
+            )
+        return length
+
+    def suits(self, call: Call, appends: Mapping[str, list]) -> bool:
+        """Whether ``call`` can make all of ``appends`` in place. Those are as in :attr:`AppendInPlace.outcome`."""
+        layouts = call.layouts
+        pairs = {(layouts[before].shape, layouts[after].shape, axis) for after, (before, axis, _) in appends.items()}
+        return bool(pairs) and not self._is_closed and all(_grows(*pair) for pair in pairs)
+
+    def place(self, call: Call, appends: Mapping[str, list], inputs: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
+        """The call that appends in place, and the arrays that it takes for both sides of ``appends``."""
+        symbols, layouts, arrays = dict(call.symbols), dict(call.layouts), {}
+        for after, (before, axis, symbol) in appends.items():
+            state, length = inputs[before], layouts[after].shape[axis]
+            room = max(_LEAST, 1 << (length - 1).bit_length())
+            symbols[symbol] = room = max(length, min(room, self._capacity or room))
+            whole = self._arrays.get(before)
+            if whole is None or state.base is not whole or whole.shape[axis] != room:
+                whole = self._arrays[before] = _with_room(state, axis, room)
+                state = _start(whole, axis, state.shape[axis])
+            arrays[before], arrays[after] = state, _start(whole, axis, length)
+            layouts[before] = Layout(whole.dtype, state.shape, whole.strides)
+            layouts[after] = Layout(whole.dtype, layouts[after].shape, whole.strides, is_written=True)
+        return dataclasses.replace(call, symbols=symbols, layouts=layouts), arrays
+
+    def close(self) -> None:
+        """Later calls write their state anew."""
+        self._is_closed = True
+        self._arrays.clear()
+
+
+def _grows(before: tuple[int, ...], after: tuple[int, ...], axis: int) -> bool:
+    return all(
+        old < new if dim == axis else old == new != 0 for dim, (old, new) in enumerate(zip(before, after, strict=True))
+    )
+
+
+def _start(array: Any, axis: int, length: int) -> Any:
+    return array[(slice(None),) * axis + (slice(length),)]
+
+
+def _with_room(state: Any, axis: int, room: int) -> Any:
+    memory = memory_of(gpu_of(state))
+    with memory.current():
+        whole = memory.empty((*state.shape[:axis], room, *state.shape[axis + 1 :]), state.dtype)
+        if checking.mode() is not checking.Mode.OFF:
+            whole.view(BYTE).fill(checking.POISON)
+        _start(whole, axis, state.shape[axis])[...] = state
+    return whole

@@ -1,0 +1,142 @@
+"""State that grows where it lies, against ONNX Runtime, which is fed its own state."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import shoal
+from libnodes.build import toolchain
+from shoal._compiler.builder import Builder
+from shoal._compiler.sources import ModelSource
+from shoal._devices import Device
+from tests.models import assert_close, onnx_runtime, parse, randoms
+
+JOINS = parse(
+    """(int64[s] ids, float[2, t, 3] past_middle, float[u, 6] past_first, float[2, 3, v] past_last,
+        float[2, w, 3] past_front, float[2, z, 3] past_negated)
+    => (y, present_middle, present_first, present_last, present_front, present_negated) {
+    rows = Gather(table, ids)
+    cubes = Reshape(rows, shape)
+    middle = Transpose<perm = [1, 0, 2]>(cubes)
+    last = Transpose<perm = [1, 2, 0]>(cubes)
+    present_middle = Concat<axis = 1>(past_middle, middle)
+    present_first = Concat<axis = 0>(past_first, rows, rows, rows)
+    present_last = Concat<axis = 2>(past_last, last)
+    present_front = Concat<axis = 1>(middle, past_front)
+    negated = Neg(past_negated)
+    present_negated = Concat<axis = 1>(negated, middle)
+    product = MatMul(present_last, present_middle)
+    flat = Flatten<axis = 0>(present_middle)
+    tail = Slice(flat, starts, ends, axes)
+    y = Sum(product, tail)
+}""",
+    **randoms(0, table=(10, 6)),
+    shape=[-1, 2, 3],
+    starts=[-3],
+    ends=[1 << 40],
+    axes=[1],
+)
+EMPTY = {"middle": (2, 0, 3), "first": (0, 6), "last": (2, 3, 0), "front": (2, 0, 3), "negated": (2, 0, 3)}
+CACHE = parse(
+    """(float[b, s, 128] x, int32[b] lasts, bool[n] mask, float[b, 2, t, 16] past_k, float[b, 2, t, 16] past_v)
+    => (y, present_k, present_v) {
+    length = Size(mask)
+    total = Cast<to = 6>(length)
+    y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(
+        x, , , past_k, past_v, lasts, total)
+}"""
+)
+CACHE.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+# Guards give each argument a copy of its own, which would hide a clash between the two sides.
+CHECKS = pytest.mark.parametrize("checking", ["poison", "1"])
+
+
+def address(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def follow(session, model, feed, state):
+    """Makes one call on both sides, and gives ONNX Runtime's next state."""
+    found, expected = session.run(feed), onnx_runtime(model, feed | state)
+    assert_close(found["y"], expected["y"])
+    state = {name: expected[name.replace("past", "present")] for name in state}
+    for name, array in session._state.items():
+        assert_close(array.tolist(), state[name], what=name)
+    return state
+
+
+def empty():
+    return {f"past_{name}": np.zeros(shape, np.float32) for name, shape in EMPTY.items()}
+
+
+@CHECKS
+def test_joins_along_any_axis_keep_their_address_until_the_room_doubles(device, checking, monkeypatch):
+    monkeypatch.setenv("SHOAL_CHECK", checking)
+    with shoal.compile(JOINS, devices=device, carry=True) as program, program.session() as session:
+        state, moves = empty(), []
+        for count in (2, 1, 18, 1, 42, 1, 3):
+            before = session._state
+            state = follow(session, JOINS, {"ids": np.arange(count) % 10}, state)
+            moves.append({name[5:] for name, x in before.items() if address(x) != address(session._state[name])})
+        always = {"front", "negated"}
+        assert moves[1:] == [always | own for own in (set(), set(), {"first"}, {"first"}, {"middle", "last"}, set())]
+        feed = state | {"ids": np.array([4, 5])}
+        for name, expected in onnx_runtime(JOINS, feed).items():
+            assert_close(program.run(feed)[name], expected, what=name)
+
+
+@pytest.mark.checking("poison")
+def test_errors_leave_the_state_and_the_callers_arrays_as_they_were(device, tmp_path):
+    with shoal.compile(JOINS, devices=device, carry=True) as program:
+        program.save(tmp_path / "m.shoal")
+    with shoal.load(tmp_path / "m.shoal") as program, program.session(capacity=30) as session:
+        memory = randoms(1, x=(9, 6))["x"]
+        state, copy = empty() | {"past_first": memory[:4]}, memory.copy()
+        session.run({"ids": [1], "past_first": memory[:4]})
+        expected = onnx_runtime(JOINS, state | {"ids": np.array([1])})
+        state, start = {name: expected[name.replace("past", "present")] for name in state}, session._state
+        with pytest.raises(shoal.Error, match="out of range"):
+            session.run({"ids": [2, 10]})
+        with pytest.raises(shoal.Error, match="from 7 to 31, past the session's capacity"):
+            session.run({"ids": [10] * 8})  # before the run, which would name the index
+        follow(session, JOINS, {"ids": np.array([3, 4])}, state)
+        assert address(session._state["past_first"]) == address(start["past_first"])
+        assert session._state["past_first"].base.shape == (30, 6) and (memory == copy).all()
+
+
+@pytest.mark.checking("poison")
+@pytest.mark.parametrize(
+    ("calls", "stays"),
+    [
+        ([(3, [3, 3]), (1, [4, 4]), (1, [5, 5])], True),
+        ([(3, [3, 2]), (1, [4, 3]), (1, [5, 4])], False),  # a padded prompt
+    ],
+)
+def test_a_cache_of_keys_grows_in_place_unless_a_call_changes_its_past(calls, stays, device):
+    with shoal.compile(CACHE, devices=device, carry=True) as program, program.session() as session:
+        state = dict.fromkeys(("past_k", "past_v"), np.zeros((len(calls[0][1]), 2, 0, 16), np.float32))
+        for count, lengths in calls:
+            feed = {"lasts": np.array(lengths, np.int32) - 1, "mask": np.ones(max(lengths), bool)}
+            before = session._state
+            state = follow(session, CACHE, feed | randoms(max(lengths), x=(len(lengths), count, 128)), state)
+        assert (address(before["past_k"]) == address(session._state["past_k"])) == stays
+
+
+@pytest.mark.checking("poison")
+@pytest.mark.parametrize("calls", [[(3, 3), (3, 5), (1, 6)], [(4, 4), (1, 2), (1, 3), (2, 5), (1, 6)]])
+def test_a_session_can_take_tokens_back(calls, device):
+    """ONNX Runtime refuses some of these, so the oracle is the same program with its state passed by hand."""
+    with shoal.compile(CACHE, devices=device, carry=True) as program, program.session() as session:
+        state = dict.fromkeys(("past_k", "past_v"), np.zeros((1, 2, 0, 16), np.float32))
+        for count, length in calls:
+            feed = {"lasts": [length - 1], "mask": np.ones(length, bool)} | randoms(length, x=(1, count, 128))
+            expected = program.run(feed | state)
+            state = {name: expected[name.replace("past", "present")] for name in state}
+            assert_close(session.run(feed)["y"], expected["y"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
+def test_it_compiles_for_a_gpu():
+    build = Builder([Device(0, "90")]).build(ModelSource.of(JOINS, None, carry=True))
+    assert sorted(axis for _, axis, _ in build.interface["appends"].values()) == [0, 1, 2]
