@@ -16,11 +16,11 @@ import shoal
 
 
 def seconds_to_start(folder, *scripts):
-    """The median for a new process that runs each script. They take turns."""
+    """The median for a new process that runs each script. They take turns, and their exit is not timed."""
 
     def timed(script):
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", script, folder], check=True)
+        subprocess.run([sys.executable, "-c", f"{script}; import os; os._exit(0)", folder], check=True)
         return time.perf_counter() - start
 
     return [statistics.median(times) for times in zip(*(map(timed, scripts) for _ in range(5)), strict=True)]
@@ -51,10 +51,14 @@ def main():
         times = seconds_to_start(
             folder,
             "import shoal",
+            "import dace",
             "import sys, shoal; shoal.load(sys.argv[1] + '/bert.shoal')",
             "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1] + '/bert.onnx')",
         )
-    print("import shoal: {:.2f} s; with shoal.load: {:.2f} s; ONNX Runtime and its session: {:.2f} s".format(*times))
+    for name, seconds in zip(
+        ("import shoal", "import dace", "shoal.load", "ONNX Runtime's session"), times, strict=True
+    ):
+        print(f"A new process, up to {name}: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

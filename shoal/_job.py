@@ -1,7 +1,6 @@
-"""The job of an mpiexec or srun: whether this process is part of one, and where its ranks are."""
+"""The job of an mpiexec or srun: its MPI, and where its ranks are."""
 
 import atexit
-import contextlib
 import functools
 import os
 import socket
@@ -14,6 +13,7 @@ from libnodes.collectives import mpi
 from libnodes.errors import InputError, MachineError
 from shoal import _gpus
 from shoal._devices import Device, threads
+from shoal._launcher import launched_size
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,9 @@ class Seat:
     has_nvlink: bool = True
 
 
-def launched_size() -> int:
-    """The number of processes that were started together with this one."""
-    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
-    if _is_typed_into_srun():
-        names = names[: 2 if "MPI_LOCALRANKID" in os.environ else 1]  # only an mpiexec in that shell counts
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 1)
-
-
-def _is_typed_into_srun() -> bool:
-    """The task of `srun --pty bash` is the shell, which gives each command a process group of its own."""
-    with contextlib.suppress(KeyError, ValueError, OSError):
-        return "SLURM_PTY_PORT" in os.environ and os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
-    return False
-
-
 def choose_mpi() -> None:
     """In a job, has mpi4py load the MPI that programs are linked to, even if DaCe or the script imports it first."""
-    if launched_size() > 1 and (found := mpi.find()):
+    if found := mpi.find():
         os.environ.setdefault("MPI4PY_LIBMPI", str(found.library))
 
 

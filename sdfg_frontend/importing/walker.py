@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from libnodes.errors import InputError
+from sdfg_frontend import operators  # noqa: F401  (which registers the lowerings)
 from sdfg_frontend.importing import known, registry
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.flow import Subgraph

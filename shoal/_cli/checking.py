@@ -39,7 +39,6 @@ def check(
     as_json: options.AsJson = False,
     search: Annotated[bool, typer.Option(help="Look for the node and the pass that cause a mismatch.")] = True,
 ) -> None:
-    """Compare a compiled model with a reference. On a mismatch, find the node and the pass, and exit with 1."""
     options.check_writable(junit, reproducer)
     shapes, arguments = how.shapes, how.arguments()
 

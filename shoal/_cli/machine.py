@@ -6,7 +6,7 @@ import typer
 from rich.text import Text
 
 from libnodes.errors import InputError
-from shoal import _job
+from shoal import _job, _launcher
 from shoal._cli.options import AsJson, Devices, print_json, print_table
 from shoal._compiler.progress import reporting
 from shoal._tools.demo import run_demo
@@ -15,7 +15,6 @@ from shoal._tools.self_test import self_test
 
 
 def demo(devices: Devices = None) -> None:
-    """Compile a small built-in residual network, and compare it with NumPy."""
     if not run_demo(devices):
         raise typer.Exit(1)
 
@@ -27,7 +26,6 @@ def doctor(
         str | None, typer.Option(help="For --ranks, as in cuda:0,cuda:1. The default is all GPUs.")
     ] = None,
 ) -> None:
-    """Show which compilers, GPUs and libraries were found, and how to get the rest."""
     if ranks:
         return _test_ranks(devices, as_json)
     if devices:
@@ -45,7 +43,7 @@ def doctor(
 
 
 def _test_ranks(devices: str | None, as_json: bool) -> None:
-    is_first = _job.launched_size() == 1 or _job.world().rank == 0
+    is_first = _launcher.launched_size() == 1 or _job.world().rank == 0
     with reporting(None if is_first else False) as report:
         found = self_test(devices, report)
     if is_first and as_json:

@@ -142,7 +142,7 @@ def compiling(*without: str) -> Callable[[Callable], Callable]:
             return command(how=Compiling(**{name: given.pop(name) for name in shared}), **given)
 
         own = [found for name, found in inspect.signature(command).parameters.items() if name != "how"]
-        functools.update_wrapper(with_options, command, ("__name__", "__doc__"))
+        functools.update_wrapper(with_options, command, ("__name__",))
         with_options.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
         with_options.__annotations__ = {found.name: found.annotation for found in (*own, *shared.values())}
         return with_options

@@ -33,7 +33,6 @@ def run(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model or a DaCe program once, or over a data set in batches."""
     options.check_writable(output)
     if batch and (random or output is None):
         raise InputError("--batch streams files to a file. Give --input and --output, and not --random.")
@@ -71,7 +70,6 @@ def compile(
     architecture: options.Architecture = None,
     cpu: Annotated[str, typer.Option(help="The oldest processor to run on, as for GCC's -march.")] = "native",
 ) -> None:
-    """Write a model's code, weights and plan into one file, which runs without a compiler."""
     options.check_writable(output)
     if not re.fullmatch(r"[\w.+-]+", cpu):
         raise InputError(f"There is no processor {cpu!r}. Name one as in x86-64-v3.")
@@ -96,7 +94,6 @@ def bench(
         int | None, typer.Option(min=2, max=256, metavar="N", help="Time the busiest of N ranks on this one device.")
     ] = None,
 ) -> None:
-    """Measure the latency and the throughput of whole calls."""
     shapes, subject = how.shapes, how.sdfg_subject(model, inputs, seed)
 
     def arguments(program: Any) -> dict[str, Any]:

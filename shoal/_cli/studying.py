@@ -29,7 +29,6 @@ def inspect(
     as_json: options.AsJson = False,
     details: options.Details = False,
 ) -> None:
-    """Show a model's inputs and outputs, where its work is, and which nodes missed a fast kernel."""
     options.check_writable(html, sdfg)
     if after and not sdfg:
         raise InputError("--after chooses the graph that --sdfg writes. Give --sdfg too.")
@@ -87,7 +86,6 @@ def profile(
     as_json: options.AsJson = False,
     details: options.Details = False,
 ) -> None:
-    """Time each node, and compare its rates with this machine's peaks. Nodes are NVTX ranges for Nsight too."""
     options.check_writable(trace)
     found, timeline = profiling.profile(how.subject(model, inputs, seed, guesses_sizes=True), calls, how.recipe)
     if trace:
@@ -129,7 +127,6 @@ def tune(
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
-    """Search for faster expansions, fusions, splits, schedules and sizes of blocks and tiles, and write a recipe."""
     options.check_writable(output)
     subject = how.subject(model, inputs, seed)
     with reporting(None) as report:

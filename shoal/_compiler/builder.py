@@ -17,8 +17,9 @@ from libnodes.collectives.node import Communication
 from libnodes.errors import InputError
 from shoal import _job
 from shoal._compiler import identity, pipeline
-from shoal._compiler.build import Build, Code, Outcome
+from shoal._compiler.build import Build
 from shoal._compiler.codegen import compile_sdfg
+from shoal._compiler.outcome import Code, Outcome
 from shoal._compiler.parallel import Parallel, hardware_of
 from shoal._compiler.progress import Report, silent
 from shoal._compiler.recipe import Recipe

@@ -31,13 +31,13 @@ from libnodes.errors import InputError, MachineError
 from libnodes.formulas import dtypes, sizes
 from libnodes.nodes.lapack import Lapack
 from shoal._compiler import identity
+from shoal._compiler.build import DESCRIPTION, LIBRARY
 from shoal._compiler.progress import Report, silent
 from shoal._compiler.requirements import processor_features
 from transforms.dace_faults import code_generation
 from transforms.dace_faults.entry import add_entry, hash_header, is_by_value
 from transforms.placement.plan_memory import live_ranges
 
-LIBRARY, DESCRIPTION = "program.so", "program.json"
 _ENVIRONMENT_LOCK = threading.Lock()
 
 

@@ -14,8 +14,7 @@ from libnodes.build import cache
 from libnodes.build.files import replacing
 from libnodes.errors import InputError
 from shoal._compiler import requirements
-from shoal._compiler.build import Build
-from shoal._compiler.codegen import DESCRIPTION
+from shoal._compiler.build import DESCRIPTION, Build
 from shoal._devices import Device
 
 VERSION = 2

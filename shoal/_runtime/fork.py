@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from libnodes.errors import InputError
-from shoal import _job
+from shoal import _launcher
 from shoal._devices import Device
 
 _live: "weakref.WeakSet[CallLock]" = weakref.WeakSet()
@@ -26,7 +26,7 @@ class CallLock:
         self._obstacle: str | None = None
         if any(device.is_gpu for device in devices):
             self._obstacle = "CUDA does not work after a fork"
-        elif len(devices) > 1 and _job.launched_size() > 1:
+        elif len(devices) > 1 and _launcher.launched_size() > 1:
             self._obstacle = "its parent is the rank of an MPI job"
         elif shares_memory:
             self._obstacle = "its state lies in memory that the parent shares with its ranks"

@@ -12,7 +12,7 @@ import numpy as np
 from libnodes.build import cache, toolchain
 from libnodes.errors import MachineError
 from libnodes.formulas import dtypes, sizes
-from shoal._compiler.codegen import DESCRIPTION, LIBRARY
+from shoal._compiler.build import DESCRIPTION, LIBRARY
 
 
 def open_library(path: Path) -> ctypes.CDLL:

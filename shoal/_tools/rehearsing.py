@@ -12,7 +12,8 @@ from libnodes.errors import InputError, MachineError
 from shoal._compiler.parallel import hardware_of
 from shoal._compiler.progress import Report
 from shoal._devices import Device
-from shoal._job import launched_size, local_seats
+from shoal._job import local_seats
+from shoal._launcher import launched_size
 from shoal._runtime.program import Program
 from shoal._runtime.ranks import rehearsal
 from shoal._tools import inputs, latency

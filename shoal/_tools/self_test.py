@@ -12,7 +12,7 @@ import libnodes
 import shoal
 from libnodes.collectives import transport
 from libnodes.errors import InputError
-from shoal import _job
+from shoal import _job, _launcher
 from shoal._compiler.progress import Report
 from shoal._devices import Device, gpu_count, parse_devices
 from shoal._tools import latency
@@ -90,7 +90,7 @@ def self_test(named: str | None, report: Report) -> SelfTest:
         small, large = (_seconds_of_allreduce(program, count, *size) for size in (_SMALL, _LARGE))
     report("Checking a stencil")
     checks["stencil"] = _stencil(names)
-    if _job.launched_size() > 1:  # each process has its own copy of the results
+    if _launcher.launched_size() > 1:  # each process has its own copy of the results
         everyone = _job.world().allgather(checks)
         checks = {name: all(theirs[name] for theirs in everyone) for name in checks}
     return SelfTest(ranks, checks, small * 1e6, 8 * _LARGE[0] * 2 * (count - 1) / count / large / 1e9)
@@ -99,7 +99,7 @@ def self_test(named: str | None, report: Report) -> SelfTest:
 def _all_devices() -> list[Device]:
     """Every GPU here, or two ranks on the one device. In a job, the ranks of a host take its GPUs in turn."""
     first = parse_devices(None)[0]
-    if _job.launched_size() == 1:
+    if _launcher.launched_size() == 1:
         count = gpu_count() if first.is_gpu else 1
         return list(map(Device, range(count))) if count > 1 else [first] * 2
     world = _job.world()

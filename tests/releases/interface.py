@@ -92,7 +92,7 @@ def names():
 def commands():
     """The arguments of each command, in the form of a function's: its flags come after ``*``."""
     found = {}
-    for name, command in typer.main.get_command(_cli.app).commands.items():
+    for name, command in typer.main.get_command(_cli.application()).commands.items():
         positional, flags = [], []
         for parameter in command.params:
             default = "" if parameter.required else f"={parameter.default!r}"

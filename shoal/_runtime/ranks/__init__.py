@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from libnodes.collectives import RANKS
-from shoal import _job
+from shoal import _launcher
 from shoal._compiler.build import Build
 from shoal._devices import Device
 from shoal._runtime.ranks import joined, rehearsal
@@ -24,6 +24,6 @@ def launch(build: Build, devices: Sequence[Device], timeout: float, is_stateless
         return Lanes(rank) if is_stateless and is_plain else InProcess(rank)
     if (index := rehearsal.CHOSEN.get()) is not None:
         return rehearsal.Rehearsal(build, index, devices[index])
-    if _job.launched_size() > 1:
+    if _launcher.launched_size() > 1:
         return joined.JoinedRanks(build, devices, timeout)
     return LocalRanks(build, devices, timeout)

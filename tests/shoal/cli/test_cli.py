@@ -59,7 +59,7 @@ def test_doctor_says_what_is_missing_and_how_to_get_it(command, monkeypatch):
     assert status == 3 and "apt install g++" in printed
 
 
-@pytest.mark.parametrize("name", [info.callback.__name__ for info in _cli.app.registered_commands])
+@pytest.mark.parametrize("name", _cli.COMMANDS)
 def test_each_command_has_help_with_an_example(command, name):
     status, printed, _ = command(name, "--help")
     assert status == 0 and f"Example: shoal {name}" in printed

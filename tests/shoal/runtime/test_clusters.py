@@ -17,7 +17,7 @@ import pytest
 import shoal
 from libnodes.build import cache, toolchain
 from libnodes.collectives import mpi
-from shoal import _gpus, _job
+from shoal import _gpus, _job, _launcher
 from shoal._compiler import codegen, requirements
 from shoal._compiler.builder import Builder
 from shoal._compiler.parallel import hardware_of
@@ -142,12 +142,12 @@ def test_a_shell_from_srun_is_no_job(monkeypatch):
         monkeypatch.setenv(name, "4")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as shell:
         monkeypatch.setenv("SLURM_TASK_PID", str(shell.pid))
-        assert _job.launched_size() == 1
+        assert _launcher.launched_size() == 1
         monkeypatch.setenv("MPI_LOCALRANKID", "0")  # an mpiexec in that shell
-        assert _job.launched_size() == 4
+        assert _launcher.launched_size() == 4
     monkeypatch.delenv("MPI_LOCALRANKID")
     monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))  # an srun in that shell
-    assert _job.launched_size() == 4
+    assert _launcher.launched_size() == 4
 
 
 def test_bf16_is_refused_on_gpus_that_lack_it():

@@ -29,7 +29,7 @@ def test_the_doctor_tests_ranks(command, devices, monkeypatch):
 
 
 def test_the_doctor_tests_the_ranks_of_mpiexec():
-    done = run_python("from shoal._cli import app; app(['doctor', '--ranks', '--json'])", mpiexec(2))
+    done = run_python("from shoal._cli import application; application()(['doctor', '--ranks', '--json'])", mpiexec(2))
     assert done.returncode == 0, done.stderr
     assert [rank["rank"] for rank in json.loads(done.stdout)["ranks"]] == [0, 1]
 
