@@ -66,11 +66,13 @@ def _in_loops(
     node: Operator, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands, is_in_kernel: bool
 ) -> tuple[list[nodes.Map], list[str], dict[str, Any]]:
     """On a CPU the tasklet runs the innermost loop, or a block of it, unless that is best left to each reduction."""
-    target, outer = operands[RESULT][tuple(at)], dict(loops)
-    axis, extent = next(reversed(loops.items()), (None, 1))
     reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
     are_flat = bool(loops) and _are_flat(formula, reductions)
-    by_columns = are_flat and _reduce_columns(reductions, axis, extent, operands)
+    columns = [a for a, n in loops.items() if are_flat and _reduce_columns(reductions, a, n, operands)]
+    if (by_columns := bool(columns)) and not is_in_kernel:  # the terms outnumber the results, so their layout leads
+        loops = {a: n for a, n in loops.items() if a != columns[-1]} | {columns[-1]: loops[columns[-1]]}
+    target, outer = operands[RESULT][tuple(at)], dict(loops)
+    axis, extent = next(reversed(loops.items()), (None, 1))
     by_rows = are_flat and (_ends_slowly(formula) or any(is_matrix_times_vector(r, axis, operands) for r in reductions))
     if is_in_kernel or axis is None or (reductions and not by_columns and not by_rows):
         pinned = _pinned(formula, at, operands, loops)

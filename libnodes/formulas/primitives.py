@@ -68,6 +68,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "max": np.maximum,
     "min": np.minimum,
+    "saturate": lambda x, low, high: np.fmin(np.fmax(x, low), high),  # for low <= 0 <= high; NaN gives low
     "detach": np.asarray,  # its argument, which gets no gradient through it
     "neg": np.negative,
     "abs": np.abs,

@@ -76,6 +76,7 @@ _RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "relu": lambda g, y, x: (select(y > 0, g, 0),),
     "leaky_relu": lambda g, y, x, slope: (select(x > 0, g, g * slope), select(x > 0, 0, g * x)),
     "clip": _clip,
+    "saturate": _clip,
     "sigmoid": lambda g, y, x: (g * y * (1 - y),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "gelu": lambda g, y, x: (

@@ -30,9 +30,7 @@ def _parameter(g: Builder, x: Tensor, given: Tensor | None, axis: int, block_siz
 
 
 def _saturated(value: Expr, zero: Expr, dtype: str) -> Expr:
-    shifted, low, high = call("rint", value) + cast(zero, value.dtype), dtypes.lowest(dtype), dtypes.highest(dtype)
-    raised = select(shifted > low, shifted, low)  # NaN too
-    return select(raised < high, raised, high)
+    return call("saturate", call("rint", value) + cast(zero, value.dtype), dtypes.lowest(dtype), dtypes.highest(dtype))
 
 
 @lowering("QuantizeLinear", since=10)
@@ -91,7 +89,7 @@ def dequantize(
 @lowering("DynamicQuantizeLinear", since=11)
 def dynamic_quantize(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     def extreme(op: str) -> Tensor:
-        rows = Reduction(g, x, range(x.rank)[-1:], keepdims=0)
+        rows = Reduction(g, x, range(x.rank)[-1:], keepdims=1)
         each = rows.result(lambda at: rows.fold(op, at))  # first, so that most of the work is parallel
         return g.compute([], lambda: call(op, g.reduce(op, each.shape, lambda *at: each[at]), 0))
 

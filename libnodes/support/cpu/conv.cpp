@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "micro_kernel.h"
+#include "bytes.h"
 #include "tiled.h"
 
 namespace shoal::tiled {
@@ -16,6 +16,7 @@ namespace {
 
 // In floats: the part of the input that a thread keeps in its L2 cache, and the weights that it reads per step.
 constexpr int64_t cached_input = 96 << 10, cached_weights = 32 << 10;
+constexpr int64_t most_pixels = 240;
 
 // All operands are gapless and channels-last, with three spatial dimensions. A pair of int16 counts as one channel.
 struct Problem {
@@ -85,6 +86,20 @@ struct Runs {
   }
 };
 
+// Where the windows of `count` pixels of the result start.
+void find_windows(const Problem& p, uint64_t first, int64_t count, const float** starts) {
+  const int64_t* strides = p.window.strides;
+  uint64_t image = first;
+  int64_t column = take(image, p.columns), row = take(image, p.rows), layer = take(image, p.layers);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t line = (image * p.depth + layer * strides[0]) * p.height + row * strides[1];
+    starts[i] = p.x + (line * p.width + column * strides[2]) * p.channels;
+    if (++column == p.columns) column = 0, ++row;
+    if (row == p.rows) row = 0, ++layer;
+    if (layer == p.layers) layer = 0, ++image;
+  }
+}
+
 // `p` has no padding.
 template <class Terms> void direct(const Problem& p, const typename Terms::Packed* weights) {
   const Runs runs(p);
@@ -92,7 +107,6 @@ template <class Terms> void direct(const Problem& p, const typename Terms::Packe
   const int64_t length = runs.length, lines = runs.count * runs.sheets.size(), terms = lines * length;
   const int64_t step = cached_weights / panel, lines_at_once = std::max<int64_t>(step / length, 1);
   const int64_t part = ceil_div(length, ceil_div(length, step));
-  constexpr int64_t most_pixels = 240;
   // Few weights stay in the cache by themselves. If they narrow the input, its next block is what to fetch.
   const bool streams = lines * strides[0] * strides[1] * strides[2] == 1 && p.filters <= p.channels &&
                        terms * p.filters <= cached_weights;
@@ -100,15 +114,7 @@ template <class Terms> void direct(const Problem& p, const typename Terms::Packe
   share_out(p, p.pixels(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
     const int64_t share = count * p.channels / (end - begin);
-    uint64_t image = first;
-    int64_t column = take(image, p.columns), row = take(image, p.rows), layer = take(image, p.layers);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t line = (image * p.depth + layer * strides[0]) * p.height + row * strides[1];
-      starts[i] = p.x + (line * p.width + column * strides[2]) * p.channels;
-      if (++column == p.columns) column = 0, ++row;
-      if (row == p.rows) row = 0, ++layer;
-      if (layer == p.layers) layer = 0, ++image;
-    }
+    find_windows(p, first, count, starts);
     for (int64_t n = begin; n < end; apply_curve(p, first, count, n++))
       for (int64_t line = 0, taken; line < lines; line += taken) {
         const int64_t run = line % runs.count, origin = runs.sheets[line / runs.count] + run * runs.gap;
@@ -127,6 +133,25 @@ template <class Terms> void direct(const Problem& p, const typename Terms::Packe
           multiply_rows<Terms>(t, count, p.width_of(n), start, share);
         }
       }
+  });
+}
+
+// `p` has no padding. The totals of the filters follow their `weights`.
+void in_bytes(const Problem& p, int start, const float* weights, Scratch& scratch) {
+  const Runs runs(p);
+  const int64_t pairs = p.taps() * p.channels, terms = pairs / 2;
+  const int64_t most = std::clamp<int64_t>(cached_input / 2 / terms, 60, most_pixels);
+  float* memory = static_cast<float*>(scratch.get(Scratch::workspace, omp_get_max_threads() * most * terms * sizeof(float)));
+  share_out(p, p.pixels(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+    const float* starts[most_pixels];
+    find_windows(p, first, count, starts);
+    ByteRows x(start, memory + omp_get_thread_num() * most * terms, count, pairs);
+    for (int64_t i = 0; i < count; ++i)
+      for (int64_t place = 0; const int64_t sheet : runs.sheets)
+        for (int64_t run = 0; run < runs.count; ++run, place += runs.length) x.fill(i, place, starts[i] + sheet + run * runs.gap, runs.length);
+    for (int64_t n = begin; n < end; ++n)
+      x.multiply(weights + n * panel * terms, weights + p.filters * terms + n * panel, p.width_of(n),
+                 p.y + first * p.filters + n * panel, p.filters, false, true);
   });
 }
 
@@ -231,15 +256,24 @@ template <class Terms> class Winograd {
   const int64_t across_, down_;
 };
 
-// The weights, a panel of filters after another, with a row for each term. Programs' instances share them.
-template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tensor& w, bool for_winograd) {
+enum class Form { direct, winograd, bytes };
+
+// What `pack` makes of the weights `w`. Programs' instances share it.
+template <class Pack> const void* kept(Plans& plans, const Tensor& w, Form form, Pack pack) {
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<void>> known;
-  const std::lock_guard lock(mutex);
-  std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<void>& entry = known[Key(w.data, w, for_winograd).bytes()];
-  if (auto found = entry.lock()) return found;
+  const Key key(w.data, w, int(form));
+  return plans.weights.get(key, [&] {
+    const std::lock_guard lock(mutex);
+    std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<void> found = known[key.bytes()].lock();
+    if (!found) known[key.bytes()] = found = pack(), release_pages(w);
+    return found;
+  }).get();
+}
 
+// The weights, a panel of filters after another, with a row for each term.
+template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tensor& w, bool for_winograd) {
   const int64_t taps = for_winograd ? 16 : p.taps(), terms = taps * p.channels;
   using Packed = typename Terms::Packed;
   const std::shared_ptr<Packed> result(static_cast<Packed*>(allocate(p.filters * terms * sizeof(Packed))), release);
@@ -259,8 +293,24 @@ template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tens
         }
         std::memcpy(result.get() + n * panel * terms + term * p.width_of(n) + i, values, sizeof values);
       }
-  entry = result;
-  release_pages(w);
+  return result;
+}
+
+// The same for `in_bytes`, or nothing if a weight does not fit.
+std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
+  const auto wide = packed<Pairs>(p, w, false);
+  const int64_t terms = p.taps() * p.channels / 2;
+  const std::shared_ptr<float> result(static_cast<float*>(allocate(p.filters * (terms + 1) * sizeof(float))), release);
+  for (int64_t filter = 0; filter < p.filters; filter += lanes) {
+    const int64_t first = filter / panel * panel, width = p.width_of(filter / panel);
+    const float* from = static_cast<float*>(wide.get()) + first * 2 * terms + filter - first;
+    Vector totals{};
+    for (int64_t term = 0; term < terms; ++term, from += 2 * width) {
+      if (!Quads::holds(at(from)) || !Quads::holds(at(from + width))) return {};
+      at(result.get() + first * terms + term * width + filter - first) = Quads::of(at(from), at(from + width), totals);
+    }
+    at(result.get() + p.filters * terms + filter) = totals;
+  }
   return result;
 }
 
@@ -319,9 +369,16 @@ void convolve(Plans& plans, const Window& window, const Options& options, const 
   using Packed = typename Terms::Packed;
   constexpr bool is_wide = std::is_same_v<Packed, float>;
   const bool pays = is_wide && winograd.pays();
-  const auto* weights = static_cast<Packed*>(plans.weights.get(Key(w.data, w, pays), [&] { return packed<Terms>(p, w, pays); }).get());
-  if (!pays) pad(p, x, y, scratch), direct<Terms>(p, weights);
-  else if constexpr (is_wide) winograd.run(weights, scratch);
+  const auto weights = [&] {
+    return static_cast<const Packed*>(kept(plans, w, pays ? Form::winograd : Form::direct, [&] { return packed<Terms>(p, w, pays); }));
+  };
+  const bool may_narrow = std::is_same_v<Terms, Pairs> && !pays && p.channels % ByteRows::unit == 0;
+  const auto start = may_narrow ? ByteRows::window_for(p.x, element_count(x) / 2) : std::nullopt;
+  const void* bytes = start ? kept(plans, w, Form::bytes, [&] { return packed_bytes(p, w); }) : nullptr;
+  if (!pays) pad(p, x, y, scratch);
+  if (bytes) in_bytes(p, *start, static_cast<const float*>(bytes), scratch);
+  else if (!pays) direct<Terms>(p, weights());
+  else if constexpr (is_wide) winograd.run(weights(), scratch);
   if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 

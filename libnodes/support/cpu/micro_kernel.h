@@ -45,6 +45,7 @@ using Shorts = int16_t __attribute__((vector_size(sizeof(Vector))));
 
 // What a sum's terms are made of.
 struct Floats {
+  static constexpr int rows = most_rows;  // of a tile
   using Factor = float;  // of the weights, as a program has them
   using Packed = float;
   static Vector load(const float* weights) { return at(weights); }
@@ -71,8 +72,7 @@ template <bool is_bfloat> struct Halves : Floats {
   }
 };
 
-// Here each "float" of the factors is two int16, and each of the sums an int32. Unlike the instructions for bytes that
-// AVX2 has, these never saturate.
+// Here each "float" of the factors is two int16, and each of the sums an int32. bytes.h has a faster way for most inputs.
 struct Pairs : Floats {
   using Factor = int16_t;
   static Vector step(Vector sums, const float* value, Vector weights) {
@@ -146,7 +146,7 @@ __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row ro
   }
 }
 
-template <class Terms, int rows = most_rows, int vectors = most_vectors, class Row>
+template <class Terms, int rows = Terms::rows, int vectors = most_vectors, class Row>
 void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, int tiles, Row row) {
   if constexpr (rows > 1)
     if (row_count < rows) return multiply_as<Terms, rows - 1, vectors>(row_count, vector_count, t, first, tiles, row);
@@ -158,7 +158,7 @@ void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, 
 // Runs `t` for `count` rows, which `row(i)` gives, in tiles of even height. Meanwhile it fetches `wanted` floats from
 // `t.wanted`. By default those are as many weights again, since the ones that follow in memory are needed next.
 template <class Terms = Floats, class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
-  const int tiles = (count + most_rows - 1) / most_rows, height = count / tiles, taller = count % tiles;
+  const int tiles = (count + Terms::rows - 1) / Terms::rows, height = count / tiles, taller = count % tiles;
   const int values = t.runs * t.length;
   const int64_t bytes = values * width * sizeof(typename Terms::Packed);
   if (!t.wanted) t.wanted = static_cast<const char*>(t.weights) + bytes, wanted = bytes / sizeof(float);

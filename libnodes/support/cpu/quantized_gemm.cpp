@@ -2,7 +2,7 @@
 // A few rows meet each word as it streams by. For more, a panel at a time is unpacked into the cache.
 #include <omp.h>
 
-#include "micro_kernel.h"
+#include "bytes.h"
 #include "tiled.h"
 
 namespace shoal::tiled {
@@ -12,7 +12,7 @@ template <class T> using Lanes [[gnu::vector_size(lanes * sizeof(T))]] = T;
 
 constexpr int64_t most_streamed_rows = 3, streamed_columns = 1024, unpacked_terms = 256;
 // So many rows share an unpacked panel. Their part of the input stays in the L2 cache.
-constexpr int64_t rows_at_once = 384;
+constexpr int64_t rows_at_once = 384, fewest_rows_in_bytes = 8;
 
 // `x` and `y` are gapless. An element of `x` is a float or a pair of int16, and rows of `y` fill whole vectors.
 struct Problem {
@@ -21,6 +21,7 @@ struct Problem {
   int64_t rows, length, pitch;  // the last two are of the rows of `x` and `y`
   int offset;
   Tensor w, offsets, scales;
+  Plans& plans;
 
   int64_t columns() const { return w.shape[2]; }
   const uint32_t* words(int64_t block, int64_t word) const {
@@ -106,24 +107,65 @@ template <class Terms, int bits> struct Kernel {
         }
   }
 
-  template <bool is_whole> static void unpack(const Problem& p, int64_t first, int64_t count, int64_t column, int width, float* to) {
+  // With `totals`, it unpacks to bytes.
+  template <bool is_whole> static void unpack(const Problem& p, int64_t first, int64_t count, int64_t column, int width, float* to, float* totals) {
     for (int64_t block = first / p.w.shape[1], word = first % p.w.shape[1]; count > 0; ++block, word = 0) {
       const int64_t taken = std::min(count, p.w.shape[1] - word);
       for (int n = 0; n < width; n += lanes) {
         const Integers offsets = p.offsets_at<is_whole>(block, column + n);
         const Vector scales = is_exact ? Vector{} : p.scales_at<is_whole>(block, column + n);
+        Vector sums{};
         for (int64_t j = 0; j < taken; ++j) {
           const uint32_t* words = p.words(block, word + j);
           __builtin_prefetch(words + column + n + 2 * panel, 0, 2);
           const Words codes = p.load<is_whole>(words, column + n);
+          if (is_exact && totals) {
+#pragma GCC unroll 16
+            for (int i = 0; i < each; i += 2)
+              at(to + (j * each + i) / 2 * width + n) = Quads::of(pair(codes, i, offsets), pair(codes, i + 1, offsets), sums);
+            continue;
+          }
 #pragma GCC unroll 16
           for (int i = 0; i < each; ++i)
             at(to + (j * each + i) * width + n) =
                 is_exact ? pair(codes, i, offsets)
                          : __builtin_convertvector(Integers(codes >> (i % 2 * 16 + i / 2 * bits) & mask) + offsets, Vector) * scales;
         }
+        if (is_exact && totals) at(totals + n) = Pairs::add(at(totals + n), sums);
       }
-      to += taken * each * width, count -= taken;
+      to += taken * each * width / (totals ? 2 : 1), count -= taken;
+    }
+  }
+
+  static bool are_signed_bytes(const Problem& p) {
+    for (int64_t block = 0; block < p.w.shape[0]; ++block)
+      for (int64_t word = 0; word < p.w.shape[1]; ++word)
+        for (int64_t column = 0; column < p.columns(); column += lanes)
+          for (int i = 0; i < each; ++i)
+            if (!Quads::holds(pair(p.load<false>(p.words(block, word), column), i, p.offsets_at<false>(block, column)))) return false;
+    return true;
+  }
+
+  static std::optional<int> window_for(const Problem& p) {
+    if (!is_exact || p.rows < fewest_rows_in_bytes || p.length % ByteRows::unit || !p.w.constant) return {};
+    const auto start = ByteRows::window_for(p.x, p.rows * p.length);
+    const auto check = [&] { return are_signed_bytes(p); };
+    return start && p.plans.are_bytes.get(Key(p.w.data, p.w, p.offset, p.offsets.data), check) ? start : std::nullopt;
+  }
+
+  static void in_bytes(const Problem& p, int start, float* memory, int64_t first, int64_t count, int64_t begin, int64_t end) {
+    alignas(64) float weights[unpacked_terms * panel];
+    const int64_t part = ceil_div(p.length / ByteRows::unit, ceil_div(p.length, 2 * unpacked_terms)) * ByteRows::unit;
+    for (int64_t k = 0; k < p.length; k += part) {
+      const int64_t taken = std::min(part, p.length - k);
+      ByteRows x(start, memory, count, taken);
+      for (int row = 0; row < count; ++row) x.fill(row, 0, p.x + (first + row) * p.length + k, taken);
+      for (int64_t column = begin; column < end; column += panel) {
+        const int64_t width = std::min<int64_t>(panel, p.pitch - column);
+        alignas(64) float totals[panel] = {};
+        (column + width <= p.columns() ? unpack<true> : unpack<false>)(p, k / each, taken / each, column, width, weights, totals);
+        x.multiply(weights, totals, width, p.y + first * p.pitch + column, p.pitch, k > 0, false);
+      }
     }
   }
 
@@ -133,7 +175,7 @@ template <class Terms, int bits> struct Kernel {
     for (int64_t word = 0; word < words; word += part)
       for (int64_t column = begin; column < end; column += panel) {
         const int64_t taken = std::min(part, words - word), width = std::min<int64_t>(panel, p.pitch - column);
-        (column + width <= p.columns() ? unpack<true> : unpack<false>)(p, word, taken, column, width, weights);
+        (column + width <= p.columns() ? unpack<true> : unpack<false>)(p, word, taken, column, width, weights, nullptr);
         float* y = p.y + first * p.pitch + column;
         Tile t{1, taken * each, 0, weights, nullptr, word ? y : nullptr, y, p.pitch, -INFINITY, INFINITY};
         t.wanted = reinterpret_cast<const char*>(weights);
@@ -147,13 +189,17 @@ template <class Terms, int bits> struct Kernel {
     const bool streams = p.rows <= most_streamed_rows;
     const int64_t groups = streams ? ceil_div(ceil_div(p.columns(), streamed_columns), sides) * sides : sides;
     const int64_t blocks = std::max(ceil_div(p.rows, rows_at_once), streams ? 1 : std::min(threads / sides, p.rows));
+    const auto start = window_for(p);
+    constexpr int64_t room = rows_at_once * unpacked_terms;
+    float* memory = start ? static_cast<float*>(p.plans.scratch.get(Scratch::workspace, threads * room * sizeof(float))) : nullptr;
 #pragma omp parallel for collapse(2) if (threads > 1)
     for (int64_t group = 0; group < groups; ++group)
       for (int64_t block = 0; block < blocks; ++block) {
         const int64_t begin = panels * group / groups * panel, end = std::min(panels * (group + 1) / groups * panel, p.columns());
-        const int64_t first = p.rows * block / blocks;
+        const int64_t first = p.rows * block / blocks, count = p.rows * (block + 1) / blocks - first;
         if (streams) stream(p, begin, end);
-        else in_panels(p, first, p.rows * (block + 1) / blocks - first, begin, end);
+        else if (start) in_bytes(p, *start, memory + omp_get_thread_num() * room, first, count, begin, end);
+        else in_panels(p, first, count, begin, end);
       }
   }
 };
@@ -175,7 +221,7 @@ void quantized_gemm(Plans& plans, int bits, int offset, const Tensor& given_x, c
   const int64_t pitch = y.shape[y.rank - 1] = ceil_div(columns, lanes) * lanes;
   y = pitch == columns ? plans.scratch.room(Scratch::y, given_y, row_major(y)) : plans.scratch.spare(Scratch::y, y);
   y.shape[y.rank - 1] = columns;
-  const Problem p{static_cast<float*>(x.data), static_cast<float*>(y.data), rows, element_count(x) / rows / (1 + is_exact), pitch, offset, w, offsets, scales};
+  const Problem p{static_cast<float*>(x.data), static_cast<float*>(y.data), rows, element_count(x) / rows / (1 + is_exact), pitch, offset, w, offsets, scales, plans};
   (is_exact ? multiply<Pairs> : multiply<Floats>)(p, bits);
   if (y.data != given_y.data) copy(nullptr, y, given_y);
 }

@@ -4,6 +4,7 @@
 // rather than a signal, and max and min keep NaN.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
@@ -45,8 +46,8 @@ template <class To, class From> SHOAL_INLINE To cast(From x) {
   else if constexpr (is_half<From>) return cast<To>(float(x));
   else if constexpr (is_half<To>) return To(float(x));
   else if constexpr (std::is_same_v<To, bool>) return x != From(0);
+  else if constexpr (std::is_floating_point_v<From> && std::is_same_v<To, uint32_t>) return To(int64_t(x));
   else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) < 4) return To(int32_t(x));  // vectorizes
-  else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) < 8) return To(int64_t(x));
   else return To(x);
 }
 
@@ -67,6 +68,15 @@ template <class T> SHOAL_INLINE T detach(T x) { return x; }
 template <class T> SHOAL_INLINE T neg(T x) { return T(-Wrapping<T>(x)); }
 template <class T> SHOAL_INLINE T max(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> SHOAL_INLINE T min(T a, T b) { return (a < b) | (a != a) ? a : b; }
+#ifndef __CUDACC__  // GCC makes branches of a chain of those, and then vectorizes nothing. All ones are a NaN.
+template <class Bits, class T> SHOAL_INLINE T unless_nan(T value, T other) {
+  return __builtin_bit_cast(T, __builtin_bit_cast(Bits, value) | -Bits(other != other));
+}
+template <> SHOAL_INLINE float max(float a, float b) { return unless_nan<int32_t>(a > b ? a : b, a); }
+template <> SHOAL_INLINE float min(float a, float b) { return unless_nan<int32_t>(a < b ? a : b, a); }
+template <> SHOAL_INLINE double max(double a, double b) { return unless_nan<int64_t>(a > b ? a : b, a); }
+template <> SHOAL_INLINE double min(double a, double b) { return unless_nan<int64_t>(a < b ? a : b, a); }
+#endif
 template <class T> SHOAL_INLINE T sign(T x) { return x > T(0) ? T(1) : is_negative(x) ? T(-1) : x; }
 
 template <class T> SHOAL_INLINE T conj(T x) { return T(x.real(), -x.imag()); }
@@ -172,6 +182,14 @@ template <> SHOAL_INLINE float tanh(float x) { return elementary::tanh(x); }
 template <class T> SHOAL_INLINE T relu(T x) { return is_negative(x) ? T(0) : x; }
 template <class T> SHOAL_INLINE T leaky_relu(T x, T slope) { return x < T(0) ? x * slope : x; }
 template <class T> SHOAL_INLINE T clip(T x, T low, T high) { return min(max(x, low), high); }
+template <class T> SHOAL_INLINE T saturate(T x, T low, T high) { return x > low ? (x < high ? x : high) : low; }
+#ifndef __CUDACC__  // GCC turns those choices between constants into many masks. Floats of one sign are ordered as their bits are.
+template <> SHOAL_INLINE float saturate(float x, float low, float high) {
+  const int32_t bits = __builtin_bit_cast(int32_t, x) | -int32_t(x != x);
+  const uint32_t lowered = std::min(bits, __builtin_bit_cast(int32_t, high));
+  return __builtin_bit_cast(float, std::min(lowered, __builtin_bit_cast(uint32_t, low) | 0x80000000));
+}
+#endif
 template <class T> SHOAL_INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 #ifdef __CUDA_ARCH__  // within two units in the last place, and cheap enough not to slow a kernel that only streams
 template <> SHOAL_INLINE float sigmoid(float x) { return __fdividef(1, 1 + exp(-x)); }

@@ -7,6 +7,7 @@ import dace
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import shoal
@@ -142,6 +143,50 @@ def test_weights_stay_narrow_and_integer_sums_are_exact(make, batches, expansion
         nodes = (node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, QuantizedGemm | Conv))
         assert {node.implementation for node in nodes if cases.wanted[node.origin][1] < 32} == {expansion}
         cases.check(program, batches)
+
+
+def peaked(shape, zero, share):
+    """Like an activation: near its zero point, but for a ``share`` of outliers of any size."""
+    near = np.clip(RNG.normal(zero, 15, shape), 0, 255)
+    return np.where(RNG.random(shape) < share, RNG.integers(0, 256, shape), near).astype(np.uint8)
+
+
+@pytest.mark.parametrize("zero", [0, 131, 255])
+def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero):
+    cases, extremes = Cases(), np.array([-128, 127], np.int8)
+    for k, n, q in [(1104, 37, None), (16, 8, extremes), (48, 20, np.arange(256, dtype=np.uint8))]:
+        q = integers(np.int8, k, n) if q is None else RNG.choice(q, (k, n))
+        cases.add(("uint8", 9, k), "int32", "y# = MatMulInteger(x#, q#, a#)", None, q=q)
+    text = "v# = DequantizeLinear(x#, t#, a#) w# = DequantizeLinear(q#, s#) y# = MatMul(v#, w#)"
+    cases.add(("uint8", 9, 80), "float", text, None, t=steps(), q=integers(ml_dtypes.int4, 80, 19), s=steps(19))
+    for dtype, shape, attributes in [
+        (np.int8, (21, 32, 1, 1), "strides = [2, 1]"),
+        (np.int8, (24, 16, 3, 3), "pads = [1, 2, 1, 0], dilations = [1, 2]"),
+        (np.int8, (8, 16, 2, 3, 2), "pads = [1, 0, 0, 0, 1, 1]"),
+        (np.uint8, (8, 16, 1, 1), "group = 1"),  # which no signed byte holds
+    ]:
+        x = ("uint8", shape[1], *[5] * (len(shape) - 2))
+        cases.add(x, "int32", f"y# = ConvInteger<{attributes}>(x#, q#, a#)", None, q=integers(dtype, *shape))
+    # The zero point is an input, so that one build serves all.
+    cases.lines = [line.replace(f"a{n})", "zero)") for n, line in enumerate(cases.lines)]
+    (model := cases.model()).graph.input.append(helper.make_tensor_value_info("zero", TensorProto.UINT8, []))
+    with shoal.compile(model, devices="cpu") as program:
+        assert {kind for kind, _ in forms(program).values()} == {"int16"}
+        for batch, share in ((1, 0), (1, 0.01), (45, 0.01), (1, 1)):
+            feed = {name: peaked((batch, *x[1:]), zero, share) for name, x in cases.inputs.items()}
+            feed["zero"] = np.array(zero, np.uint8)
+            results = zip(program.run(feed).items(), ReferenceEvaluator(model).run(None, feed), strict=True)
+            for (name, found), expected in results:
+                assert_close(found, expected, 1e-5 * (found.dtype == np.float32), name)
+
+
+def test_quantizing_saturates_and_gives_nan_the_lowest_value(device):
+    text = "(float[n] x) => (u, s) { u = QuantizeLinear(x, step, a) s = QuantizeLinear(x, step, b) }"
+    x = np.tile(np.array([np.nan, -np.nan, -np.inf, -3e9, -9, -0.0, 1, 3, 500, 3e9, np.inf], np.float32), 9)
+    with shoal.compile(parse(text, step=np.float32(2), a=np.uint8(3), b=np.int8(-5)), devices=device) as program:
+        found = program.run({"x": x})
+    assert found["u"].tolist() == [0, 0, 0, 0, 0, 3, 3, 5, 253, 255, 255] * 9
+    assert found["s"].tolist() == [-128, -128, -128, -128, -9, -5, -5, -3, 127, 127, 127] * 9
 
 
 @pytest.mark.parametrize("key", ["Gemm", "y0"])
