@@ -40,6 +40,8 @@ class Layout:
 
     def fits(self, array: Any) -> bool:
         """Whether ``array``, which has this shape, can be used where it lies."""
+        if self.strides == array.strides:
+            return True
         dims = zip(self.shape, self.strides, array.strides, strict=True)
         return all(extent <= 1 or ours == theirs for extent, ours, theirs in dims)
 

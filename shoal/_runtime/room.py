@@ -1,8 +1,11 @@
 """The memory in which a session's state grows. transforms/placement/append_in_place.py has the program's side."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from libnodes.errors import InputError
 from shoal._runtime import checking
@@ -44,22 +47,29 @@ class Room:
         """The call that appends in place, and the arrays that it takes for both sides of ``appends``."""
         symbols, layouts, arrays = dict(call.symbols), dict(call.layouts), {}
         for after, (before, axis, symbol) in appends.items():
-            state, length = inputs[before], layouts[after].shape[axis]
-            room = max(_LEAST, 1 << (length - 1).bit_length())
-            symbols[symbol] = room = max(length, min(room, self._capacity or room))
+            state, result = inputs[before], layouts[after]
+            length = result.shape[axis]
+            if not symbols[symbol]:
+                room = max(_LEAST, 1 << (length - 1).bit_length())
+                symbols[symbol] = max(length, min(room, self._capacity or room))
             whole = self._arrays.get(before)
-            if whole is None or state.base is not whole or whole.shape[axis] != room:
-                whole = self._arrays[before] = _with_room(state, axis, room)
+            if whole is None or state.base is not whole or whole.shape[axis] != symbols[symbol]:
+                whole = self._arrays[before] = _with_room(state, axis, symbols[symbol])
                 state = _start(whole, axis, state.shape[axis])
             arrays[before], arrays[after] = state, _start(whole, axis, length)
-            layouts[before] = Layout(whole.dtype, state.shape, whole.strides)
-            layouts[after] = Layout(whole.dtype, layouts[after].shape, whole.strides, is_written=True)
+            layouts[before], layouts[after] = _layouts(result.dtype, state.shape, result.shape, whole.strides)
         return dataclasses.replace(call, symbols=symbols, layouts=layouts), arrays
 
     def close(self) -> None:
         """Later calls write their state anew."""
         self._is_closed = True
         self._arrays.clear()
+
+
+@functools.lru_cache(8)
+def _layouts(dtype: np.dtype, before: tuple, after: tuple, strides: tuple) -> tuple[Layout, Layout]:
+    """A decoder's layers all have the same."""
+    return Layout(dtype, before, strides), Layout(dtype, after, strides, is_written=True)
 
 
 def _grows(before: tuple[int, ...], after: tuple[int, ...], axis: int) -> bool:

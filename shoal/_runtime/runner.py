@@ -12,6 +12,7 @@ from typing import Any
 from libnodes.codegen.emit import FAULT_ARRAY
 from libnodes.errors import InputError
 from libnodes.formulas import sizes
+from libnodes.formulas.sizes import Size
 from shoal._devices import Device
 from shoal._runtime import checking, openmp
 from shoal._runtime.checking import GUARD, Guards, Mode
@@ -57,7 +58,9 @@ class Runner:
         with self.device.current():
             self.library = code if isinstance(code, Library) else Library(code)
             self._fault = self.device.flag()
-        self._sizes = {buffer[1] for buffer in self.library.buffers}
+        #: Layers repeat a few sizes. Each has a number here, and each buffer that of its size.
+        self._sizes: dict[Size, int] = {}
+        self._kinds = [self._sizes.setdefault(buffer[1], len(self._sizes)) for buffer in self.library.buffers]
         #: The room and the offset of each buffer, in the widest placement so far and then in the latest.
         self._placements: list[tuple[list[int], list[int]]] = []
         self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
@@ -141,9 +144,9 @@ class Runner:
             raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
 
     def _start(self, key: tuple, values: Mapping[str, Any], outside: Collection[str]) -> _Sized:
-        by_size = {size: max(int(sizes.evaluate(size, values)), 0) for size in self._sizes}
-        buffers = zip(self.library.buffer_names, self.library.buffers, strict=True)
-        byte_counts = [0 if name in outside else by_size[buffer[1]] for name, buffer in buffers]
+        counts = [max(int(sizes.evaluate(size, values)), 0) for size in self._sizes]
+        buffers = zip(self.library.buffer_names, self._kinds, strict=True)
+        byte_counts = [0 if name in outside else counts[kind] for name, kind in buffers]
         offsets = self._place(byte_counts) if self.checking is Mode.GUARDS else self._offsets(byte_counts)
         instance = Instance(self.library, values, next(self._families))
         instance.set_addresses(self.fixed)

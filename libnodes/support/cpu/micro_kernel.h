@@ -127,14 +127,25 @@ __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row ro
         if (addend) __builtin_prefetch(addend + m * t.pitch + n * lanes, 0, 2);
       }
     }
-    for (int64_t run = 0; run < t.runs; ++run)
-      for (int64_t k = run * t.gap, end = k + t.length; k < end; ++k, weights += vectors * lanes, t.wanted += t.wanted_step) {
-        __builtin_prefetch(t.wanted, 0, 2);
+    const auto step = [&](auto& to, int64_t k, const auto* from) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-        for (int m = 0; m < rows; ++m)
+      for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
-          for (int n = 0; n < vectors; ++n) sums[m][n] = Terms::step(sums[m][n], values[m] + k, Terms::load(weights + n * lanes));
+        for (int n = 0; n < vectors; ++n) to[m][n] = Terms::step(to[m][n], values[m] + k, Terms::load(from + n * lanes));
+    };
+    for (int64_t run = 0; run < t.runs; ++run) {
+      int64_t k = run * t.gap;
+      const int64_t end = k + t.length, half = t.length / 2;
+      if constexpr (rows <= 2) {  // These wait for memory, which gives more to two streams, and less if asked ahead.
+        Vector later[rows][vectors] = {};
+        for (const int64_t middle = k + half; k < middle; ++k, weights += vectors * lanes)
+          step(sums, k, weights), step(later, k + half, weights + half * vectors * lanes);
+        k += half, weights += half * vectors * lanes;
+#pragma GCC unroll 16
+        for (int i = 0; i < rows * vectors; ++i) sums[i / vectors][i % vectors] = Terms::add(sums[i / vectors][i % vectors], later[i / vectors][i % vectors]);
       }
+      for (; k < end; ++k, weights += vectors * lanes, t.wanted += t.wanted_step) __builtin_prefetch(t.wanted, 0, 2), step(sums, k, weights);
+    }
 #pragma GCC unroll 8
     for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
