@@ -25,7 +25,7 @@ import shoal
 #: Each model's name at Hugging Face, and the forms in which it is timed.
 MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", ("dynamic", "qdq", "qoperator", "4-bit")),
-    "resnet50": ("microsoft/resnet-50", ("qdq", "qoperator")),
+    "resnet50": ("microsoft/resnet-50", ("dynamic", "qdq", "qoperator")),
     "distilbert": ("distilbert/distilbert-base-uncased", ("dynamic", "4-bit")),
     "vit": ("google/vit-base-patch16-224", ("dynamic", "qdq")),
 }
@@ -65,7 +65,9 @@ def quantize(name, form, source, path):
         def get_next(self):
             return next(self.feeds, None)
 
-    if form == "dynamic":
+    if form == "dynamic" and name.startswith("resnet"):
+        q.quantize_dynamic(source, path, weight_type=q.QuantType.QUInt8)
+    elif form == "dynamic":
         q.quantize_dynamic(source, path, per_channel=True, op_types_to_quantize=["MatMul"])
     elif form == "4-bit":
         (quantizer := MatMulNBitsQuantizer(onnx.load(source), block_size=32)).process()

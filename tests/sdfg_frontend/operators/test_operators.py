@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+import shoal
+from tests.models import parse
 from tests.sdfg_frontend.batches import Batch
 from tests.sdfg_frontend.cases import Constant, check, floats, node, normal
 
@@ -153,3 +155,21 @@ def test_random_operators_follow_their_distributions(device):
         assert values.var() == pytest.approx(variance, rel=0.05)
     assert abs(np.corrcoef(first[0], first[3])[0, 1]) < 0.03
     assert [np.array_equal(a, b) for a, b in zip(first, second, strict=True)] == [n == 2 for n in range(len(cases))]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_extremes_keep_a_nan_from_any_place_and_in_any_layout(dtype, device):
+    kind = {np.float32: "float", np.float64: "double"}[dtype]
+    text = f"""({kind}[9, 5, 40] x) => (down, turned, chained) {{
+        down = ReduceMin<keepdims = 0>(x, first)
+        t = Transpose<perm = [2, 1, 0]>(x)
+        turned = ReduceMax<keepdims = 0>(t, last)
+        a, b, c = Split<axis = 0, num_outputs = 3>(x)
+        chained = Max(a, b, c)
+    }}"""
+    x = np.random.default_rng(0).standard_normal((9, 5, 40)).astype(dtype)
+    x[range(9), 2, range(0, 36, 4)] = np.nan
+    with shoal.compile(parse(text, first=[0], last=[2]), devices=device) as program:
+        found = program.run({"x": x})
+    for name, expected in {"down": x.min(0), "turned": x.max(0).T, "chained": x.reshape(3, 3, 5, 40).max(0)}.items():
+        np.testing.assert_array_equal(found[name], expected, name)
