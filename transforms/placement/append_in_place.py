@@ -53,7 +53,7 @@ class AppendInPlace(GraphPass):
 
 
 def _start_of(body: Expr, connector: str, shape: Shape) -> tuple[int, list[Expr]] | None:
-    """An axis and the comparisons that bound it, if the result is that operand wherever all of them hold."""
+    """An axis and its bounds, if the result is that operand below all of those."""
     axes, comparisons = output_axes(len(shape)), []
     while body.op == "select" and body.args[0].op == "less":
         comparisons.append(body.args[0])
@@ -68,18 +68,15 @@ def _start_of(body: Expr, connector: str, shape: Shape) -> tuple[int, list[Expr]
         if comparisons and all(
             a is expression.index(axis) and axis.name not in expression.symbols(b) for a, b in sides
         ):
-            return dim, comparisons
+            return dim, [comparison.args[1] for comparison in comparisons]
     return None
 
 
 def _write_the_rest(graph: Graph, node: Compute, axis: int, ends: list[Expr], held: Size, room: Size) -> None:
     kept, position = held * sizes.minimum(room, 1), output_axes(axis + 1)[axis]
-    checked = {
-        end: end.args[0] < expression.check(end.args[1] >= kept, end.args[1], "the state cannot grow in place")
-        for end in ends
-        if (end.args[1] >= held) is not expression.TRUE
-    }
-    node.body = expression.rewrite(expression.replaced(node.body, checked), {position.name: position + kept})
+    is_kept = expression.all_of(end >= kept for end in ends if (end >= held) is not expression.TRUE)
+    body = expression.check(is_kept, node.body, "the state cannot grow in place")
+    node.body = expression.rewrite(body, {position.name: position + kept})
     (edge,) = graph.state.out_edges(node)
     dataflow.restrict(edge.data, {axis: (kept, graph.shape(edge.dst)[axis])})
 

@@ -42,14 +42,15 @@ struct Quads : Pairs {
 #endif
   }
 
-  static bool holds(Vector pair) {
-    const Words beyond = Words(Shorts(pair) + 128) & 0xff00ff00;
-    uint32_t any = 0;
-    for (int i = 0; i < lanes; ++i) any |= beyond[i];
-    return !any;
+  // Has a bit set in each weight that is no signed byte.
+  static Words misfits(Vector pair) { return Words(Shorts(pair) + 128) & 0xff00ff00; }
+  static bool any(Words bits) {
+    uint32_t all = 0;
+    for (int i = 0; i < lanes; ++i) all |= bits[i];
+    return all;
   }
 
-  // The weights of two pairs that it `holds`. They are also added to `totals`.
+  // The weights of two pairs without misfits. They are also added to `totals`.
   static Vector of(Vector first, Vector second, Vector& totals) {
     const int16_t ones[2] = {1, 1};
     totals = Pairs::step(totals, reinterpret_cast<const float*>(ones), Vector(Shorts(first) + Shorts(second)));

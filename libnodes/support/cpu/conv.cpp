@@ -306,7 +306,7 @@ std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
     const float* from = static_cast<float*>(wide.get()) + first * 2 * terms + filter - first;
     Vector totals{};
     for (int64_t term = 0; term < terms; ++term, from += 2 * width) {
-      if (!Quads::holds(at(from)) || !Quads::holds(at(from + width))) return {};
+      if (Quads::any(Quads::misfits(at(from)) | Quads::misfits(at(from + width)))) return {};
       at(result.get() + first * terms + term * width + filter - first) = Quads::of(at(from), at(from + width), totals);
     }
     at(result.get() + p.filters * terms + filter) = totals;

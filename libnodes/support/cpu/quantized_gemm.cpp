@@ -138,12 +138,17 @@ template <class Terms, int bits> struct Kernel {
   }
 
   static bool are_signed_bytes(const Problem& p) {
-    for (int64_t block = 0; block < p.w.shape[0]; ++block)
-      for (int64_t word = 0; word < p.w.shape[1]; ++word)
-        for (int64_t column = 0; column < p.columns(); column += lanes)
-          for (int i = 0; i < each; ++i)
-            if (!Quads::holds(pair(p.load<false>(p.words(block, word), column), i, p.offsets_at<false>(block, column)))) return false;
-    return true;
+    Words misfits{};
+    const auto look = [&](Words codes, Integers offsets) {
+      for (int i = 0; i < each; ++i) misfits |= Quads::misfits(pair(codes, i, offsets));
+    };
+    for (int64_t block = 0; block < p.w.shape[0] && !Quads::any(misfits); ++block)
+      for (int64_t word = 0; word < p.w.shape[1]; ++word) {
+        int64_t column = 0;
+        for (; column + lanes <= p.columns(); column += lanes) look(p.load<true>(p.words(block, word), column), p.offsets_at<true>(block, column));
+        look(p.load<false>(p.words(block, word), column), p.offsets_at<false>(block, column));
+      }
+    return !Quads::any(misfits);
   }
 
   static std::optional<int> window_for(const Problem& p) {

@@ -135,6 +135,20 @@ def test_a_session_can_take_tokens_back(calls, device):
             assert_close(session.run(feed)["y"], expected["y"])
 
 
+@pytest.mark.checking("poison")
+def test_a_join_that_replaces_the_last_row_of_its_past_does_so(device):
+    text = """(float[1, 3] x, float[t, 3] past) => (y, present) {
+        head = Slice(past, starts, ends)
+        y = Neg(x)
+        same = Concat<axis = 0>(head, y)
+        present = Concat<axis = 0>(same, x)
+    }"""
+    model, state = parse(text, starts=[0], ends=[-1]), randoms(0, past=(2, 3))
+    with shoal.compile(model, devices=device, carry=True) as program, program.session() as session:
+        for step in range(3):
+            state = follow(session, model, randoms(step, x=(1, 3)) | ({} if step else state), state)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
 def test_it_compiles_for_a_gpu():
