@@ -78,7 +78,8 @@ def mixed(a: dace.float64[2, 8], b: dace.float64[8]):
 
 sdfg = mixed.to_sdfg()
 sdfg.apply_transformations_repeated(GPUMultiTransformMap)
-shoal._runtime.sdfg_program.launch = lambda build, *others: sys.exit(print(build.folder))
+from shoal._runtime import sdfg_program
+sdfg_program.launch = lambda build, *others: sys.exit(print(build.folder))
 shoal.compile(sdfg, devices=["cpu"] * 2)
 """
 
