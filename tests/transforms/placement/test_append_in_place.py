@@ -149,6 +149,26 @@ def test_a_join_that_replaces_the_last_row_of_its_past_does_so(device):
             state = follow(session, model, randoms(step, x=(1, 3)) | ({} if step else state), state)
 
 
+@pytest.mark.checking("poison")
+def test_a_state_that_slides_or_is_scattered_into_is_written_anew(device):
+    text = """(float[1, 3] x, int64[1, 1] at, float[t, 3] past_window, float[4, 3] past_slots)
+        => (y, present_window, present_slots) {
+        y = Neg(x)
+        longer = Concat<axis = 0>(past_window, x)
+        present_window = Slice(longer, starts, ends)
+        present_slots = ScatterND(past_slots, at, x)
+    }"""
+    model = parse(text, starts=[-2], ends=[1 << 40])
+    state = {"past_window": np.zeros((0, 3), np.float32), "past_slots": np.zeros((4, 3), np.float32)}
+    with shoal.compile(model, devices=device, carry=True) as program, program.session() as session:
+        for step in range(4):
+            before, feed = session._state, randoms(step, x=(1, 3))
+            with pytest.raises(shoal.Error, match="out of range"):
+                session.run(feed | {"at": np.array([[4]])})
+            state = follow(session, model, feed | {"at": np.array([[step % 3]])}, state)
+            assert not [name for name, x in before.items() if address(x) == address(session._state[name])]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not toolchain.find_nvcc(), reason="needs nvcc")
 def test_it_compiles_for_a_gpu():
