@@ -13,6 +13,8 @@
 - It interleaves the threads' copies of a large local array, but leaves the strides of its views as they were.
 - It leaves out atomics that are needed; see ``write_conflicts.py``.
 - It saves reports of instrumentation in the folder of the build, under one name for all ranks.
+- It warns of each persistent kernel: that its threads' numbers are unused, before the nodes that use them are expanded,
+  and that its temporaries, which it writes and then reads, are uninitialized.
 """
 
 import contextlib
@@ -20,6 +22,7 @@ import functools
 import itertools
 import re
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -51,6 +54,10 @@ _dace_map_entry = CPUCodeGen._generate_MapEntry
 _dace_environments = dace.library.get_environments_and_dependencies
 _dace_move_arrays = MoveArrayOutOfKernel.apply_pass
 _SAVE = re.compile(r"__state->report\.save\(.*\);")
+_FALSE_ALARMS = (
+    r"\w+ maps to unused symbol\(s\): \{('_(block|thread)'(, )?)+\}",
+    r'WARNING: Use of uninitialized transient "\w+" in state "\w+_kernel"',
+)
 _unvalidated = functools.partialmethod(dace.SDFG.apply_transformations_once_everywhere, validate=False)
 
 
@@ -125,7 +132,10 @@ def _replaced_parts() -> Iterator[None]:
         mock.patch.object(dace.library, "get_environments_and_dependencies", _sorted_environments),
         mock.patch.object(dace.InterstateEdge, "new_symbols", _with_declared_types),
         mock.patch.object(dace.SDFG, "apply_transformations_once_everywhere", _unvalidated),
+        warnings.catch_warnings(),
     ):
+        for message in _FALSE_ALARMS:
+            warnings.filterwarnings("ignore", message)
         _forget_printed_sizes()
         try:
             yield

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from typing import Any
 
 import dace
@@ -133,7 +134,8 @@ def _parsed(program: DaceProgram) -> dace.SDFG:
     # Unless it gets a value for it, DaCe makes a constant of an argument that has a default.
     typed = {n: t.type(program.default_args[n]) for n, t in types.items() if isinstance(t, dace.typeclass)}
     try:
-        with dace.config.set_temporary("compiler", "lineinfo", value="inspect"):
+        with dace.config.set_temporary("compiler", "lineinfo", value="inspect"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using sets for connectors")  # of the parser's own calls
             return program.to_sdfg(**typed, simplify=False)
     finally:
         if hidden:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 
 import dace
 import numpy as np
@@ -18,7 +19,8 @@ from shoal._compiler.sources import ProgramSource
 from shoal._devices import Device
 from tests.libnodes.codegen import rewrites
 from tests.sdfg_frontend.cases import node, normal
-from transforms import GPUMultiTransformMap, Offload
+from tests.transforms.lifting.test_programs import optimized
+from transforms import GPUMultiTransformMap, Offload, PersistentLoops
 from transforms.dace_faults import code_generation
 
 N, M = dace.symbol("N"), dace.symbol("M")
@@ -151,6 +153,24 @@ def test_dace_launches_such_a_grid_whole():
 @pytest.mark.parametrize("program", [scaled_product, three_rows, numbered], ids=["complex", "rows", "grid"])
 def test_those_kernels_compile_without_a_gpu(program):
     assert list(Builder([Device(0, "90")]).build(ProgramSource(program)).folder.rglob("*.cu"))
+
+
+def warnings_of(generate, sdfg):
+    with dace_settings("90"), warnings.catch_warnings(record=True, action="always") as caught:
+        generate(copy.deepcopy(sdfg))
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def test_a_loop_in_one_kernel_is_generated_without_false_warnings():
+    @dace.program
+    def diffusion(u: dace.float64[100]):
+        for _ in range(5):
+            u[1:-1] = u[:-2] + u[2:]
+
+    sdfg = optimized(ProgramSource(diffusion).sdfg, PersistentLoops, Offload)
+    plain = warnings_of(codegen.generate_code, sdfg)
+    assert "unused symbol" in plain and "uninitialized transient" in plain
+    assert not warnings_of(code_generation.generate_code, sdfg)
 
 
 def test_large_local_storage_keeps_the_strides_that_its_copy_reads_it_with():
