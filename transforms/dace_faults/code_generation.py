@@ -13,6 +13,7 @@
 - It interleaves the threads' copies of a large local array, but leaves the strides of its views as they were.
 - It leaves out atomics that are needed; see ``write_conflicts.py``.
 - It saves reports of instrumentation in the folder of the build, under one name for all ranks.
+- For each GPU kernel it gathers the symbols of all arrays again, which is quadratic in a graph's size.
 - It warns of each persistent kernel: that its threads' numbers are unused, before the nodes that use them are expanded,
   and that its temporaries, which it writes and then reads, are uninitialized.
 """
@@ -53,6 +54,7 @@ _PARALLEL, _FEWEST_SHARED = "#pragma omp parallel for", 1 << 12
 _dace_map_entry = CPUCodeGen._generate_MapEntry
 _dace_environments = dace.library.get_environments_and_dependencies
 _dace_move_arrays = MoveArrayOutOfKernel.apply_pass
+_dace_frame_code, _dace_sdfg_symbols = DaCeCodeGenerator.generate_code, dace.SDFGState.sdfg_symbols
 _SAVE = re.compile(r"__state->report\.save\(.*\);")
 _FALSE_ALARMS = (
     r"\w+ maps to unused symbol\(s\): \{('_(block|thread)'(, )?)+\}",
@@ -99,6 +101,19 @@ def _with_a_threshold(generator: Any, sdfg: Any, cfg: Any, scope: Any, state_id:
         return _dace_map_entry(generator, sdfg, cfg, scope, state_id, entry, *streams)
 
 
+def _with_kept_symbols(generator: DaCeCodeGenerator, *arguments: Any, **options: Any) -> Any:
+    """Code is written after all transformations, so the arrays that are there no longer change."""
+    known: dict[tuple, dict[str, Any]] = {}
+
+    def symbols(state: dace.SDFGState) -> dict[str, Any]:
+        if (key := (id(state.sdfg), len(state.sdfg.arrays), *state.sdfg.symbols.items())) not in known:
+            known[key] = _dace_sdfg_symbols(state)
+        return known[key].copy()
+
+    with mock.patch.object(dace.SDFGState, "sdfg_symbols", symbols):
+        return _dace_frame_code(generator, *arguments, **options)
+
+
 def _with_valid_views(mover: MoveArrayOutOfKernel, sdfg: dace.SDFG, results: Any) -> Any:
     for node, state in sdfg.all_nodes_recursive():
         is_view = isinstance(node, dace.nodes.AccessNode) and isinstance(node.desc(state.sdfg), dace.data.View)
@@ -126,6 +141,7 @@ def _replaced_parts() -> Iterator[None]:
         symbolic_math.adjusted(),
         mock.patch.multiple(symbolic, DaceSympyPrinter=_Printer, sympy_intdiv_fix=_with_integer_divisions),
         mock.patch.object(DaCeCodeGenerator, "generate_external_memory_management", lambda *arguments: None),
+        mock.patch.object(DaCeCodeGenerator, "generate_code", _with_kept_symbols),
         mock.patch.object(CPUCodeGen, "_generate_MapEntry", _with_a_threshold),
         mock.patch.object(cpp, "_check_map_conflicts", write_conflicts.iterations_are_apart),
         mock.patch.object(MoveArrayOutOfKernel, "apply_pass", _with_valid_views),

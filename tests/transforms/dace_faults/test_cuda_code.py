@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from unittest import mock
 
 import dace
 import numpy as np
@@ -18,9 +19,10 @@ from shoal._compiler.builder import Builder
 from shoal._compiler.sources import ProgramSource
 from shoal._devices import Device
 from tests.libnodes.codegen import rewrites
+from tests.models import parse
 from tests.sdfg_frontend.cases import node, normal
 from tests.transforms.lifting.test_programs import optimized
-from transforms import GPUMultiTransformMap, Offload, PersistentLoops
+from transforms import GPUMultiTransformMap, Offload, PersistentLoops, Sequence
 from transforms.dace_faults import code_generation
 
 N, M = dace.symbol("N"), dace.symbol("M")
@@ -171,6 +173,24 @@ def test_a_loop_in_one_kernel_is_generated_without_false_warnings():
     plain = warnings_of(codegen.generate_code, sdfg)
     assert "unused symbol" in plain and "uninitialized transient" in plain
     assert not warnings_of(code_generation.generate_code, sdfg)
+
+
+def test_the_work_for_a_kernel_does_not_grow_with_the_number_of_arrays():
+    def looks_at_arrays(generate, kernels):
+        steps = " ".join(f"x{n + 1} = Relu(x{n})" for n in range(kernels))
+        Offload().apply_pass(sdfg := import_onnx(parse(f"(float[n] x0) => (x{kernels}) {{ {steps} }}")).sdfg, {})
+        Sequence().apply_pass(sdfg, {})
+        spy = mock.patch.object(
+            dace.data.Array, "used_symbols", autospec=True, side_effect=dace.data.Array.used_symbols
+        )
+        with dace_settings("90"), spy as calls:
+            generate(sdfg)
+        return calls.call_count
+
+    growth = [
+        looks_at_arrays(m.generate_code, 64) / looks_at_arrays(m.generate_code, 16) for m in (codegen, code_generation)
+    ]
+    assert growth[0] > 8 and growth[1] < 5
 
 
 def test_large_local_storage_keeps_the_strides_that_its_copy_reads_it_with():
