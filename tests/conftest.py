@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import dace
 import numpy as np
 import onnx
 import pytest
@@ -33,6 +34,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=[None, *(pytest.param(f"x86-64-{level}", marks=pytest.mark.slow) for level in ("v2", "v3"))])
+def vector_width(request):
+    """Has the CPU's kernels built for this processor, and for those with narrower vectors."""
+    if request.param and "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("needs AVX2")
+    flags = dace.Config.get("compiler", "cpu", "args").replace("-march=native", f"-march={request.param or 'native'}")
+    with dace.config.set_temporary("compiler", "cpu", "args", value=flags):
+        yield
 
 
 @pytest.fixture

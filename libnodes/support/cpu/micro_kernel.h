@@ -28,6 +28,25 @@ using Vector = float __attribute__((vector_size(lanes * sizeof(float)), aligned(
 inline Vector& at(float* address) { return *reinterpret_cast<Vector*>(address); }
 inline const Vector& at(const float* address) { return *reinterpret_cast<const Vector*>(address); }
 
+inline int64_t in_whole_vectors(int64_t count) { return ceil_div(count, lanes) * lanes; }
+
+// These touch only the first `count` floats, if that is less than a vector. The other lanes are read as zero.
+#if defined(__AVX512F__)
+inline __mmask16 first_lanes(int count) { return (1 << std::min(count, lanes)) - 1; }
+inline Vector read(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+inline void write(float* to, int count, Vector v) { _mm512_mask_storeu_ps(to, first_lanes(count), v); }
+#elif defined(__AVX__)
+inline __m256i first_lanes(int count) { return __m256i(Vector{0, 1, 2, 3, 4, 5, 6, 7} < float(count)); }
+inline Vector read(const float* from, int count) { return count >= lanes ? at(from) : Vector(_mm256_maskload_ps(from, first_lanes(count))); }
+inline void write(float* to, int count, Vector v) { count >= lanes ? void(at(to) = v) : _mm256_maskstore_ps(to, first_lanes(count), v); }
+#else
+inline Vector read(const float* from, int count) {
+  Vector v{};
+  return count >= lanes ? at(from) : (std::memcpy(&v, from, count * sizeof(float)), v);
+}
+inline void write(float* to, int count, Vector v) { count >= lanes ? void(at(to) = v) : void(std::memcpy(to, &v, count * sizeof(float))); }
+#endif
+
 // Comparisons with NaN are false, so it passes through.
 inline Vector clamp(Vector v, float low, float high) {
   const Vector least = low - Vector{}, most = high - Vector{};
@@ -96,13 +115,13 @@ struct Pairs : Floats {
 // result = clamp(rows times weights + bias + addend). Each row is `runs` runs of `length` values, `gap` apart.
 struct Tile {
   int64_t runs, length, gap;
-  const void* weights;  // a row of the tile's width for each value
+  const void* weights;  // for each value, a row of the tile's width in whole vectors
   const float *bias, *addend;  // may be null; the addend lies like the result
   float* result;
   int64_t pitch;
   float low, high;
   const char* wanted;  // memory that will be needed soon, of which a line is fetched for each value
-  int wanted_step;
+  int wanted_step, last_lanes;  // the latter counts the results in a row's last vector
 };
 
 // Runs `tiles` tiles from the row `first` on. `t` is a copy, as stores through its pointers could change the original,
@@ -150,9 +169,10 @@ __attribute__((noinline)) void multiply(Tile t, int64_t first, int tiles, Row ro
     for (int m = 0; m < rows; ++m)
 #pragma GCC unroll 8
       for (int n = 0; n < vectors; ++n) {
-        if (t.bias) sums[m][n] = Terms::add(sums[m][n], at(t.bias + n * lanes));
-        if (addend) sums[m][n] = Terms::add(sums[m][n], at(addend + m * t.pitch + n * lanes));
-        at(result + m * t.pitch + n * lanes) = Terms::finish(sums[m][n], t.low, t.high);
+        const int count = n < vectors - 1 ? lanes : t.last_lanes;
+        if (t.bias) sums[m][n] = Terms::add(sums[m][n], read(t.bias + n * lanes, count));
+        if (addend) sums[m][n] = Terms::add(sums[m][n], read(addend + m * t.pitch + n * lanes, count));
+        write(result + m * t.pitch + n * lanes, count, Terms::finish(sums[m][n], t.low, t.high));
       }
   }
 }
@@ -170,13 +190,14 @@ void multiply_as(int row_count, int vector_count, const Tile& t, int64_t first, 
 // `t.wanted`. By default those are as many weights again, since the ones that follow in memory are needed next.
 template <class Terms = Floats, class Row> void multiply_rows(Tile t, int count, int width, Row row, int wanted = 0) {
   const int tiles = (count + Terms::rows - 1) / Terms::rows, height = count / tiles, taller = count % tiles;
-  const int values = t.runs * t.length;
-  const int64_t bytes = values * width * sizeof(typename Terms::Packed);
+  const int values = std::max<int>(t.runs * t.length, 1), vectors = ceil_div(width, lanes);
+  const int64_t bytes = values * vectors * lanes * sizeof(typename Terms::Packed);
   if (!t.wanted) t.wanted = static_cast<const char*>(t.weights) + bytes, wanted = bytes / sizeof(float);
   t.wanted_step = std::min<int64_t>(64, (wanted * sizeof(float) + tiles * values - 1) / (tiles * values));
-  multiply_as<Terms>(height + 1, width / lanes, t, 0, taller, row);
+  t.last_lanes = width - (vectors - 1) * lanes;
+  multiply_as<Terms>(height + 1, vectors, t, 0, taller, row);
   t.wanted += taller * values * t.wanted_step;
-  multiply_as<Terms>(height, width / lanes, t, taller * (height + 1), tiles - taller, row);
+  multiply_as<Terms>(height, vectors, t, taller * (height + 1), tiles - taller, row);
 }
 
 }  // namespace shoal::tiled

@@ -117,6 +117,8 @@ def convolutions():
     cases = Cases()
     for channels, filters, side, kernel, attributes, wanted in [
         (64, 21, 13, 3, "pads = [1, 1, 1, 0]", ("int16", 16)),  # Winograd's form
+        (70, 5, 13, 3, "pads = [1, 1, 1, 1]", ("int16", 16)),  # the same, with no whole number of vectors
+        (64, 21, 14, 3, "dilations = [9, 9], pads = [9, 9, 9, 9]", ("int16", 16)),  # mostly padding
         (6, 32, 7, 3, "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 2, 0]", ("int16", 16)),
         (300, 8, 3, 1, "group = 1", ("int16", 16)),
         (3, 8, 9, 7, "group = 1", ("float32", 32)),
@@ -152,7 +154,7 @@ def peaked(shape, zero, share):
 
 
 @pytest.mark.parametrize("zero", [0, 131, 255])
-def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero):
+def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero, vector_width):
     cases, extremes = Cases(), np.array([-128, 127], np.int8)
     for k, n, q in [(1104, 37, None), (16, 8, extremes), (48, 20, np.arange(256, dtype=np.uint8))]:
         q = integers(np.int8, k, n) if q is None else RNG.choice(q, (k, n))

@@ -1,0 +1,77 @@
+// What the forms of a convolution on the CPU share: its operands, its activation, and each thread's part.
+#pragma once
+
+#include <omp.h>
+
+#include <numeric>
+
+#include "micro_kernel.h"
+#include "tiled.h"
+
+#pragma GCC visibility push(hidden)
+namespace shoal::tiled::convolution {
+
+// In floats: the part of the input that a thread keeps in its L2 cache, and the weights that it reads per step.
+constexpr int64_t cached_input = 96 << 10, cached_weights = 32 << 10;
+constexpr int64_t most_pixels = 240;
+
+// All operands are gapless and channels-last, with three spatial dimensions. A pair of int16 counts as one channel.
+struct Problem {
+  const float *x, *bias, *residual;
+  float* y;
+  int64_t batch, channels, depth, height, width, filters, layers, rows, columns;  // the last three are the result's
+  Window window;
+  float low, high;
+  Options curve;  // an activation that does more than clamp
+
+  int64_t pixels() const { return batch * layers * rows * columns; }
+  int64_t taps() const { return window.kernel[0] * window.kernel[1] * window.kernel[2]; }
+  bool is_small() const { return pixels() * filters * channels * taps() < 1 << 20; }
+  int64_t panels() const { return ceil_div(filters, panel); }
+  int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
+  // Packed weights fill whole vectors, with zeros where there is no filter.
+  int64_t packed_filters() const { return in_whole_vectors(filters); }
+  int packed_width_of(int64_t p) const { return in_whole_vectors(width_of(p)); }
+};
+
+// Each kind gets a loop of its own, which the compiler can vectorize.
+template <Activation kind, Activation... others> void apply_curve_as(const Problem& p, int64_t first, int64_t count, int64_t n) {
+  if constexpr (sizeof...(others) > 0)
+    if (p.curve.activation != kind) return apply_curve_as<others...>(p, first, count, n);
+  const Options known{kind, p.curve.alpha};
+  const int width = p.width_of(n);
+  for (float *row = p.y + first * p.filters + n * panel, *end = row + count * p.filters; row < end; row += p.filters)
+    for (int c = 0; c < width; c += lanes) {
+      float values[lanes];
+      at(values) = read(row + c, width - c);
+#pragma omp simd simdlen(lanes)
+      for (int i = 0; i < lanes; ++i) values[i] = activate(values[i], known);
+      write(row + c, width - c, at(values));
+    }
+}
+
+// Applies the curve to panel `n` of `count` pixels, while they are still in the cache.
+inline void apply_curve(const Problem& p, int64_t first, int64_t count, int64_t n) {
+  using enum Activation;
+  if (p.curve.activation != none) apply_curve_as<leaky_relu, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish>(p, first, count, n);
+}
+
+// Calls `work(first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
+template <class Work> void share_out(const Problem& p, int64_t items, int64_t most, Work work) {
+  const int64_t threads = p.is_small() ? 1 : omp_get_max_threads(), panels = p.panels();
+  int64_t blocks = ceil_div(items, most);
+  // Splitting the panels shares out the weights, which is better when they are the larger part.
+  int64_t groups = blocks >= 4 * threads ? 1 : std::gcd(panels, threads);
+  if (items * groups < most_rows * threads) groups = std::min(panels, threads);  // too few items to give each a tile
+  const int64_t rest = threads / groups;
+  blocks = std::min(ceil_div(blocks, rest) * rest, items);
+#pragma omp parallel for collapse(2) if (threads > 1)
+  for (int64_t block = 0; block < blocks; ++block)
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = items * block / blocks;
+      work(first, items * (block + 1) / blocks - first, panels * group / groups, panels * (group + 1) / groups);
+    }
+}
+
+}  // namespace shoal::tiled::convolution
+#pragma GCC visibility pop
