@@ -17,7 +17,8 @@ from libnodes.codegen import faults, threads
 from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
-from libnodes.codegen.vectors import COLUMNS, VectorEmitter, is_matrix_times_vector
+from libnodes.codegen.nests import certain_loads
+from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
@@ -31,6 +32,8 @@ _SMALLEST_PARALLEL_SPACE = 1 << 14
 _BLOCK, _ROWS = 2048, 16
 #: Fewer columns are not worth reducing side by side.
 _FEWEST_COLUMNS = 8
+#: The copies of transposed operands that fit the first-level cache, and the terms that the results' layout outweighs.
+_MOST_SQUARES, _FEW_TERMS = 4, 4
 
 
 class Pure(Expansion):
@@ -68,31 +71,59 @@ def _in_loops(
     """On a CPU the tasklet runs the innermost loop, or a block of it, unless that is best left to each reduction."""
     reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
     are_flat = bool(loops) and _are_flat(formula, reductions)
-    columns = [a for a, n in loops.items() if are_flat and _reduce_columns(reductions, a, n, operands)]
+    lengths = [sizes.product(part.value[2]) for part in reductions]
+    movable = list(loops.items())[-1 if sizes.is_static(*lengths) and sum(lengths) <= _FEW_TERMS else 0 :]
+    columns = [a for a, n in movable if are_flat and _reduce_columns(reductions, a, n, operands)]
     if (by_columns := bool(columns)) and not is_in_kernel:  # the terms outnumber the results, so their layout leads
         loops = {a: n for a, n in loops.items() if a != columns[-1]} | {columns[-1]: loops[columns[-1]]}
     target, outer = operands[RESULT][tuple(at)], dict(loops)
-    axis, extent = next(reversed(loops.items()), (None, 1))
+    axis = next(reversed(loops), None)
     by_rows = are_flat and (_ends_slowly(formula) or any(is_matrix_times_vector(r, axis, operands) for r in reductions))
     if is_in_kernel or axis is None or (reductions and not by_columns and not by_rows):
         pinned = _pinned(formula, at, operands, loops)
         emitter = Emitter(operands, pinned) if is_in_kernel else VectorEmitter(operands, pinned, loops)
         emitter.store(target, formula)
+    elif not reductions and (found := _crossing(formula, axis, loops, operands)):
+        del outer[axis], outer[found[0]]
+        pinned = _pinned(formula, at, operands, outer)
+        emitter = VectorEmitter(operands, pinned, loops)
+        across, along = _cut(outer, "_band", found[0], loops, TILE), _cut(outer, "_block", axis, loops, TILE)
+        emitter.square(target, formula, along, across, found[1])
     else:
         del outer[axis]
         pinned = _pinned(formula, at, operands, outer)
         emitter = VectorEmitter(operands, pinned, loops)
-        block, first, stop = COLUMNS if by_columns else _ROWS if reductions else _BLOCK, "0", sizes.to_cpp(extent)
-        if (reductions or not outer) and not (sizes.is_static(extent) and extent <= block):
-            outer["_block"] = sizes.ceil_div(extent, block)
-            first, stop = f"int64_t(_block) * {block}", f"shoal::op::min<int64_t>(_first + {block}, {stop})"
+        block = COLUMNS if by_columns else _ROWS if reductions else _BLOCK if not outer else None
         if reductions:
-            emitter.reduced_first(target, formula, axis, first, stop, by_columns)
+            emitter.reduced_first(target, formula, *_cut(outer, "_block", axis, loops, block), by_columns)
         else:
-            emitter.row(target, formula, axis, first, stop)
+            emitter.row(target, formula, *_cut(outer, "_block", axis, loops, block))
     whole = _cpu_map(node, outer, formula, operands[RESULT].shape)
     whole.collapse = max(1, len(outer) - (outer == loops))  # the batch alone is often too short to share out
     return [whole], emitter.lines, pinned
+
+
+def _cut(outer: dict[Size, Size], counter: str, axis: Size, loops: dict[Size, Size], block: int | None) -> Span:
+    """The tasklet's part of ``axis``. If that has several blocks, ``outer`` gains a loop over them."""
+    extent = loops[axis]
+    if block is None or (sizes.is_static(extent) and extent <= block):
+        return axis, "0", sizes.to_cpp(extent)
+    outer[counter], first = sizes.ceil_div(extent, block), f"int64_t({counter}) * {block}"
+    return axis, first, f"shoal::op::min<int64_t>({first} + {block}, {sizes.to_cpp(extent)})"
+
+
+def _crossing(formula: Expr, axis: Size, loops: dict[Size, Size], operands: Operands) -> tuple[Size, list[Expr]] | None:
+    """Another axis, and the loads that are gapless along it but leap along ``axis``."""
+
+    def is_long(size: Size | None) -> bool:
+        return size is not None and (not sizes.is_static(size) or abs(size) >= _FEWEST_COLUMNS)
+
+    certain = certain_loads(formula)
+    far = [x for x in expression.loads(formula) if x in certain and is_long(stride_along(x, axis, operands))]
+    for other, extent in loops.items() if is_long(loops[axis]) else ():
+        if is_long(extent) and (found := [x for x in far if stride_along(x, other, operands) == 1]):
+            return other, found[:_MOST_SQUARES]
+    return None
 
 
 def _are_flat(formula: Expr, reductions: list[Expr]) -> bool:

@@ -1,9 +1,11 @@
 """Writes a formula as loops that a CPU's compiler can vectorize."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+import dace
 import sympy
+from dace import symbolic
 
 from libnodes import expression
 from libnodes.codegen.emit import Emitter, Pinned, accumulator
@@ -22,9 +24,17 @@ COLUMNS = 1024
 #: The terms that each of those totals gains between its load and its store.
 _TERMS = 4
 _ROWS_AT_ONCE = 4
+#: The side of the squares in which an operand is transposed.
+TILE = 64
+#: A periodic index of a shorter period is worked out for each element.
+_SHORTEST_RUN = 8
 #: Each cut of a loop repeats the rest of its formula in the code.
 _MOST_CUTS = 48
 _INDEPENDENT = "#pragma GCC ivdep"
+_FROM = sizes.symbol("_from")
+
+#: An axis, and the C++ for its first index and for the one after its last.
+Span = tuple[Size, str, str]
 
 
 class VectorEmitter(Emitter):
@@ -49,6 +59,19 @@ class VectorEmitter(Emitter):
         self._known = self._known.parents
         self.lines.append("}")
 
+    def square(self, target: Expr, formula: Expr, along: Span, across: Span, crossing: Sequence[Expr]) -> None:
+        """Stores a square of results. The loads ``crossing``, gapless ``across`` its rows, are copied first."""
+        (axis, first, stop), (other, top, bottom) = along, across
+        self.lines.append(f"const int64_t _left = {first}, _right = {stop}, _top = {top}, _bottom = {bottom};")
+        copies = {}
+        for load in crossing:
+            self.lines.append(f"{dtypes.to_cpp(load.dtype)} {(name := self.new_name())}[{TILE}][{TILE}];")
+            copies[load] = f"{name}[{axis} - _left][{other} - _top]"
+            fill = functools.partial(self._in_block, load, f"{copies[load]} = {{}};")
+            self._loop(axis, "_left", "_right", functools.partial(self._loop, other, "_top", "_bottom", fill), "")
+        self._known.update(copies)
+        self._loop(other, "_top", "_bottom", lambda: self.row(target, formula, axis, "_left", "_right"), "")
+
     def _in_pieces(self, target: Expr, cut: Cut, axis: Size) -> None:
         first, middle, stop = self.new_name(), self.new_name(), self.new_name()
         if cut.place is None:
@@ -62,16 +85,26 @@ class VectorEmitter(Emitter):
 
     def _whole_row(self, target: Expr, formula: Expr, axis: Size) -> None:
         self._hoist(formula, str(axis))
-        plain, lows, highs = _without_wraps(formula, axis)
-        if plain is formula:
+        plain, wraps = _without_wraps(formula, axis)
+        if not wraps:
             self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
-        else:  # only the few points at the ends wrap around
-            low, high = (sizes.to_cpp(extreme(*ends)) for extreme, ends in ((sympy.Max, lows), (sympy.Min, highs)))
-            self.lines.append(f"const int64_t _low = shoal::op::clip<int64_t>({low}, _first, _stop);")
-            self.lines.append(f"const int64_t _high = shoal::op::clip<int64_t>({high}, _low, _stop);")
-            self._loop(axis, "_low", "_high", lambda: self.store(target, plain))
-            self.lines.append("for (int _end = 0; _end < 2; ++_end)")
-            self._loop(axis, "_end ? _high : _first", "(_end ? _stop : _low)", lambda: self.store(target, formula), "")
+            return
+        self.lines += ["for (int64_t _from = _first, _to; _from < _stop; _from = _to) {", "_to = _stop;"]
+        values = []
+        for wrap, name in wraps.items():  # within a run, no quotient changes
+            start, length = map(sizes.to_cpp, (sizes.substitute(wrap.args[0], {str(axis): _FROM}), wrap.args[1]))
+            rest, whole = (f"shoal::op::floor_{op}<int64_t>({start}, {length})" for op in ("mod", "div"))
+            self.lines.append(f"const int64_t {name}_shift = {rest} - _from, {name}_quotient = {whole};")
+            self.lines.append(f"_to = shoal::op::clip<int64_t>({length} - {name}_shift, _from + 1, _to);")
+            value = f"{axis} + {name}_shift" if isinstance(wrap, sympy.Mod) else f"{name}_quotient"
+            values.append(f"const int64_t {name} = {value};")
+
+        def store() -> None:
+            self.lines += values
+            self.store(target, plain)
+
+        self._loop(axis, "_from", "_to", store)
+        self.lines.append("}")
 
     def reduced_first(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str, by_columns: bool) -> None:
         """As :meth:`row`, but all reductions come before the rest. ``by_columns``, each step goes along all results."""
@@ -218,15 +251,13 @@ def is_matrix_times_vector(reduction: Expr, axis: Size, operands: Operands) -> b
     return is_long and are_rows and sum(str(axis) in expression.symbols(x) for x in body.args) == 1
 
 
-def _without_wraps(formula: Expr, axis: Size) -> tuple[Expr, list[Size], list[Size]]:
-    """``formula`` with ``axis + c`` for each ``(axis + c) % n``, and from where and to before where each is so."""
-    lows, highs, plain = [], [], dict[Expr, Expr]()
+def _without_wraps(formula: Expr, axis: Size) -> tuple[Expr, dict[Size, Size]]:
+    """``formula`` with a symbol for each ``(axis + c) % n`` and ``(axis + c) // n``, and those symbols."""
+    wraps, plain = dict[Size, Size](), dict[Expr, Expr]()
     for part in (part for part in expression.walk(formula) if part.op == "index" and not sizes.is_static(part.value)):
-        for wrap in sorted(part.value.atoms(sympy.Mod), key=str):
+        for wrap in sorted(part.value.atoms(sympy.Mod, symbolic.int_floor), key=str):
             shift, length = sizes.substitute(wrap.args[0], {str(axis): axis}) - axis, wrap.args[1]
-            if not any(name.startswith(("_i", "_r")) for name in sizes.names(shift, length)):
-                shift -= length if sizes.is_static(shift, length) and 2 * shift > length else 0
-                lows.append(-shift)
-                highs.append(length - shift)
-                plain[part] = expression.index(plain.get(part, part).value.xreplace({wrap: axis + shift}))
-    return expression.replaced(formula, plain), lows, highs
+            if str(axis) not in sizes.names(shift, length) and not (sizes.is_static(length) and length < _SHORTEST_RUN):
+                name = wraps.setdefault(wrap, dace.symbol(f"_wrap{len(wraps)}", dace.int64))
+                plain[part] = expression.index(plain.get(part, part).value.xreplace({wrap: name}))
+    return expression.replaced(formula, plain), wraps

@@ -45,8 +45,9 @@ class ExpandConvTiled(_VendorConv):
         x, w = operands["_x"], operands["_w"]
         if x.dtype == "int16" and (sizes.plain(x.shape[1] % 2) != 0 or node.activation != "none"):
             return "integers need an even number of channels, and no activation"
-        if not sizes.same(x.shape[1], w.shape[1]):
-            return "it is grouped"
+        is_depthwise = x.dtype != "int16" and w.shape[1] == 1 and sizes.same(x.shape[1], w.shape[0])
+        if not sizes.same(x.shape[1], w.shape[1]) and not is_depthwise:
+            return "it is grouped, and not depthwise"
         return super().limit(node, operands) if w.constant else "its filters are not constants"
 
 

@@ -6,6 +6,9 @@ import dace.library
 from dace import properties
 
 from libnodes import expression
+from libnodes.codegen import emit
+from libnodes.codegen.vendor import VendorExpansion
+from libnodes.environments import Rows
 from libnodes.expression import Expr, call, cast, equal, select
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, reduction_axes
@@ -13,11 +16,26 @@ from libnodes.gradients.backward import Backward
 from libnodes.nodes.staged import Staged, Stages, in_stages
 
 
+class _InRows(VendorExpansion):
+    function = "softmax"
+    tensors = ("_x", RESULT)
+    types = ("float32",)
+
+    @classmethod
+    def arguments(cls, node: "Softmax", operands: Operands) -> list[str]:
+        return [str(node.axis), emit.literal(node.logarithm, "bool")]
+
+    @classmethod
+    def limit(cls, node: "Softmax", operands: Operands) -> str | None:
+        is_innermost = all(operands[name].strides[node.axis] == 1 for name in cls.tensors)
+        return None if is_innermost else "its axis is not the innermost in memory"
+
+
 @dace.library.node
 class Softmax(Staged):
     """The softmax of ``_x`` along ``axis``, or its logarithm."""
 
-    implementations = in_stages("Softmax")
+    implementations = {"rows": _InRows.using(Rows, "Softmax"), **in_stages("Softmax")}
 
     axis = properties.Property(dtype=int, default=0, desc="Counted from the front")
     logarithm = properties.Property(dtype=bool, default=False)

@@ -2,13 +2,12 @@
 // those queries are skipped, if they lie before or after all others.
 #include <omp.h>
 
-#include "micro_kernel.h"
 #include "rows.h"
 
 namespace shoal::rows {
 namespace {
 
-using tiled::at, tiled::lanes, tiled::panel, tiled::Tile, tiled::Vector;
+using tiled::panel, tiled::Tile;
 
 constexpr int64_t most_queries = 48, keys_at_once = 128;
 // So few, as in a decoder's step, are not worth packing the keys and values for.
@@ -36,19 +35,6 @@ void transpose_square(const float* from, int64_t from_pitch, float* to, int64_t 
       squares[now ^ 1][2 * i] = squares[now][i], squares[now ^ 1][2 * i + 1] = squares[now][i + lanes * lanes / 2];
   for (int i = 0; i < lanes; ++i) at(to + i * to_pitch) = at(squares[now] + i * lanes);
 }
-
-template <int count> using Floats [[gnu::vector_size(count * sizeof(float))]] = float;
-
-template <int count = lanes, class Fold> float fold_lanes(Floats<count> v, Fold fold) {
-  if constexpr (count == 2) return fold(v[0], v[1]);
-  else {
-    Floats<count / 2> halves[2];
-    std::memcpy(halves, &v, sizeof v);
-    return fold_lanes<count / 2>(fold(halves[0], halves[1]), fold);
-  }
-}
-
-constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 
 // Turns whole vectors of scores into weights that are yet to be divided by their sum, which it gives.
 float exponentiate(float* scores, const float* end, float largest) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "conv_depthwise.h"
 #include "conv_direct.h"
 #include "conv_winograd.h"
 
@@ -12,7 +13,7 @@ namespace {
 
 using namespace convolution;
 
-enum class Form { direct, winograd, bytes };
+enum class Form { direct, winograd, bytes, depthwise };
 
 // What `pack` makes of the weights `w`. Programs' instances share it.
 template <class Pack> const void* kept(Plans& plans, const Tensor& w, Form form, Pack pack) {
@@ -70,6 +71,17 @@ std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
   return result;
 }
 
+// The same for `depthwise`.
+std::shared_ptr<void> packed_by_tap(const Problem& p, const Tensor& w) {
+  const std::shared_ptr<float> result(static_cast<float*>(allocate(p.packed_filters() * p.taps() * sizeof(float))), release);
+  std::fill_n(result.get(), p.packed_filters() * p.taps(), 0.f);
+  Tensor rows = row_major(w);
+  for (int d = 2; d < rows.rank; ++d) rows.strides[d] *= p.packed_filters();
+  rows.data = result.get(), rows.type = Type::float32, rows.strides[0] = 1;
+  copy(nullptr, w, rows);
+  return result;
+}
+
 // Copies the input of `p` with its padding, if it has any, and has `p` read that.
 void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
   const int64_t front = p.window.pads[0], top = p.window.pads[1], left = p.window.pads[2];
@@ -107,19 +119,7 @@ Window as_volume(Window w) {
   return w;
 }
 
-template <class Terms>
-void convolve(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
-              const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
-  Scratch& scratch = plans.scratch;
-  const Tensor x = as_volume(scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x))), w = as_volume(given_w);
-  const Tensor result = scratch.room(Scratch::y, given_y, channels_last(given_y)), y = as_volume(result);
-  const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
-  const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
-  Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
-            floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
-            x.shape[0], x.shape[1] / (x.type == Type::int16 ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
-            as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
-            clips || rectifies ? Options() : options};
+template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, const Tensor& w, const Tensor& y) {
   const Winograd<Terms> winograd(p);
   using Packed = typename Terms::Packed;
   constexpr bool is_wide = std::is_same_v<Packed, float>;
@@ -130,11 +130,28 @@ void convolve(Plans& plans, const Window& window, const Options& options, const 
   const bool may_narrow = std::is_same_v<Terms, Pairs> && !pays && !skips && p.channels % ByteRows::unit == 0;
   const auto start = may_narrow ? ByteRows::window_for(p.x, element_count(x) / 2) : std::nullopt;
   const void* bytes = start ? kept(plans, w, Form::bytes, [&] { return packed_bytes(p, w); }) : nullptr;
-  if (!pays && !skips) pad(p, x, y, scratch);
-  if (bytes) in_bytes(p, *start, static_cast<const float*>(bytes), scratch);
+  if (!pays && !skips) pad(p, x, y, plans.scratch);
+  if (bytes) in_bytes(p, *start, static_cast<const float*>(bytes), plans.scratch);
   else if (skips) tap_by_tap<Terms>(p, weights());
   else if (!pays) direct<Terms>(p, weights());
-  else if constexpr (is_wide) winograd.run(weights(), scratch);
+  else if constexpr (is_wide) winograd.run(weights(), plans.scratch);
+}
+
+template <class Terms>
+void convolve(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
+              const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
+  Scratch& scratch = plans.scratch;
+  const Tensor x = as_volume(scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x))), w = as_volume(given_w);
+  const Tensor result = scratch.room(Scratch::y, given_y, channels_last(given_y)), y = as_volume(result);
+  const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
+  const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
+  const Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
+                  floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
+                  x.shape[0], x.shape[1] / (x.type == Type::int16 ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
+                  as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
+                  clips || rectifies ? Options() : options};
+  if (w.shape[1] == x.shape[1]) dense<Terms>(plans, p, x, w, y);
+  else depthwise(p, static_cast<const float*>(kept(plans, w, Form::depthwise, [&] { return packed_by_tap(p, w); })));
   if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 

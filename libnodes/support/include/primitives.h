@@ -12,7 +12,7 @@
 #ifdef __CUDACC__
 #define SHOAL_INLINE __host__ __device__ __forceinline__
 #else
-#include "elementary.h"
+#include "through_doubles.h"
 #define SHOAL_INLINE inline __attribute__((always_inline))
 #endif
 
@@ -177,6 +177,16 @@ template <> SHOAL_INLINE double exp(double x) { return elementary::exp(x); }
 template <> SHOAL_INLINE double log(double x) { return elementary::log(x); }
 template <> SHOAL_INLINE float erf(float x) { return elementary::erf(x); }
 template <> SHOAL_INLINE float tanh(float x) { return elementary::tanh(x); }
+template <> SHOAL_INLINE float pow(float base, float exponent) { return through_doubles::pow(base, exponent); }
+#define SHOAL_THROUGH_DOUBLES(name) \
+  template <> SHOAL_INLINE float name(float x) { return through_doubles::name(x); }
+SHOAL_THROUGH_DOUBLES(log) SHOAL_THROUGH_DOUBLES(log2) SHOAL_THROUGH_DOUBLES(log10)
+SHOAL_THROUGH_DOUBLES(expm1) SHOAL_THROUGH_DOUBLES(log1p)
+SHOAL_THROUGH_DOUBLES(sin) SHOAL_THROUGH_DOUBLES(cos) SHOAL_THROUGH_DOUBLES(tan)
+SHOAL_THROUGH_DOUBLES(asin) SHOAL_THROUGH_DOUBLES(acos) SHOAL_THROUGH_DOUBLES(atan)
+SHOAL_THROUGH_DOUBLES(sinh) SHOAL_THROUGH_DOUBLES(cosh)
+SHOAL_THROUGH_DOUBLES(asinh) SHOAL_THROUGH_DOUBLES(acosh) SHOAL_THROUGH_DOUBLES(atanh)
+#undef SHOAL_THROUGH_DOUBLES
 #endif
 
 template <class T> SHOAL_INLINE T relu(T x) { return is_negative(x) ? T(0) : x; }

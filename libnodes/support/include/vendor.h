@@ -87,13 +87,14 @@ void destroy(Plans*);
 void attention(Plans&, const Scoring&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
                const Tensor& y);
 void layer_norm(Plans&, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias, const Tensor& y);
+void softmax(Plans&, int axis, bool logarithm, const Tensor& x, const Tensor& y);
 }  // namespace rows
 
 namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For one group, and constant filters. All is float32, or the factors are int16 and the result is int32.
+// For constant filters, in one group or, as floats, depthwise. All is float32, or the factors are int16 and the result is int32.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
 // For one constant matrix, which keeps its type.

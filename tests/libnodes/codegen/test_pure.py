@@ -58,6 +58,45 @@ def test_open_sizes_that_do_not_fill_a_vector_or_a_warp(device):
             assert results["total"] == x.max(initial=-np.inf)
 
 
+def test_operands_that_lie_across_the_result_are_read_in_squares(device):
+    graph = """(float[m, n] x, float16[n, m] h, float[n, m] y, float[2, m, n] cube) => (sum, turned, joined) {
+        t = Transpose(x)
+        wide = Cast <to = 1> (h)
+        part = Mul(t, wide)
+        sum = Add(part, y)
+        turned = Transpose(cube)
+        back = Transpose(h)
+        joined = Concat <axis = 1> (back, back)
+    }"""
+    with shoal.compile(parse(graph), devices=device) as program:
+        for m, n in [(1, 1), (0, 5), (3, 200), (64, 128), (129, 65)]:
+            given = randoms(n, x=(m, n), y=(n, m), cube=(2, m, n)) | randoms(m, np.float16, h=(n, m))
+            results = program.run(given)
+            assert_close(results["sum"], given["x"].T * given["h"] + given["y"])
+            np.testing.assert_array_equal(results["turned"], given["cube"].T)
+            np.testing.assert_array_equal(results["joined"], np.hstack([given["h"].T] * 2))
+
+
+def test_indices_that_wrap_around_many_times(device):
+    graph = """(float[m, n] x, float[m, 9] z) => (wide, rows, sum) {
+        wide = Tile(x, times)
+        t = Transpose(x)
+        rows = Flatten <axis = 0> (t)
+        a = Tile(x, nine)
+        n = Shape <start = 1> (x)
+        counts = Concat <axis = 0> (one, n)
+        b = Tile(z, counts)
+        sum = Add(a, b)
+    }"""
+    with shoal.compile(parse(graph, times=[2, 5], nine=[1, 9], one=[1]), devices=device) as program:
+        for m, n in [(1, 1), (2, 0), (3, 7), (50, 101), (1, 3000)]:
+            x, z = (given := randoms(n, x=(m, n), z=(m, 9))).values()
+            results = program.run(given)
+            np.testing.assert_array_equal(results["wide"], np.tile(x, (2, 5)))
+            np.testing.assert_array_equal(results["rows"], x.T.reshape(1, -1))
+            np.testing.assert_array_equal(results["sum"], np.tile(x, 9) + np.tile(z, n))
+
+
 def test_columns_are_reduced_side_by_side(device):
     cases = Cases(seed=1)
     for shape in ([9, 16], [3, 7, 17], [2, 5000, 40], [2, 3, 4, 100]):

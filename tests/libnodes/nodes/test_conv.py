@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import numpy as np
@@ -58,6 +59,19 @@ def test_tiled_convolutions_match_numpy(vector_width):
         x = cases.random([cases.pick(1, 3), channels, *space])
         w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)
+        cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape} {attributes}")
+    cases.check(Conv, "cpu", "tiled")
+
+
+def test_tiled_depthwise_convolutions_match_numpy(vector_width):
+    cases = Cases(seed=5)
+    for taps, stride, dilation in itertools.product((1, 3, 4, 5, 7, 31), (1, 2, 3), (1, 2)):
+        space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3))
+        space[-1], kernel[-1] = taps * dilation + cases.pick(0, 9, 250), taps
+        attributes["strides"][-1], attributes["dilations"][-1] = stride, dilation
+        attributes["group"] = channels = cases.pick(2, 16, 29, 80)
+        x, w = cases.random([cases.pick(1, 2), channels, *space]), cases.random([channels, 1, *kernel], True, 0.3)
+        y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([channels]), **attributes)
         cases.expect(cases.epilogue(y), f"{x[1].shape} {w[1].shape} {attributes}")
     cases.check(Conv, "cpu", "tiled")
 
