@@ -46,6 +46,15 @@ class VectorEmitter(Emitter):
         self._symbols = functools.cache(expression.symbols)
         self._cuts = 0
 
+    def emit(self, node: Expr) -> str:
+        """An index that divides gets a name, since no compiler moves a division that might trap out of a loop."""
+        if node.op != "index" or sizes.is_static(node.value) or node.value.is_polynomial():
+            return super().emit(node)
+        if node not in self._known:
+            self._known[node] = self.new_name()
+            self.lines.append(f"const int64_t {self._known[node]} = {super().emit(node)};")
+        return self._known[node]
+
     def row(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str) -> None:
         """Stores the results from ``first`` to before ``stop`` along ``axis``."""
         self.lines.append(f"if (const int64_t _first = {first}, _stop = {stop}; _first < _stop) {{")
