@@ -40,10 +40,17 @@ SHOAL_INLINE void depthwise_tile(const Problem& p, const std::vector<Source>& so
       if (first >= 0 && first + (inputs - 1) * gap < p.width) add([](int64_t) { return true; });
       else add([&](uint64_t place) { return place < uint64_t(p.width); });
     }
+  if (!sources.empty())  // a tile leaps from pixel to pixel, which the processor's own prefetching does not follow
+    for (int line = 0; line < known_stride; ++line) {
+      const float* next = sources.back().x + ((line + 1) * p.width + column * known_stride) * p.channels + c;
+#pragma GCC unroll 16
+      for (int i = 0; i < tile * known_stride; ++i) __builtin_prefetch(next + i * p.channels, 0, 2);
+    }
   const Vector bias = p.bias ? read(p.bias + c, used) : Vector{};
 #pragma GCC unroll 8
   for (int m = 0; m < tile; ++m) {
     const int64_t place = (pixel + m) * p.channels + c;
+    __builtin_prefetch(p.y + place + 2 * tile * p.channels, 1, 2);
     if (m < count) write(p.y + place, used, clamp(p.residual ? sums[m] + bias + read(p.residual + place, used) : sums[m] + bias, p.low, p.high));
   }
 }
