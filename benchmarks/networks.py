@@ -1,11 +1,14 @@
 """The networks that the benchmarks time, as PyTorch modules with seeded random weights, and their ONNX exports.
 
-Each takes one tensor and gives one. The token 0 is padding, from which a network with a mask makes it.
+Each takes one tensor and gives one. The token 0 is padding, from which a network with a mask makes it. Those of
+torchvision and timm are there if their package is.
 """
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import own_networks
@@ -28,56 +31,66 @@ class Network:
 
 
 class Wrapped(nn.Module):
-    """A class of `transformers`, called through ``function(model, x)``."""
+    """A model that is called through ``function(model, x)``."""
 
-    def __init__(self, kind, config, function=lambda model, x: model(x).logits):
+    def __init__(self, model, function=lambda model, x: model(x).logits):
         super().__init__()
-        self.model, self.function = kind.from_config(config), function
+        self.model, self.function = model, function
 
     def forward(self, x):
         return self.function(self.model, x)
 
 
+def configured(kind, config, *function):
+    return Wrapped(kind.from_config(config), *function)
+
+
 def classifier(config, **settings):
-    return lambda: Wrapped(hf.AutoModelForImageClassification, config(num_labels=1000, **settings))
+    return lambda: configured(hf.AutoModelForImageClassification, config(num_labels=1000, **settings))
 
 
 def masked_bert():
-    return Wrapped(hf.AutoModel, hf.BertConfig(), lambda model, x: model(x, attention_mask=x != 0).last_hidden_state)
+    return configured(hf.AutoModel, hf.BertConfig(), lambda model, x: model(x, attention_mask=x != 0).last_hidden_state)
 
 
 def llama():
     """The shape of SmolLM2-135M, in which three heads share their keys. It gives the last position's logits."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     config = hf.LlamaConfig(num_attention_heads=9, num_key_value_heads=3, use_cache=False, **sizes)
-    return Wrapped(hf.AutoModelForCausalLM, config, lambda model, x: model(x, x != 0, logits_to_keep=1).logits)
+    return configured(hf.AutoModelForCausalLM, config, lambda model, x: model(x, x != 0, logits_to_keep=1).logits)
 
 
 def t5():
     def translate(model, x):
         return model(input_ids=x, attention_mask=x != 0, decoder_input_ids=x[:, :32]).logits
 
-    return Wrapped(hf.AutoModelForSeq2SeqLM, hf.T5Config(use_cache=False), translate)
+    return configured(hf.AutoModelForSeq2SeqLM, hf.T5Config(use_cache=False), translate)
 
 
 def whisper():
     """The encoder of Whisper base: six layers of 512, over 1,500 frames."""
     sizes = {"d_model": 512, "encoder_layers": 6, "encoder_attention_heads": 8, "encoder_ffn_dim": 2048}
     config = hf.WhisperConfig(decoder_layers=0, **sizes)
-    return Wrapped(hf.AutoModel, config, lambda model, x: model.encoder(x).last_hidden_state)
+    return configured(hf.AutoModel, config, lambda model, x: model.encoder(x).last_hidden_state)
 
 
 def detr():
     backbone = hf.ResNetConfig(out_features=["stage4"])
-    return Wrapped(hf.AutoModelForObjectDetection, hf.DetrConfig(backbone_config=backbone, num_labels=91))
+    return configured(hf.AutoModelForObjectDetection, hf.DetrConfig(backbone_config=backbone, num_labels=91))
 
 
 def segformer():
-    return Wrapped(hf.AutoModelForSemanticSegmentation, hf.SegformerConfig(num_labels=150))
+    return configured(hf.AutoModelForSemanticSegmentation, hf.SegformerConfig(num_labels=150))
 
 
 def wav2vec2():
-    return Wrapped(hf.AutoModelForCTC, hf.Wav2Vec2Config(mask_time_prob=0))
+    return configured(hf.AutoModelForCTC, hf.Wav2Vec2Config(mask_time_prob=0))
+
+
+def deeplab():
+    """Its head has dilations of up to 36."""
+    model = import_module("torchvision.models.segmentation").deeplabv3_mobilenet_v3_large(weights_backbone=None)
+    return Wrapped(model, lambda model, x: model(x)["out"])
 
 
 _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
@@ -100,6 +113,12 @@ NETWORKS = {
     "whisper": Network(whisper, (80, 3000), batch=8, attends=True),
     "wav2vec2": Network(wav2vec2, (80000,), batch=8, attends=True),
 }
+if find_spec("torchvision"):
+    NETWORKS["deeplab"] = Network(deeplab, (3, 384, 384), batch=8)
+    NETWORKS["shufflenet"] = Network(lambda: import_module("torchvision.models").shufflenet_v2_x1_0(), batch=64)
+if find_spec("timm"):
+    NETWORKS["ghostnet"] = Network(lambda: import_module("timm").create_model("ghostnet_100"), batch=64)
+    NETWORKS["mixnet"] = Network(lambda: import_module("timm").create_model("mixnet_m"), batch=64)
 
 
 def example(name, batch):

@@ -1,4 +1,4 @@
-"""Operators that order or select their elements, each alone, beside ONNX Runtime on the CPU with as many threads."""
+"""Single operators beside ONNX Runtime on the CPU with as many threads."""
 
 import argparse
 import os
@@ -50,6 +50,12 @@ CASES = {
     "scatter_1048576": scatter,
     "dft_64x4096": lambda: ("DFT", {"x": normal(64, 4096, 2)}, {}, {}),
     "dft_8x4099": lambda: ("DFT", {"x": normal(8, 4099, 2)}, {}, {}),
+    "sin_1000000": lambda: ("Sin", {"x": normal(1000000)}, {}, {}),
+    "mish_1000000": lambda: ("Mish", {"x": normal(1000000)}, {}, {}),
+    "softmax_512x4096": lambda: ("Softmax", {"x": normal(512, 4096)}, {}, {}),
+    "log_softmax_128x32000": lambda: ("LogSoftmax", {"x": normal(128, 32000)}, {}, {}),
+    "transpose_2000x2000": lambda: ("Transpose", {"x": normal(2000, 2000)}, {}, {}),
+    "transpose_2048x2048": lambda: ("Transpose", {"x": normal(2048, 2048)}, {}, {}),
 }
 
 
