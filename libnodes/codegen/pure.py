@@ -113,16 +113,19 @@ def _cut(outer: dict[Size, Size], counter: str, axis: Size, loops: dict[Size, Si
 
 
 def _crossing(formula: Expr, axis: Size, loops: dict[Size, Size], operands: Operands) -> tuple[Size, list[Expr]] | None:
-    """Another axis, and the loads that are gapless along it but leap along ``axis``."""
+    """Another axis, and the parts of ``formula`` whose loads are gapless along it but leap along ``axis``."""
 
     def is_long(size: Size | None) -> bool:
         return size is not None and (not sizes.is_static(size) or abs(size) >= _FEWEST_COLUMNS)
 
-    certain = certain_loads(formula)
-    far = [x for x in expression.loads(formula) if x in certain and is_long(stride_along(x, axis, operands))]
-    for other, extent in loops.items() if is_long(loops[axis]) else ():
-        if is_long(extent) and (found := [x for x in far if stride_along(x, other, operands) == 1]):
-            return other, found[:_MOST_SQUARES]
+    loads, certain = expression.loads(formula), certain_loads(formula)
+    far = [x for x in loads if x in certain and is_long(stride_along(x, axis, operands))]
+    for other in (other for other, extent in loops.items() if is_long(extent)):
+        if found := [x for x in far if stride_along(x, other, operands) == 1]:
+            if formula.op != "load" and all(x in certain and stride_along(x, other, operands) in (0, 1) for x in loads):
+                return other, [formula]
+            if is_long(loops[axis]):
+                return other, found[:_MOST_SQUARES]
     return None
 
 

@@ -60,7 +60,9 @@ class VectorEmitter(Emitter):
         self.lines.append(f"if (const int64_t _first = {first}, _stop = {stop}; _first < _stop) {{")
         self._known = self._known.new_child()
         branches = [p for p in reversed(expression.walk(formula)) if p.op == "select" and not self._is_harmless(p)]
-        if self._cuts < _MOST_CUTS and (cut := first_cut(formula, branches, axis)):
+        if formula in self._known:
+            self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
+        elif self._cuts < _MOST_CUTS and (cut := first_cut(formula, branches, axis)):
             self._cuts += 1
             self._in_pieces(target, cut, axis)
         else:
@@ -69,14 +71,14 @@ class VectorEmitter(Emitter):
         self.lines.append("}")
 
     def square(self, target: Expr, formula: Expr, along: Span, across: Span, crossing: Sequence[Expr]) -> None:
-        """Stores a square of results. The loads ``crossing``, gapless ``across`` its rows, are copied first."""
+        """Stores a square of results. The parts ``crossing``, gapless ``across`` its rows, are computed first."""
         (axis, first, stop), (other, top, bottom) = along, across
         self.lines.append(f"const int64_t _left = {first}, _right = {stop}, _top = {top}, _bottom = {bottom};")
         copies = {}
-        for load in crossing:
-            self.lines.append(f"{dtypes.to_cpp(load.dtype)} {(name := self.new_name())}[{TILE}][{TILE}];")
-            copies[load] = f"{name}[{axis} - _left][{other} - _top]"
-            fill = functools.partial(self._in_block, load, f"{copies[load]} = {{}};")
+        for part in crossing:
+            self.lines.append(f"{dtypes.to_cpp(part.dtype)} {(name := self.new_name())}[{TILE}][{TILE}];")
+            copies[part] = f"{name}[{axis} - _left][{other} - _top]"
+            fill = functools.partial(self._in_block, part, f"{copies[part]} = {{}};")
             self._loop(axis, "_left", "_right", functools.partial(self._loop, other, "_top", "_bottom", fill), "")
         self._known.update(copies)
         self._loop(other, "_top", "_bottom", lambda: self.row(target, formula, axis, "_left", "_right"), "")

@@ -59,13 +59,14 @@ def test_open_sizes_that_do_not_fill_a_vector_or_a_warp(device):
 
 
 def test_operands_that_lie_across_the_result_are_read_in_squares(device):
-    graph = """(float[m, n] x, float16[n, m] h, float[n, m] y, float[2, m, n] cube) => (sum, turned, joined) {
+    graph = """(float[m, n] x, float16[n, m] h, float[n, m] y, float[2, m, n] cube) => (sum, turned, joined, cut) {
         t = Transpose(x)
         wide = Cast <to = 1> (h)
         part = Mul(t, wide)
         sum = Add(part, y)
         turned = Transpose(cube)
         back = Transpose(h)
+        cut = Relu(back)
         joined = Concat <axis = 1> (back, back)
     }"""
     with shoal.compile(parse(graph), devices=device) as program:
@@ -73,6 +74,7 @@ def test_operands_that_lie_across_the_result_are_read_in_squares(device):
             given = randoms(n, x=(m, n), y=(n, m), cube=(2, m, n)) | randoms(m, np.float16, h=(n, m))
             results = program.run(given)
             assert_close(results["sum"], given["x"].T * given["h"] + given["y"])
+            np.testing.assert_array_equal(results["cut"], np.maximum(given["h"].T, 0))
             np.testing.assert_array_equal(results["turned"], given["cube"].T)
             np.testing.assert_array_equal(results["joined"], np.hstack([given["h"].T] * 2))
 
