@@ -5,6 +5,7 @@ The map is built in place, not in a nested SDFG, because inlining those takes qu
 
 import copy
 import itertools
+import re
 from typing import Any
 
 import dace
@@ -34,6 +35,7 @@ _BLOCK, _ROWS = 2048, 16
 _FEWEST_COLUMNS = 8
 #: The copies of transposed operands that fit the first-level cache, and the terms that the results' layout outweighs.
 _MOST_SQUARES, _FEW_TERMS = 4, 4
+_DECLARED = re.compile(r"(?:int64_t|int|,) (_\w+) = ")
 
 
 class Pure(Expansion):
@@ -62,7 +64,10 @@ class Pure(Expansion):
             maps, code = _gpu_maps(node.label, kernel), kernel.code
         else:
             maps, code, pinned = _in_loops(node, formula, at, loops, operands, is_in_kernel)
-        _replace(state, node, maps, "\n".join(code), pinned, formula)
+        text = "\n".join(code)
+        used = node.own_symbols().union(*(sizes.names(*x.shape, *x.strides) for x in operands.values()))
+        assert not used.intersection(_DECLARED.findall(text)), "a variable of the kernel hides a symbol"
+        _replace(state, node, maps, text, pinned, formula)
 
 
 def _in_loops(

@@ -31,7 +31,7 @@ _SHORTEST_RUN = 8
 #: Each cut of a loop repeats the rest of its formula in the code.
 _MOST_CUTS = 48
 _INDEPENDENT = "#pragma GCC ivdep"
-_FROM = sizes.symbol("_from")
+_BEGIN = sizes.symbol("_begin")
 
 #: An axis, and the C++ for its first index and for the one after its last.
 Span = tuple[Size, str, str]
@@ -100,13 +100,13 @@ class VectorEmitter(Emitter):
         if not wraps:
             self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
             return
-        self.lines += ["for (int64_t _from = _first, _to; _from < _stop; _from = _to) {", "_to = _stop;"]
+        self.lines += ["for (int64_t _begin = _first, _end; _begin < _stop; _begin = _end) {", "_end = _stop;"]
         values = []
         for wrap, name in wraps.items():  # within a run, no quotient changes
-            start, length = map(sizes.to_cpp, (sizes.substitute(wrap.args[0], {str(axis): _FROM}), wrap.args[1]))
+            start, length = map(sizes.to_cpp, (sizes.substitute(wrap.args[0], {str(axis): _BEGIN}), wrap.args[1]))
             rest, whole = (f"shoal::op::floor_{op}<int64_t>({start}, {length})" for op in ("mod", "div"))
-            self.lines.append(f"const int64_t {name}_shift = {rest} - _from, {name}_quotient = {whole};")
-            self.lines.append(f"_to = shoal::op::clip<int64_t>({length} - {name}_shift, _from + 1, _to);")
+            self.lines.append(f"const int64_t {name}_shift = {rest} - _begin, {name}_quotient = {whole};")
+            self.lines.append(f"_end = shoal::op::clip<int64_t>({length} - {name}_shift, _begin + 1, _end);")
             value = f"{axis} + {name}_shift" if isinstance(wrap, sympy.Mod) else f"{name}_quotient"
             values.append(f"const int64_t {name} = {value};")
 
@@ -114,7 +114,7 @@ class VectorEmitter(Emitter):
             self.lines += values
             self.store(target, plain)
 
-        self._loop(axis, "_from", "_to", store)
+        self._loop(axis, "_begin", "_end", store)
         self.lines.append("}")
 
     def reduced_first(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str, by_columns: bool) -> None:

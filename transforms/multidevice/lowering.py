@@ -192,7 +192,7 @@ class LowerMultidevice(Pass):
             dissolve.keep_own_iteration(state, entry, self.ranks)
         coherence.shrink(names)
         pieces = shrink_constants(sdfg, accesses) if self.cut_weights else {}
-        for name in tracked:
+        for name in sorted(tracked):
             if name.startswith("__return"):  # DaCe allows no transient of that name
                 sdfg.replace(name, dace.utils.find_new_name(f"shard{name}", sdfg.arrays))
         sdfg.arg_names = [name for name in sdfg.arg_names if name not in tracked]

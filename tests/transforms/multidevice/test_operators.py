@@ -61,6 +61,14 @@ def test_each_axis_gives_the_same_result_with_the_same_library(devices):
     assert {node.origin: node.implementation for node, _ in nodes} == usual
 
 
+def test_a_kernel_with_a_periodic_index_may_precede_a_loop_over_the_ranks_partial_results():
+    proto = model_of("float[n] x", ["Tile (x, times)", "ReduceMax <keepdims = 0> (y0)"], times=[3])
+    tile(model := import_onnx(proto), "y1", -1, Operator)
+    with shoal.compile(model, devices=["cpu"] * 2) as program:
+        found = program.run(given := randoms(0, x=21))
+    assert found["y0"].tolist() == given["x"].tolist() * 3 and found["y1"] == given["x"].max()
+
+
 @pytest.fixture(scope="module")
 def known_faults():
     nodes = ["ReduceMean <keepdims = 0> (x)", "Gemm (a, b, one)", "ReduceMax <keepdims = 0> (x)"]
