@@ -22,7 +22,7 @@ from libnodes.codegen.nests import certain_loads
 from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
-from libnodes.formulas import sizes
+from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, IterationSpace, Operands, output_axes
 from libnodes.operator import Expansion, Operator
@@ -33,8 +33,10 @@ _SMALLEST_PARALLEL_SPACE = 1 << 14
 _BLOCK, _ROWS = 2048, 16
 #: Fewer columns are not worth reducing side by side.
 _FEWEST_COLUMNS = 8
-#: The copies of transposed operands that fit the first-level cache, and the terms that the results' layout outweighs.
-_MOST_SQUARES, _FEW_TERMS = 4, 4
+#: The squares of transposed operands that a thread keeps on its stack.
+_MOST_SQUARES = 4
+#: With no more terms than this, the result's layout orders the loops.
+_FEW_TERMS = 4
 _DECLARED = re.compile(r"(?:int64_t|int|,) (_\w+) = ")
 
 
@@ -124,6 +126,8 @@ def _crossing(formula: Expr, axis: Size, loops: dict[Size, Size], operands: Oper
         return size is not None and (not sizes.is_static(size) or abs(size) >= _FEWEST_COLUMNS)
 
     loads, certain = expression.loads(formula), certain_loads(formula)
+    if any(part.dtype in dtypes.COMPLEX for part in (formula, *loads)):  # C++ would fill each square with zeros first
+        return None
     far = [x for x in loads if x in certain and is_long(stride_along(x, axis, operands))]
     for other in (other for other, extent in loops.items() if is_long(extent)):
         if found := [x for x in far if stride_along(x, other, operands) == 1]:

@@ -1,6 +1,7 @@
 """Softmax."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import dace.library
 from dace import properties
@@ -43,6 +44,12 @@ class Softmax(Staged):
     def __init__(self, axis: int, logarithm: bool = False, origin: str = "") -> None:
         super().__init__(origin)
         self.axis, self.logarithm = axis, logarithm
+
+    def expand(self, state_or_sdfg: Any, state_or_impl: Any = None, **kwargs: Any) -> str:
+        """Only SelectExpansions or the user chooses ``rows``, so a graph that was expanded first still suits a GPU."""
+        is_open = isinstance(state_or_sdfg, dace.SDFGState) and not (state_or_impl or self.implementation)
+        is_deferred = is_open and self.choose_expansion(state_or_sdfg) == "rows"
+        return super().expand(state_or_sdfg, "pure" if is_deferred else state_or_impl, **kwargs)
 
     def _along(self, at: Sequence[Size], position: Size) -> tuple:
         return (*at[: self.axis], position, *at[self.axis + 1 :])

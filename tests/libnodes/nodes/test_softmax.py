@@ -5,7 +5,10 @@ import pytest
 
 import shoal
 from libnodes import Softmax
+from sdfg_frontend import import_onnx
 from tests.libnodes.cases import Cases
+from tests.models import parse
+from transforms import Offload
 
 
 def log_softmax(x, axis=-1):
@@ -26,6 +29,12 @@ def test_rows_of_any_length_match_numpy(vector_width):
     shares = cases.apply("Softmax", partial(KINDS["Softmax"], axis=1), image, axis=1)
     cases.expect(cases.apply("Neg", np.negative, shares), "channels")
     cases.check(Softmax, "cpu", "rows")
+
+
+def test_a_softmax_that_was_expanded_first_can_still_be_offloaded():
+    sdfg = import_onnx(parse("(float[n, 40] x) => (y) { y = Softmax(x) }")).sdfg
+    sdfg.expand_library_nodes()
+    assert Offload().apply_pass(sdfg, {}) == 3
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
