@@ -7,15 +7,13 @@
 namespace shoal::rows {
 namespace {
 
-using tiled::panel, tiled::Tile;
+using tiled::panel, tiled::rounded_up, tiled::Tile;
 
 constexpr int64_t most_queries = 48, keys_at_once = 128;
 // So few, as in a decoder's step, are not worth packing the keys and values for.
 constexpr int64_t few_queries = 8;
 // Beside a key with a higher mask, one with this mask has no weight for any plausible score.
 constexpr float hiding = -1e30f;
-
-int64_t rounded_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
 
 // The start of a row of a tensor of the shape (batch, heads, rows, columns), where sizes of 1 repeat.
 float* row_of(const Tensor& t, int64_t batch, int64_t head, int64_t row) {

@@ -112,7 +112,7 @@ class ByteRows {
     multiply_rows<Quads>(t, rows_, width, [x = bytes_, pitch = terms_](int64_t i) { return x + i * pitch; });
     for (const Outlier& one : outliers_)
       for (int n = 0; n < width; n += lanes) {
-        const Shorts both = Shorts(at(weights + one.term * in_whole_vectors(width) + n));
+        const Shorts both = Shorts(at(weights + one.term * rounded_up(width, lanes) + n));
         const float* excess = reinterpret_cast<const float*>(&one.excess);
         const Vector more = Pairs::step(Pairs::step(Vector{}, excess, Vector(both << 8 >> 8)), excess + 1, Vector(both >> 8));
         float* sums = result + one.row * pitch + n;

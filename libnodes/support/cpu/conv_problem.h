@@ -30,8 +30,8 @@ struct Problem {
   int64_t panels() const { return ceil_div(filters, panel); }
   int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
   // Packed weights fill whole vectors, with zeros where there is no filter.
-  int64_t packed_filters() const { return in_whole_vectors(filters); }
-  int packed_width_of(int64_t p) const { return in_whole_vectors(width_of(p)); }
+  int64_t packed_filters() const { return rounded_up(filters, lanes); }
+  int packed_width_of(int64_t p) const { return rounded_up(width_of(p), lanes); }
 };
 
 // Each kind gets a loop of its own, which the compiler can vectorize.

@@ -22,13 +22,12 @@ constexpr int lanes = 4, most_vectors = 2;
 constexpr int most_rows = 6, panel = lanes * most_vectors;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t rounded_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
 using Vector = float __attribute__((vector_size(lanes * sizeof(float)), aligned(sizeof(float)), may_alias));
 
 inline Vector& at(float* address) { return *reinterpret_cast<Vector*>(address); }
 inline const Vector& at(const float* address) { return *reinterpret_cast<const Vector*>(address); }
-
-inline int64_t in_whole_vectors(int64_t count) { return ceil_div(count, lanes) * lanes; }
 
 // These touch only the first `count` floats, if that is less than a vector. The other lanes are read as zero.
 #if defined(__AVX512F__)

@@ -223,7 +223,7 @@ void quantized_gemm(Plans& plans, int bits, int offset, const Tensor& given_x, c
   Tensor x = row_major(given_x), y = given_y;
   if (!is_exact) x.type = y.type = Type::float32;
   x = plans.scratch.stage(nullptr, Scratch::x, given_x, x);
-  const int64_t pitch = y.shape[y.rank - 1] = ceil_div(columns, lanes) * lanes;
+  const int64_t pitch = y.shape[y.rank - 1] = rounded_up(columns, lanes);
   y = pitch == columns ? plans.scratch.room(Scratch::y, given_y, row_major(y)) : plans.scratch.spare(Scratch::y, y);
   y.shape[y.rank - 1] = columns;
   const Problem p{static_cast<float*>(x.data), static_cast<float*>(y.data), rows, element_count(x) / rows / (1 + is_exact), pitch, offset, w, offsets, scales, plans};
