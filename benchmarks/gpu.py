@@ -11,8 +11,10 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -159,31 +161,36 @@ class Case:
             yield f"    {total:7.1f} us {count:3}x " + re.sub(r"void |\w+::|.anonymous namespace.::", "", kernel)[:90]
 
 
+def stages(name, batch, options, turn, has_support):
+    """Stops wherever all cases wait for each other, and ends with the ratio."""
+    with tempfile.TemporaryDirectory() as folder:
+        case = Case(name, batch, options, folder)
+        yield has_support.wait()
+        yield case.build()
+        yield case.tune()
+        # Taking turns to time kernels would make max-autotune several times slower. It ranks by the least time.
+        for peer in filter(PEERS.get, options.peers):
+            yield case.build_peer(peer)
+        with turn:
+            ratio, report = case.measure()
+            print(report, flush=True)
+        yield ratio  # freeing memory now would disturb the next case's figures
+
+
 @torch.no_grad()
 def run_case(name, batch, options, barrier, turn, has_support):
+    """The ratio, or None for a case that failed. That one goes on waiting with the others, so that they finish."""
     torch.set_num_threads(2)
     torch.backends.cudnn.allow_tf32 = False
     torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 4
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            case = Case(name, batch, options, folder)
-            has_support.wait()
-            for step in (case.build, case.tune):
-                barrier.wait()
-                step()
-            # Taking turns to time kernels would make max-autotune several times slower. It ranks by the least time.
-            for peer in filter(PEERS.get, options.peers):
-                barrier.wait()
-                case.build_peer(peer)
-            barrier.wait()
-            with turn:
-                ratio, report = case.measure()
-                print(report, flush=True)
-            barrier.wait()  # freeing memory now would disturb the next case's figures
-            return ratio
-    except BaseException:
-        barrier.abort()
-        raise
+    steps, found = stages(name, batch, options, turn, has_support), None
+    for _ in range(4 + sum(PEERS[peer] is not None for peer in options.peers)):
+        try:
+            found = next(steps, None)
+        except Exception:
+            found = print(f"{name}, batch {batch} failed: {traceback.format_exc()}", flush=True)
+        barrier.wait()
+    return found
 
 
 def build_support():
@@ -202,8 +209,6 @@ def run_together(cases, options):
             print(f"Shoal's support libraries took {timed(build_support)[1]:.0f} s", flush=True)
         finally:
             has_support.set()
-    if failures := [future.exception() for future in futures if future.exception()]:
-        raise ExceptionGroup("some cases failed", failures)
     return [future.result() for future in futures]
 
 
@@ -222,6 +227,8 @@ def main():
         for start in range(0, len(cases), options.at_once):
             ratios += run_together(cases[start : start + options.at_once], options)
     print(torch.cuda.get_device_name())
+    if None in ratios:
+        sys.exit(f"{ratios.count(None)} of {len(ratios)} cases failed")
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 
 
