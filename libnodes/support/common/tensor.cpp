@@ -50,6 +50,28 @@ bool same_layout(const Tensor& a, const Tensor& b) {
   return a.type == b.type;
 }
 
+int64_t pixel_pitch(const Tensor& t) {
+  if (t.rank < 2 || (t.shape[1] != 1 && t.strides[1] != 1)) return 0;
+  int64_t pitch = t.shape[1], pixels = 1;
+  for (int n = t.rank - 1; n > 0; --n) {
+    const int d = n > 1 ? n : 0;
+    if (t.shape[d] == 1) continue;
+    if (pixels == 1) pitch = t.strides[d];
+    if (pitch < t.shape[1] || t.strides[d] != pixels * pitch) return 0;
+    pixels *= t.shape[d];
+  }
+  return pitch;
+}
+
+Tensor planar(Tensor t) {
+  if (t.rank == 3) t.rank = 4, t.shape[3] = t.shape[2], t.strides[3] = t.strides[2], t.shape[2] = 1;
+  return t;
+}
+
+Window planar(const Window& w) {
+  return w.rank > 1 ? w : Window({1, w.kernel[0]}, {1, w.strides[0]}, {1, w.dilations[0]}, {0, w.pads[0]});
+}
+
 Tensor as_real(Tensor t) {
   if (!present(t) || !is_complex(t.type)) return t;
   t.type = t.type == Type::complex64 ? Type::float32 : Type::float64;

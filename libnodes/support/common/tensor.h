@@ -36,6 +36,13 @@ Tensor channels_last(Tensor);
 inline Tensor in_float32(Tensor t) { return t.type = Type::float32, row_major(t); }
 bool same_layout(const Tensor&, const Tensor&);
 
+// The distance between two pixels of a channels-last image, which may be some channels of a wider one. Otherwise zero.
+int64_t pixel_pitch(const Tensor&);
+
+// A line as an image of one row, and its window likewise. Any other as it is.
+Tensor planar(Tensor);
+Window planar(const Window&);
+
 // The same elements, with dimension `dim` after all others.
 inline Tensor moved_last(Tensor t, int dim) {
   for (int64_t* own : {t.shape, t.strides}) std::rotate(own + dim, own + dim + 1, own + t.rank);

@@ -2,6 +2,7 @@
 //
 // The vendors' kernels are faster on large problems. This one wins on small ones, where starting a kernel takes as
 // long as running it: it fetches its weights while the kernel before it runs, and splits long sums over a cluster.
+// It also takes what they are slow on: groups, and channels that fill no 16 bytes.
 #include "launch.cuh"
 #include "tuned.h"
 
@@ -10,11 +11,11 @@ namespace {
 
 constexpr int depth = 64;  // of the part of the sum that one stage holds
 
-struct Problem {
-  const void *x, *w, *bias, *residual;
-  void* y;
-  int rows, columns, terms;
-  int height, width;  // of x
+// Columns and channels are those of a group, which is `blockIdx.y`. In the terms, `channels` are filled up with zeros.
+struct Problem : Addresses {
+  int rows, columns, terms, groups;
+  int height, width, stored_channels;  // of x
+  int x_unit, y_unit;
   int strides[2], dilations[2], pads[2];
   Divisor channels, kernel_width, result_width, result_height, column_tiles;
   int steps_per_block;
@@ -44,6 +45,10 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
 
   static size_t shared_bytes(int steps) { return std::max(std::min(steps, stages) * stage_bytes, M * pitch * 4); }
 
+  static SHOAL_DEVICE const T* filter(const Problem& p, int column) {
+    return static_cast<const T*>(p.w) + int(blockIdx.y * p.columns + column) * p.terms;
+  }
+
   // Each thread copies one piece of 16 bytes from several rows of both operands.
   struct Loader {
     int start[M / rows_per_pass], top[M / rows_per_pass], left[M / rows_per_pass];
@@ -57,7 +62,7 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
         rest = exists ? rest : 0;
         left[i] = p.result_width.take(rest) * p.strides[1] - p.pads[1];
         top[i] = p.result_height.take(rest) * p.strides[0] - p.pads[0];
-        start[i] = ((rest * p.height + top[i]) * p.width + left[i]) * int(p.channels.value);
+        start[i] = ((rest * p.height + top[i]) * p.width + left[i]) * p.x_pitch + blockIdx.y * p.stored_channels;
         top[i] = exists ? top[i] : p.height;
       }
     }
@@ -66,19 +71,22 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
       const int term = step * depth + chunk * 8;
       int rest = term;
       const int channel = p.channels.take(rest), right = p.kernel_width.take(rest) * p.dilations[1];
-      const int down = rest * p.dilations[0], offset = (down * p.width + right) * int(p.channels.value) + channel;
+      const int down = rest * p.dilations[0], offset = (down * p.width + right) * p.x_pitch + channel;
+      const auto each_row = [&](auto copy) {
 #pragma unroll
-      for (int i = 0; i < M / rows_per_pass; ++i) {
-        const bool valid = term < p.terms && unsigned(top[i] + down) < p.height && unsigned(left[i] + right) < p.width;
-        copy_async(stage + swizzled<8>(row + i * rows_per_pass, chunk),
-                   static_cast<const T*>(p.x) + (valid ? start[i] + offset : 0), valid);
-      }
+        for (int i = 0; i < M / rows_per_pass; ++i) {
+          const bool valid = term < p.terms && unsigned(top[i] + down) < p.height && unsigned(left[i] + right) < p.width;
+          copy(stage + swizzled<8>(row + i * rows_per_pass, chunk), static_cast<const T*>(p.x) + (valid ? start[i] + offset : 0), valid);
+        }
+      };
+      if (p.x_unit == 8) each_row([](uint32_t to, const T* from, bool valid) { copy_async(to, from, valid); });
+      else each_row([&](uint32_t to, const T* from, bool valid) { copy_in_parts(to, from, valid ? p.stored_channels - channel : 0, p.x_unit); });
 #pragma unroll
       for (int i = 0; i < N / rows_per_pass; ++i) {
         const int column = first_column + row + i * rows_per_pass;
         const bool valid = term < p.terms && column < p.columns;
         copy_async(stage + swizzled<8>(M + row + i * rows_per_pass, chunk),
-                   static_cast<const T*>(p.w) + (valid ? column * p.terms + term : 0), valid);
+                   filter(p, valid ? column : 0) + (valid ? term : 0), valid);
       }
     }
   };
@@ -108,13 +116,14 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
     const int lane = threadIdx.x % 32, column = threadIdx.x % (N / 8) * 8, share = M / gridDim.z;
     const int own_row = blockIdx.z * share + threadIdx.x / (N / 8);
     const int end = first_column + column < p.columns ? min((blockIdx.z + 1) * share, unsigned(p.rows - first_row)) : 0;
-    const auto place = [&](int row) { return (first_row + row) * p.columns + first_column + column; };
+    const int count = p.columns - first_column - column, channel = blockIdx.y * p.columns + first_column + column;
 
-    const uint4 bias = load_16_bytes(static_cast<const T*>(p.bias) + first_column + column, p.bias && end);
+    const uint4 bias = load_halves(static_cast<const T*>(p.bias) + channel, p.bias && end ? count : 0, p.y_unit);
     uint4 residuals[passes];
 #pragma unroll
     for (int i = 0, row = own_row; i < passes; ++i, row += rows_at_once)
-      residuals[i] = load_16_bytes(static_cast<const T*>(p.residual) + place(row), p.residual && row < end);
+      residuals[i] = load_halves(static_cast<const T*>(p.residual) + (first_row + row) * p.residual_pitch + channel,
+                                 p.residual && row < end ? count : 0, p.y_unit);
 
     __syncthreads();
 #pragma unroll
@@ -141,7 +150,7 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
         for (unsigned rank = 0; rank < gridDim.z; ++rank)
           copy_words(&part, reinterpret_cast<const Floats*>(in_block(own, rank))), add();
       }
-      *reinterpret_cast<uint4*>(static_cast<T*>(p.y) + place(row)) = pack<T>(p.activate(total));
+      store_halves(static_cast<T*>(p.y) + (first_row + row) * p.y_pitch + channel, pack<T>(p.activate(total)), count, p.y_unit);
     }
     if (gridDim.z > 1) {  // the others may still be reading
       __syncwarp();
@@ -160,7 +169,7 @@ template <class T, int M, int N, int warps_m, int warps_n, int stages> struct Ti
     if (row_tile == 0)
       for (int line = threadIdx.x; line < steps * N; line += threads)
         if (const int column = first_column + line % N; column < p.columns)
-          prefetch_to_l2(static_cast<const T*>(p.w) + column * p.terms + (first_step + line / N) * depth);
+          prefetch_to_l2(filter(p, column) + (first_step + line / N) * depth);
     const Loader load(p, first_row, first_column);
     await_inputs();
 
@@ -192,16 +201,19 @@ template <class Shape> __global__ __launch_bounds__(Shape::threads) void tiled_p
   Shape::run(p);
 }
 
+// Gives a call's filters with their channels innermost and filled up.
+using Filters = std::function<const void*(cudaStream_t, const Tensor&)>;
+
 template <class T, int M, int N, int warps_m, int warps_n, int stages>
-void add_tile(std::vector<Candidate>& candidates, Problem p) {
+void add_tile(std::vector<Candidate>& candidates, Problem p, const Filters& filters) {
   using Shape = Tile<T, M, N, warps_m, warps_n, stages>;
   if ((M > 32 && p.rows <= M / 2) || (N > 32 && p.columns <= N / 2)) return;
   const cudaDeviceProp& device = device_properties();
   p.column_tiles = ceil_div(p.columns, N);
-  const int tiles = ceil_div(p.rows, M) * p.column_tiles.value, steps = ceil_div(p.terms, depth);
-  if (M * N <= 64 * 32 && tiles > 16 * device.multiProcessorCount) return;
+  const int tiles = ceil_div(p.rows, M) * p.column_tiles.value, blocks = tiles * p.groups, steps = ceil_div(p.terms, depth);
+  if (M * N <= 64 * 32 && blocks > 16 * device.multiProcessorCount) return;
   for (unsigned split = 1; split <= 8; split *= 2) {
-    if (split > 1 && (device.major < 9 || 2 * split > steps || tiles * split > 3 * device.multiProcessorCount)) break;
+    if (split > 1 && (device.major < 9 || 2 * split > steps || blocks * split > 3 * device.multiProcessorCount)) break;
     p.steps_per_block = ceil_div(steps, split);
     const std::string name = "tiles " + std::to_string(M) + "x" + std::to_string(N) + "/" + std::to_string(split);
     candidates.push_back({name, [=]() -> Launch {
@@ -209,34 +221,44 @@ void add_tile(std::vector<Candidate>& candidates, Problem p) {
       if (!allow_shared_memory(tiled_product<Shape>, bytes)) return {};
       return [=](cudaStream_t stream, const Operands& t) {
         Problem call = p;
-        call.x = t.x.data, call.w = t.w.data, call.bias = t.bias.data, call.residual = t.residual.data, call.y = t.y.data;
-        launch(tiled_product<Shape>, dim3(tiles, 1, split), Shape::threads, bytes, stream, call, split);
+        call.take(t, filters(stream, t.w));
+        launch(tiled_product<Shape>, dim3(tiles, p.groups, split), Shape::threads, bytes, stream, call, split);
       };
     }});
   }
 }
 
-template <class T> void add_tiles(std::vector<Candidate>& candidates, const Problem& p) {
-  add_tile<T, 32, 32, 2, 2, 8>(candidates, p);
-  add_tile<T, 64, 32, 2, 2, 6>(candidates, p);
-  add_tile<T, 64, 64, 2, 2, 5>(candidates, p);
-  add_tile<T, 128, 32, 4, 1, 4>(candidates, p);
-  add_tile<T, 128, 64, 4, 2, 4>(candidates, p);
-  add_tile<T, 128, 128, 2, 4, 3>(candidates, p);
+template <class T> void add_tiles(std::vector<Candidate>& candidates, const Problem& p, const Filters& filters) {
+  add_tile<T, 32, 32, 2, 2, 8>(candidates, p, filters);
+  add_tile<T, 64, 32, 2, 2, 6>(candidates, p, filters);
+  add_tile<T, 64, 64, 2, 2, 5>(candidates, p, filters);
+  add_tile<T, 128, 32, 4, 1, 4>(candidates, p, filters);
+  add_tile<T, 128, 64, 4, 2, 4>(candidates, p, filters);
+  add_tile<T, 128, 128, 2, 4, 3>(candidates, p, filters);
 }
 
 }  // namespace
 
-void add_tiled(std::vector<Candidate>& candidates, const Window& window, const Options& options, const Operands& t) {
-  if (device_properties().major < 8) return;
-  Problem p{};
-  p.columns = t.y.shape[1], p.rows = element_count(t.y) / p.columns, p.terms = element_count(t.w) / p.columns;
-  p.channels = t.x.shape[1], p.height = t.x.shape[2], p.width = t.x.shape[3];
+void add_tiled(std::vector<Candidate>& candidates, PackedWeights& packed, const Window& window, const Options& options,
+               const Operands& t) {
+  Problem p{t};
+  p.stored_channels = t.w.shape[1], p.groups = t.x.shape[1] / p.stored_channels, p.columns = t.y.shape[1] / p.groups;
+  if (device_properties().major < 8 || p.groups > 65535) return;
+  const int64_t channels = ceil_div(p.stored_channels, 8) * 8;
+  p.channels = channels, p.rows = element_count(t.y) / t.y.shape[1], p.terms = window.kernel[0] * window.kernel[1] * channels;
+  p.height = t.x.shape[2], p.width = t.x.shape[3];
+  p.x_unit = common_unit({t.x}, p.stored_channels), p.y_unit = common_unit({t.bias, t.residual, t.y}, p.columns);
   p.kernel_width = window.kernel[1], p.result_height = t.y.shape[2], p.result_width = t.y.shape[3];
   for (int d = 0; d < 2; ++d)
     p.strides[d] = window.strides[d], p.dilations[d] = window.dilations[d], p.pads[d] = window.pads[d];
   p.activate = options;
-  t.y.type == Type::float16 ? add_tiles<__half>(candidates, p) : add_tiles<__nv_bfloat16>(candidates, p);
+  // A product's matrix is described as filters only here, so a call gives no more than its address.
+  const Filters filters = [=, &packed, form = t.w](cudaStream_t stream, const Tensor& given) {
+    Tensor w = form;
+    w.data = given.data, w.constant = given.constant;
+    return packed(stream, w, {p.terms, 1, window.kernel[1] * channels, channels}, w.shape[0] * p.terms);
+  };
+  t.y.type == Type::float16 ? add_tiles<__half>(candidates, p, filters) : add_tiles<__nv_bfloat16>(candidates, p, filters);
 }
 
 }  // namespace shoal::tuned

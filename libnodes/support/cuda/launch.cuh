@@ -78,22 +78,25 @@ template <class T> SHOAL_DEVICE uint32_t pack_pair(float low, float high) {
   }
 }
 
-template <class T> SHOAL_DEVICE uint4 pack(const Floats& v) {
-  return {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]), pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7])};
+template <class T, int lanes> SHOAL_DEVICE auto pack(const Lanes<float, lanes>& v) {
+  const auto pair = [&](int n) { return pack_pair<T>(v[n], v[n + 1]); };
+  if constexpr (lanes == 8) return uint4{pair(0), pair(2), pair(4), pair(6)};
+  else if constexpr (lanes == 4) return uint2{pair(0), pair(2)};
+  else if constexpr (lanes == 2) return pair(0);
+  else return uint16_t(pack_pair<T>(v[0], 0));
 }
 
-template <class T> SHOAL_DEVICE Floats unpack(uint4 bits) {
-  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-  Floats v;
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    if constexpr (std::is_same_v<T, __half>) {
-      const float2 pair = __half22float2(reinterpret_cast<const __half2&>(words[n]));
-      v[2 * n] = pair.x, v[2 * n + 1] = pair.y;
-    } else {
-      v[2 * n] = __uint_as_float(words[n] << 16), v[2 * n + 1] = __uint_as_float(words[n] & 0xffff0000u);
-    }
-  }
+template <class T, class Stored> SHOAL_DEVICE Lanes<float, sizeof(Stored) / 2> unpack(Stored bits) {
+  Lanes<float, sizeof(Stored) / 2> v;
+  const auto pair = [&](int n, uint32_t word) {
+    float2 both{__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+    if constexpr (std::is_same_v<T, __half>) both = __half22float2(reinterpret_cast<const __half2&>(word));
+    v[n] = both.x;
+    if constexpr (sizeof(Stored) > 2) v[n + 1] = both.y;
+  };
+  if constexpr (sizeof(Stored) <= 4) pair(0, bits);
+  else pair(0, bits.x), pair(2, bits.y);
+  if constexpr (sizeof(Stored) == 16) pair(4, bits.z), pair(6, bits.w);
   return v;
 }
 
@@ -102,7 +105,37 @@ template <class T> SHOAL_DEVICE uint4 load_16_bytes(const T* address, bool valid
   return valid ? *reinterpret_cast<const uint4*>(address) : uint4{};
 }
 
-// An activation. Those that only clamp are inlined; the others would make each kernel many times longer.
+// The first `count` of eight halves, and zeros. `unit` of them move as one word, and divides `count`.
+inline __device__ __noinline__ uint4 load_in_parts(const void* from, int count, int unit) {
+  uint32_t words[4];
+  const auto half = [&](int n) -> uint32_t { return n < count ? static_cast<const uint16_t*>(from)[n] : 0; };
+  if (unit > 1) SHOAL_EACH_LANE(4) words[_lane] = 2 * _lane < count ? static_cast<const uint32_t*>(from)[_lane] : 0;
+  else SHOAL_EACH_LANE(4) words[_lane] = half(2 * _lane) | half(2 * _lane + 1) << 16;
+  return {words[0], words[1], words[2], words[3]};
+}
+
+inline __device__ __noinline__ void store_in_parts(void* to, uint4 bits, int count, int unit) {
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  if (unit == 4) {
+    SHOAL_EACH_LANE(2) if (4 * _lane < count) static_cast<uint2*>(to)[_lane] = {words[2 * _lane], words[2 * _lane + 1]};
+  } else if (unit == 2) {
+    SHOAL_EACH_LANE(4) if (2 * _lane < count) static_cast<uint32_t*>(to)[_lane] = words[_lane];
+  } else {
+    SHOAL_EACH_LANE(8) if (_lane < count) static_cast<uint16_t*>(to)[_lane] = words[_lane / 2] >> _lane % 2 * 16;
+  }
+}
+
+template <class T> SHOAL_DEVICE uint4 load_halves(const T* from, int count, int unit) {
+  return unit == 8 || count <= 0 ? load_16_bytes(from, count > 0) : load_in_parts(from, count, unit);
+}
+
+SHOAL_DEVICE void store_halves(void* to, uint4 bits, int count, int unit) {
+  if (unit == 8) *static_cast<uint4*>(to) = bits;
+  else store_in_parts(to, bits, count, unit);
+}
+
+// An activation of values that become halves. Those that only clamp are inlined; the others would make each kernel
+// many times longer.
 struct Activator {
   Activation kind;
   float alpha, beta;
@@ -113,20 +146,27 @@ struct Activator {
       alpha = kind == Activation::none ? -INFINITY : 0, beta = INFINITY, kind = Activation::clip;
   }
 
-  static __device__ __noinline__ Floats curved(Floats v, Activation kind, float alpha) {
-    const Options options{kind, alpha};
-    if (kind == Activation::gelu) {
-      SHOAL_EACH_LANE(8) v[_lane] = op::gelu(v[_lane]);
-    } else {
-      SHOAL_EACH_LANE(8) v[_lane] = activate(v[_lane], options);
+  template <int lanes> static __device__ __noinline__ Lanes<float, lanes> curved(Lanes<float, lanes> v, Activation kind, float alpha) {
+    const auto each = [&](auto function) {
+      SHOAL_EACH_LANE(lanes) v[_lane] = function(v[_lane]);
+      return v;
+    };
+    const auto gated = [](float x, float gate) { return x * __fdividef(1, 1 + __expf(-gate)); };
+    switch (kind) {
+      case Activation::swish: return each([&](float x) { return gated(x, x); });
+      case Activation::sigmoid: return each([&](float x) { return gated(1, x); });
+      case Activation::gelu_tanh: return each([&](float x) { return gated(x, x * (1.5957691f + 0.071354816f * x * x)); });
+      case Activation::hard_swish: return each([](float x) { return x * __saturatef(x * (1 / 6.f) + 0.5f); });
+      case Activation::leaky_relu: return each([&](float x) { return op::leaky_relu(x, alpha); });
+      case Activation::gelu: return each([](float x) { return op::gelu(x); });
+      default: return each([](float x) { return op::tanh(x); });
     }
-    return v;
   }
 
-  SHOAL_DEVICE Floats operator()(Floats v) const {
+  template <int lanes> SHOAL_DEVICE Lanes<float, lanes> operator()(Lanes<float, lanes> v) const {
     if (kind != Activation::clip) return curved(v, kind, alpha);
-    SHOAL_EACH_LANE(8) v[_lane] = v[_lane] < alpha ? alpha : v[_lane];
-    SHOAL_EACH_LANE(8) v[_lane] = v[_lane] > beta ? beta : v[_lane];
+    SHOAL_EACH_LANE(lanes) v[_lane] = v[_lane] < alpha ? alpha : v[_lane];
+    SHOAL_EACH_LANE(lanes) v[_lane] = v[_lane] > beta ? beta : v[_lane];
     return v;
   }
 };
@@ -141,6 +181,20 @@ struct Activator {
 // Starts to copy 16 bytes into shared memory, or zeros unless `valid`.
 SHOAL_DEVICE void copy_async(uint32_t to, const void* from, bool valid) {
   SHOAL_AMPERE("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+// As `load_in_parts`, into shared memory. Single halves are there when it returns.
+SHOAL_DEVICE void copy_in_parts(uint32_t to, const void* from, int count, int unit) {
+  if (unit == 1) {
+    const uint4 v = load_in_parts(from, count, 1);
+    SHOAL_AMPERE("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+    return;
+  }
+#pragma unroll 1
+  for (int n = 0; n < 8; n += unit) {
+    const void* part = static_cast<const uint16_t*>(from) + (n < count ? n : 0);
+    if (unit == 4) SHOAL_AMPERE("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to + 2 * n), "l"(part), "r"(n < count ? 8 : 0) : "memory");
+    else SHOAL_AMPERE("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to + 2 * n), "l"(part), "r"(n < count ? 4 : 0) : "memory");
+  }
 }
 SHOAL_DEVICE void commit_copies() { SHOAL_AMPERE("cp.async.commit_group;" ::: "memory"); }
 template <int left> SHOAL_DEVICE void await_copies() { SHOAL_AMPERE("cp.async.wait_group %0;" ::"n"(left) : "memory"); }

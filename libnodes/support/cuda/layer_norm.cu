@@ -1,4 +1,6 @@
 // Layer normalization in one pass: a team of threads holds a row in its registers.
+#include <bit>
+
 #include "fused.h"
 #include "launch.cuh"
 
@@ -38,14 +40,16 @@ struct Problem {
   int width;
   float epsilon;
   bool centered;
+  int team;  // of a kernel that has none of its own: a power of two, up to a warp
 };
 
 // Each thread holds `held` runs of 8 elements. If `Half` is not void, x and y have that type and rows are aligned.
-template <int team, int held, class Half>
-__global__ __launch_bounds__(team > 32 ? team : threads) void layer_norm(const __grid_constant__ Problem p) {
+template <int own_team, int held, class Half>
+__global__ __launch_bounds__(own_team ? own_team : threads) void layer_norm(const __grid_constant__ Problem p) {
   constexpr bool is_plain = !std::is_void_v<Half>;
-  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / team;
-  const auto first = [](int n) { return (n * team + int(threadIdx.x % team)) * 8; };
+  const int team = own_team ? own_team : min(p.team, 32);
+  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> (__ffs(team) - 1);
+  const auto first = [&](int n) { return (n * team + int(threadIdx.x & (team - 1))) * 8; };
   const auto valid = [&](int n) { return is_plain ? 8 * (first(n) < p.width) : min(p.width - first(n), 8); };
   const auto add = [](float a, float b) { return a + b; };
   if (row == 0)
@@ -94,11 +98,14 @@ __global__ __launch_bounds__(team > 32 ? team : threads) void layer_norm(const _
   }
 }
 
-template <class Half> void run(cudaStream_t stream, const Problem& p) {
-  const auto with_warps = [&](auto kernel) { launch(kernel, ceil_div(p.rows, threads / 32), threads, 0, stream, p); };
-  if (p.width <= 256) with_warps(layer_norm<32, 1, Half>);
-  else if (p.width <= 1024 && p.rows <= 1024) launch(layer_norm<128, 1, Half>, p.rows, 128, 0, stream, p);
-  else if (p.width <= 768) with_warps(layer_norm<32, 3, Half>);
+template <class Half> void run(cudaStream_t stream, Problem p) {
+  const auto team_for = [&](int held) { return int(std::bit_ceil(unsigned(ceil_div(p.width, 8 * held)))); };
+  const auto in_warps = [&](auto kernel, int team) { p.team = team, launch(kernel, ceil_div(p.rows * team, threads), threads, 0, stream, p); };
+  const bool are_few = p.rows * p.width <= 1 << 20;
+  if (p.width <= (are_few ? 256 : 16)) in_warps(layer_norm<0, 1, Half>, team_for(1));
+  else if (p.width <= 1024 && are_few) launch(layer_norm<128, 1, Half>, p.rows, 128, 0, stream, p);
+  else if (p.width <= 768 && (p.width <= 48 || team_for(3) == team_for(4))) in_warps(layer_norm<0, 3, Half>, std::max(team_for(3), 2));
+  else if (p.width <= 1024) in_warps(layer_norm<0, 4, Half>, team_for(4));
   else if (p.width <= 4096) launch(layer_norm<128, 4, Half>, p.rows, 128, 0, stream, p);
   else launch(layer_norm<512, 4, Half>, p.rows, 512, 0, stream, p);
 }

@@ -1,15 +1,43 @@
 // Shoal's own kernels for convolutions of halves, as candidates beside the vendors'.
 #pragma once
 
+#include <memory>
+
 #include "tuning.h"
 
 #pragma GCC visibility push(hidden)
 namespace shoal::tuned {
 
-// Both take two-dimensional windows, and operands that are gapless, channels-last and aligned to 16 bytes, with
-// multiples of 8 channels and fewer than 2^31 elements.
-void add_tiled(std::vector<Candidate>&, const Window&, const Options&, const Operands&);      // for one group
-void add_depthwise(std::vector<Candidate>&, const Window&, const Options&, const Operands&);  // for one per channel
+// Copies of filters in the layouts that the kernels read. Those of constants are made once, for all sizes.
+class PackedWeights {
+ public:
+  // `w` with `strides`, among `count` elements of which the others are zero.
+  const void* operator()(cudaStream_t, const Tensor& w, List strides, int64_t count);
+
+ private:
+  std::unordered_map<std::string, std::shared_ptr<void>> copies_;
+};
+
+// Where a kernel finds its operands. A pitch is the distance between two pixels.
+struct Addresses {
+  const void *x, *w, *bias, *residual;
+  void* y;
+  int x_pitch, residual_pitch, y_pitch;
+
+  Addresses(const Operands& t) : x_pitch(pixel_pitch(t.x)), residual_pitch(pixel_pitch(t.residual)), y_pitch(pixel_pitch(t.y)) {}
+  void take(const Operands& t, const void* weights) {
+    x = t.x.data, w = weights, bias = t.bias.data, residual = t.residual.data, y = t.y.data;
+  }
+};
+
+// The most halves, up to 8, that move as one word in each of these images and vectors, for groups of `channels`.
+int common_unit(std::initializer_list<Tensor>, int64_t channels);
+
+Candidate always(const std::string& name, Launch);
+
+// Both take two-dimensional windows, a gapless bias, and images that have a pitch and span fewer than 2^30 elements.
+void add_tiled(std::vector<Candidate>&, PackedWeights&, const Window&, const Options&, const Operands&);
+void add_depthwise(std::vector<Candidate>&, PackedWeights&, const Window&, const Options&, const Operands&);
 
 }  // namespace shoal::tuned
 #pragma GCC visibility pop
