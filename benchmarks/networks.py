@@ -84,7 +84,9 @@ def segformer():
 
 
 def wav2vec2():
-    return configured(hf.AutoModelForCTC, hf.Wav2Vec2Config(mask_time_prob=0))
+    """It has no mask. `transformers` would make one while it is traced, on which PyTorch leaves fused attention."""
+    hf.AttentionInterface.register("unmasked", hf.AttentionInterface()["sdpa"])
+    return configured(hf.AutoModelForCTC, hf.Wav2Vec2Config(mask_time_prob=0, attn_implementation="unmasked"))
 
 
 def deeplab():

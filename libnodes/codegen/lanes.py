@@ -1,11 +1,15 @@
 """Writes a formula for a thread of a GPU, which computes a few elements at once, its *lanes*."""
 
 import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import sympy
 
 from libnodes import expression
-from libnodes.codegen.alignment import LEAD
+from libnodes.codegen.alignment import LEAD, WORD, known_factor
 from libnodes.codegen.emit import Emitter, accumulator
 from libnodes.codegen.pieces import is_comparison
 from libnodes.expression import Expr
@@ -13,7 +17,7 @@ from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operands, axes_in
 
-#: A thread reads this many terms of a reduction of open length with no branch between them, so that the reads overlap.
+#: A thread reads this many terms of a column, or of an open length, with no branch between them, so that they overlap.
 _TERMS_AT_ONCE = 4
 
 
@@ -37,50 +41,100 @@ def stride_along(load: Expr, axis: Size, operands: Operands) -> Size | None:
     return None if axes_in(total) else sizes.plain(total)
 
 
+@dataclass(frozen=True)
+class Team:
+    """The threads that share each outermost reduction. Their number is known, or is C++ that gives it.
+
+    A team lies within a warp if its members are a ``spacing`` of several threads apart, and then spans all of it.
+    """
+
+    size: int | str = 1
+    spacing: int = 1
+
+    @property
+    def member(self) -> str:
+        return f"(threadIdx.x / {self.spacing} & ({self.size} - 1))"
+
+    def folded(self, value: str, fold: str) -> str:
+        if self.spacing > 1:
+            return f"shoal::fold_apart<{self.spacing}>({value}, {fold})"
+        return f"shoal::fold_team({self.size}, {value}, {fold})"
+
+
+def _certain_reductions(node: Expr, seen: set[Expr]) -> Iterator[Expr]:
+    """Those that are evaluated whichever branches are taken."""
+    if node not in seen:
+        seen.add(node)
+        if node.op == "reduce":
+            yield node
+        else:
+            for arg in node.args[:1] if node.op in ("select", "check") else node.args:
+                yield from _certain_reductions(arg, seen)
+
+
 class LaneEmitter(Emitter):
     """An expression that depends on ``axis`` has a value for each lane. Lanes past the end repeat the last one.
 
-    ``team`` threads share each outermost reduction. It is a number, or C++ that gives one.
+    ``alignments`` has, for some connectors, bytes that divide their address.
     """
 
-    def __init__(self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: int | str = 1) -> None:
+    def __init__(
+        self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: Team, alignments: Mapping[str, int]
+    ) -> None:
         super().__init__(operands, {name: {0: 0} for name, operand in operands.items() if operand.by_value})
-        self._axis, self._lanes, self._team = axis, lanes, team
-        self._member = f"(threadIdx.x & ({team} - 1))"
+        self._axis, self._lanes, self._team, self._alignments = axis, lanes, team, alignments
         self._is_in_lane = self._is_shared = False
         self._varies = functools.cache(lambda node: axis is not None and str(axis) in expression.symbols(node))
         self._each = f"SHOAL_EACH_LANE({lanes})"
+        self._is_whole = (extent if sizes.is_static(extent) else known_factor(extent)) % lanes == 0
         if axis is not None:
-            is_whole = sizes.is_static(extent) and extent % lanes == 0
-            valid = lanes if is_whole else f"shoal::op::min<int64_t>({lanes}, {sizes.to_cpp(extent)} - {axis})"
+            valid = lanes if self._is_whole else f"shoal::op::min<int64_t>({lanes}, {sizes.to_cpp(extent)} - {axis})"
             self.lines += [f"const int _valid = {valid};", f"const int64_t {LEAD} = {axis};"]
 
-    def load_early(self, formula: Expr, loops: dict[Size, Size]) -> None:
+    def load_early(self, loads: Iterable[Expr]) -> None:
         """Reads what is in range whichever branch is taken, since a branch would read it lane by lane."""
-        for load in expression.loads(formula):
-            places = zip(load.args, self._operands[load.value].shape, strict=True)
-            if self._varies(load) and all(
-                i.op == "index" and ((i.value == 0 and n == 1) or (i.value in loops and sizes.same(loops[i.value], n)))
-                for i, n in places
-            ):
-                self.emit(load)
+        for load in filter(self._varies, loads):
+            self.emit(load)
 
-    def store(self, target: Expr, formula: Expr, by_all: bool = False) -> None:
-        """The first thread of the team stores, unless each has a result of its own."""
+    def store_all(self, parts: Sequence[tuple[Expr, Expr]], by_all: bool = False) -> None:
+        """Works out the formula of each target before it stores any, so that all their loads overlap.
+
+        The first thread of the team stores, unless each has a result of its own.
+        """
+        self._reduce_together([formula for _, formula in parts])
         ctype = dtypes.to_cpp(self._operands[RESULT].dtype)
-        value, first = f"shoal::op::cast<{ctype}>({self.emit(formula)})", self._first(target)
-        leader = f"if ({self._member} == 0) " * (self._team != 1 and not by_all)
-        if self._axis is None:
-            self.lines.append(f"{leader}{first} = {value};")
-        elif (stride := stride_along(target, self._axis, self._operands)) != 1:
-            place = f"(&{first})[int64_t(_lane) * {sizes.to_cpp(stride)}]"
-            self.lines.append(f"{self._each} if (_lane < _valid) {leader}{place} = {value};")
-        else:
-            self.lines += [
-                f"shoal::Lanes<{ctype}, {self._lanes}> _result;",
-                f"{self._each} _result[_lane] = {value};",
-                f"{leader}shoal::store_lanes(&{first}, _result, _valid);",
-            ]
+        values = [f"shoal::op::cast<{ctype}>({self.emit(formula)})" for _, formula in parts]
+        leader = f"if ({self._team.member} == 0) " * (self._team.size != 1 and not by_all)
+        for (target, _), value in zip(parts, values, strict=True):
+            first = self._first(target)
+            if self._axis is None:
+                self.lines.append(f"{leader}{first} = {value};")
+            elif (stride := stride_along(target, self._axis, self._operands)) != 1:
+                place = f"(&{first})[int64_t(_lane) * {sizes.to_cpp(stride)}]"
+                self.lines.append(f"{self._each} if (_lane < _valid) {leader}{place} = {value};")
+            else:
+                name = self.new_name()
+                self.lines += [
+                    f"shoal::Lanes<{ctype}, {self._lanes}> {name};",
+                    f"{self._each} {name}[_lane] = {value};",
+                    f"{leader}shoal::store_lanes(&{first}, {name}, {self._count(target)});",
+                ]
+
+    def _count(self, node: Expr) -> str:
+        """How many lanes to move, or that all are aligned. Then no branch keeps the next load from starting."""
+        return "shoal::Aligned()" if self._is_whole and self._is_aligned(node) else "_valid"
+
+    def _is_aligned(self, node: Expr) -> bool:
+        if node.op == "select":
+            return all(map(self._is_aligned, node.args[1:]))
+        x = self._operands[node.value]
+        size = dtypes.to_numpy(x.dtype).itemsize
+        found = self._alignments.get(node.value, 1)
+        leads = {str(name): self._lanes * sizes.symbol(str(name)) for name in (self._axis, LEAD)}
+        for place, stride in zip(node.args, x.strides, strict=True):
+            step = sizes.substitute(place.value, leads) if place.op == "index" else 1
+            found = math.gcd(found, known_factor(step * stride * size))
+        return found >= math.gcd(self._lanes * size, WORD)
 
     def _first(self, load: Expr) -> str:
         """The element that ``load`` names in the first lane."""
@@ -119,8 +173,8 @@ class LaneEmitter(Emitter):
             return super().emit(node)
         name, ctype = self.new_name(), dtypes.to_cpp(node.dtype)
         if self._gapless_type(node):
-            address = self._address(node)
-            self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>({address}, _valid);")
+            where = f"{self._address(node)}, {self._count(node)}"
+            self.lines.append(f"const auto {name} = shoal::load_lanes<{ctype}, {self._lanes}>({where});")
         elif node.op == "reduce" and str(self._axis) not in sizes.names(*node.value[2]):
             self._loops(node, name)
         elif node.op == "select" and not self._varies(node.args[0]):
@@ -139,40 +193,62 @@ class LaneEmitter(Emitter):
         self._known[node] = f"{name}[_lane]"
         return self._known[node]
 
+    def _reduce_together(self, formulas: Sequence[Expr]) -> None:
+        """Gives reductions over the same axes one loop, in which they share their loads."""
+        alike, seen = defaultdict(list), set[Expr]()
+        for node in (found for formula in formulas for found in _certain_reductions(formula, seen)):
+            is_flat = not any(part.op == "reduce" for part in expression.walk(node.args[0]))
+            if is_flat and str(self._axis) not in sizes.names(*node.value[2]):
+                alike[node.value[1:], self._varies(node)].append(node)
+        for (_, varies), nodes in alike.items():
+            if len(nodes) > 1:
+                self._loop({node: self.new_name() for node in nodes}, "[_lane]" * varies)
+
     def _loops(self, node: Expr, name: str) -> None:
-        op, axes, _ = node.value
-        has_lanes, shares = self._varies(node) and not self._is_in_lane, self._team != 1 and not self._is_shared
-        wide, ctype = dtypes.to_cpp(accumulator(node)), dtypes.to_cpp(node.dtype)
-        each, size, lane = (self._each, f"[{self._lanes}]", "[_lane]") if has_lanes else ("", "", "")
-        total, identity = f"{name}_total{lane}", self.emit(expression.identity(op, accumulator(node)))
-        self.lines += [f"{wide} {name}_total{size};", f"{each} {total} = {identity};"]
-        if shares:
-            self.lines += self._share_of(node, name)
-        else:
-            self.lines += self.loop_heads(node)
-        was_shared, self._is_shared = self._is_shared, True
-        term = f"{name}_is_past ? {identity} : {wide}({{}})" if shares else "{}"
-        self._in_block(node.args[0], f"{each} {total} = shoal::op::{op}<{wide}>({total}, {term});")
-        self._is_shared = was_shared
-        self.lines += ["}"] * (1 if shares else len(axes))
-        if shares:
-            fold = f"[]({wide} a, {wide} b) {{ return shoal::op::{op}(a, b); }}"
-            self.lines.append(f"{each} {total} = shoal::fold_team({self._team}, {total}, {fold});")
-        self.lines += [f"{ctype} {name}{size};", f"{each} {name}{lane} = {total};"]
+        self._loop({node: name}, "[_lane]" * (self._varies(node) and not self._is_in_lane))
+
+    def _loop(self, names: Mapping[Expr, str], lane: str) -> None:
+        """Defines each name as its reduction. ``lane`` is the index of a lane, if they have a value for each."""
+        leading, shares = next(iter(names)), self._team.size != 1 and not self._is_shared
+        each, size = (self._each, f"[{self._lanes}]") if lane else ("", "")
+        folds = {
+            node: (f"{name}_total{lane}", dtypes.to_cpp(accumulator(node)), node.value[0])
+            for node, name in names.items()
+        }
+        identities = {node: self.emit(expression.identity(node.value[0], accumulator(node))) for node in names}
+        for node, (total, wide, _) in folds.items():
+            self.lines += [f"{wide} {names[node]}_total{size};", f"{each} {total} = {identities[node]};"]
+        self.lines += self._share_of(leading, names[leading]) if shares else self.loop_heads(leading)
+        was_shared, self._is_shared, self._known = self._is_shared, True, self._known.new_child()
+        for node, (total, wide, op) in folds.items():
+            term = self.emit(node.args[0])
+            term = f"{names[leading]}_is_past ? {identities[node]} : {wide}({term})" if shares else term
+            self.lines.append(f"{each} {total} = shoal::op::{op}<{wide}>({total}, {term});")
+        self._is_shared, self._known = was_shared, self._known.parents
+        self.lines += ["}"] * (1 if shares else len(leading.value[1]))
+        for node, (total, wide, op) in folds.items():
+            if shares:
+                fold = f"[]({wide} a, {wide} b) {{ return shoal::op::{op}(a, b); }}"
+                self.lines.append(f"{each} {total} = {self._team.folded(total, fold)};")
+            self._known[node] = names[node] + lane
+            self.lines += [
+                f"{dtypes.to_cpp(node.dtype)} {names[node]}{size};",
+                f"{each} {self._known[node]} = {total};",
+            ]
 
     def _share_of(self, reduction: Expr, name: str) -> list[str]:
         """Opens a block that runs for each term of this thread. A term past the end repeats an earlier one."""
-        (_, axes, extents), loads, team = reduction.value, expression.loads(reduction), self._team
+        (_, axes, extents), loads, team = reduction.value, expression.loads(reduction), self._team.size
         order = sorted(
             zip(map(sizes.symbol, axes), extents, strict=True),
             key=lambda pair: any(stride_along(load, pair[0], self._operands) == 1 for load in loads),
         )
         first, length = f"{name}_first", sizes.to_cpp(sizes.product(sizes.maximum(n, 0) for n in extents))
         is_open = isinstance(team, str)
-        terms = _TERMS_AT_ONCE if is_open else 1
+        terms = _TERMS_AT_ONCE if is_open or self._team.spacing > 1 else 1
         return [
             *["#pragma unroll 1"] * is_open,  # for which the compiler would divide the length by the team
-            f"for (int64_t {first} = {self._member}; {first} < {length}; {first} += {terms} * {team})",
+            f"for (int64_t {first} = {self._team.member}; {first} < {length}; {first} += {terms} * {team})",
             "#pragma unroll",
             f"for (int {name}_n = 0; {name}_n < {terms}; ++{name}_n) {{",
             f"const bool {name}_is_past = {name}_n > 0 && {first} + {name}_n * {team} >= {length};",

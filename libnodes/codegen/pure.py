@@ -15,6 +15,7 @@ from dace.sdfg.scope import is_devicelevel_gpu
 
 from libnodes import expression
 from libnodes.codegen import faults, threads
+from libnodes.codegen.alignment import start_alignment
 from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
@@ -62,8 +63,9 @@ class Pure(Expansion):
         elif is_in_kernel and node.schedule == dace.ScheduleType.GPU_ThreadBlock and not loops:
             maps, code = once, threads.in_each_block(formula, at, operands)
         elif node.on_gpu(state) and not is_in_kernel:
-            kernel = threads.kernel(formula, at, loops, operands, node.block_size)
-            maps, code = _gpu_maps(node.label, kernel), kernel.code
+            known = {name: start_alignment(state, edge, edge.dst is node) for name, edge in node.edges(state).items()}
+            kernel = threads.kernel(formula, at, loops, operands, node.block_size, alignments=known)
+            maps, code = _gpu_maps(node.label, kernel), [threads.OVERLAPS, *kernel.code]
         else:
             maps, code, pinned = _in_loops(node, formula, at, loops, operands, is_in_kernel)
         text = "\n".join(code)

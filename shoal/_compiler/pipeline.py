@@ -11,6 +11,7 @@ from shoal._compiler.sources import Unit
 from shoal._devices import Device
 from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.fusion.separate_products import SeparateProducts
+from transforms.fusion.stack_sums import StackSums
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.append_in_place import AppendInPlace
@@ -61,10 +62,11 @@ def default_passes(
         training and precision == "bf16" and NarrowActivations(),
         *(splitting if unit.has_statements and ranks > 1 else []),
         *([] if training else sharding),
-        SplitColumnSums(),
+        SplitColumnSums(on_gpu),
+        on_gpu and StackSums(),
         training and AddUpdate(training),
         ranks == 1 and bool(unit.carried) and AppendInPlace(unit.carried),
-        transforms.MakeViews(),
+        transforms.MakeViews(on_gpu),
         # Make the same kernels of a DaCe program's statements.
         *(statements if unit.has_statements and not unit.is_placed else []),
         ranks > 1 and transforms.OverlapTransfers(),
@@ -74,7 +76,7 @@ def default_passes(
         transforms.ExpandStages(),
         transforms.SelectExpansions(),
         transforms.Sequence(),
-        not (unit.is_placed and on_gpu) and transforms.PlanMemory(),
+        not (unit.is_placed and on_gpu) and transforms.PlanMemory(weights),
     ]
     return [step for step in passes if isinstance(step, Pass)]
 

@@ -62,6 +62,10 @@ class Cases:
         (self.weights if constant else self.inputs)[name] = value
         return name, value.astype(np.float64)
 
+    def integer_list(self, *values):
+        name = f"given{len(self.inputs) + len(self.weights)}"
+        return name, self.weights.setdefault(name, np.array(values, np.int64))
+
     def random(self, shape, constant=False, scale=1.0):
         return self.given(self.rng.standard_normal(shape) * scale, constant)
 

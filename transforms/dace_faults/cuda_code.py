@@ -10,7 +10,7 @@ from dace.codegen.codeobject import CodeObject
 from dace.sdfg import nodes
 
 from libnodes.build.support_library import SOURCES
-from libnodes.codegen.threads import PERSISTENT_KERNEL
+from libnodes.codegen.threads import OVERLAPS, PERSISTENT_KERNEL
 from libnodes.formulas import dtypes
 from transforms.dace_faults.repeated_code import with_shared_kernels
 
@@ -26,6 +26,7 @@ _PERSISTENT_LAUNCH = re.compile(rf"cudaLaunchKernel(\(\(void\*\){PERSISTENT_KERN
 _PERSISTENT_HEAD = re.compile(rf"__global__ void .*\b{PERSISTENT_KERNEL}_.*")
 #: What precedes a kernel's name, the name, its parameters, and its body, up to the function that launches it.
 _KERNEL = re.compile(r"(__global__ void .* )(\w+)\((.*)\) \{((?s:.*?)\nDACE_EXPORTED )")
+_LAUNCH = re.compile(r"cudaLaunchKernel(\(\(void\*\)(\w+),)")
 _LIMITED_INDEX = re.compile(r"\bblockIdx\.([yz])\b")
 _LIGHT_NAMES = {f"dace::{name}" for name in (*dtypes.ALL, "bool_", "cuda", "math")}
 
@@ -36,7 +37,8 @@ def edit(objects: Sequence[CodeObject]) -> None:
         assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
-            code.code = with_shared_kernels(_with_large_grids(_with_persistent_kernels(code.code)))
+            launched = _with_early_launches(_with_large_grids(_with_persistent_kernels(code.code)))
+            code.code = with_shared_kernels(launched)
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))
 
 
@@ -70,8 +72,33 @@ def _with_large_grids(cuda: str) -> str:
         launch = rf"cudaLaunchKernel\((\(void\*\){name},)"
         cuda, launches = re.subn(launch, r"shoal::launch_in_parts(_first_block, \1", cuda)
         assert lists == launches == 1
-    header = f'\n#include "{SOURCES / "include" / "grids.cuh"}"'
-    return cuda.replace("<dace/dace.h>", f"<dace/dace.h>{header}", 1) if edited else cuda
+    return _with_launchers(cuda) if edited else cuda
+
+
+def _with_early_launches(cuda: str) -> str:
+    """From Hopper on, lets Shoal's kernels start while the one before them runs, and wait for it themselves.
+
+    They lose ``__restrict__``, with which the compiler may move a load before that wait.
+    """
+    architectures = re.findall(r"\d+", dace.Config.get("compiler", "cuda", "cuda_arch"))
+    early: set[str] = set()
+
+    def edit_kernel(kernel: re.Match[str]) -> str:
+        start, name, parameters, body = kernel.groups()
+        if OVERLAPS not in body or "_first_block" in parameters:
+            return kernel[0]
+        early.add(name)
+        return f"{start}{name}({parameters}) {{\n    shoal::await_inputs();{body}".replace("__restrict__", "")
+
+    if min(map(int, architectures), default=0) >= 90:
+        cuda = _KERNEL.sub(edit_kernel, cuda)
+        cuda = _LAUNCH.sub(lambda found: f"shoal::launch_early{found[1]}" if found[2] in early else found[0], cuda)
+        assert cuda.count("shoal::launch_early(") == len(early)
+    return _with_launchers(cuda) if early else cuda
+
+
+def _with_launchers(cuda: str) -> str:
+    return cuda.replace("<dace/dace.h>", f'<dace/dace.h>\n#include "{SOURCES / "include" / "grids.cuh"}"', 1)
 
 
 def shorten_view_edges(sdfg: dace.SDFG) -> None:

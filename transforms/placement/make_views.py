@@ -4,10 +4,10 @@ import dace
 import sympy
 from dace import subsets
 
-from libnodes import Compute, Operator, Reshape
-from libnodes.formulas import sizes
+from libnodes import Compute, Conv, Operator, Reshape
+from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Shape, Size
-from libnodes.formulas.space import axes_in, output_axes
+from libnodes.formulas.space import Operand, axes_in, output_axes
 from transforms.base import GraphPass
 from transforms.graph import Graph
 
@@ -16,7 +16,12 @@ class MakeViews(GraphPass):
     """Turns reshapes, transposes and slices into DaCe views, where strides can express them.
 
     Run it after the passes that fuse or change layouts: they leave operators on views alone.
+
+    :param on_gpu: Whether a convolution of 16-bit floats may read some channels of an image where they lie.
     """
+
+    def __init__(self, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
 
     def rewrite(self, graph: Graph) -> int:
         count, state = 0, graph.state
@@ -24,7 +29,7 @@ class MakeViews(GraphPass):
             result, inputs = graph.result(node), list(graph.inputs(node).values())
             if len(inputs) != 1 or graph.dtype(inputs[0]) != graph.dtype(result) or not graph.readers(result):
                 continue
-            if (found := _as_view(graph, node)) is None:
+            if (found := _as_view(graph, node, self._on_gpu)) is None:
                 continue
             strides, starts = found
             view = dace.data.View.view(graph.desc(result))
@@ -39,7 +44,7 @@ class MakeViews(GraphPass):
         return count
 
 
-def _as_view(graph: Graph, node: Operator) -> tuple[Shape, list[Size]] | None:
+def _as_view(graph: Graph, node: Operator, on_gpu: bool) -> tuple[Shape, list[Size]] | None:
     """The strides of the node's result as a view of its input, and the index of its first element there."""
     operands = node.operands(graph.state)
     shape = graph.shape(graph.result(node))
@@ -60,6 +65,17 @@ def _as_view(graph: Graph, node: Operator) -> tuple[Shape, list[Size]] | None:
     strides = tuple(1 if extent == 1 else sizes.plain(step) for extent, step in zip(shape, steps, strict=True))
     # A copy that exists to change the layout stays.
     for edge in graph.state.out_edges(graph.result(node)):
-        if edge.dst_conn in edge.dst.channels_last and not sizes.has_strides(shape, strides, operands["_y"].strides):
+        if edge.dst_conn not in edge.dst.channels_last or sizes.has_strides(shape, strides, operands["_y"].strides):
+            continue
+        takes_gaps = on_gpu and isinstance(edge.dst, Conv) and edge.dst_conn != "_w" and x.dtype in dtypes.HALVES
+        if not (takes_gaps and _are_some_channels(shape, strides, x)):
             return None
     return strides, [sizes.substitute(position, dict.fromkeys(map(str, axes), 0)) for position in at]
+
+
+def _are_some_channels(shape: Shape, strides: Shape, image: Operand) -> bool:
+    """Whether a view has the strides that it would have as a channels-last image with as many channels as ``image``."""
+    if len(image.shape) != len(shape):
+        return False
+    wide = [shape[0], image.shape[1], *shape[2:]]
+    return sizes.has_strides(shape, strides, sizes.dense_strides(wide, [0, *range(2, len(shape)), 1]))

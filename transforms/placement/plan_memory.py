@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import dace
 import networkx as nx
@@ -11,6 +11,7 @@ from dace.sdfg import nodes
 from dace.sdfg.state import AbstractControlFlowRegion, ConditionalBlock, ControlFlowBlock, ControlFlowRegion, LoopRegion
 
 from libnodes import Operator
+from libnodes.codegen.alignment import WORD
 from libnodes.formulas import sizes
 from transforms import flow
 from transforms.base import Pass
@@ -30,9 +31,13 @@ class PlanMemory(Pass):
 
     A Shoal program then places them in one arena for each set of sizes, using :func:`live_ranges` and
     :func:`place`. Arrays inside scopes, and those whose size is known only during the run, stay with DaCe.
+    On a GPU, it notes their ``alignment`` for the kernels, and that of the ``weights``.
     """
 
     ensures = ("in an arena",)
+
+    def __init__(self, weights: Collection[str] = ()) -> None:
+        self._weights = weights
 
     def transform(self, sdfg: dace.SDFG) -> int:
         if any(isinstance(desc, dace.data.Reference) for desc in sdfg.arrays.values()):  # they hide uses of an array
@@ -53,6 +58,10 @@ class PlanMemory(Pass):
                 if desc.storage == dace.StorageType.Default:
                     desc.storage = dace.StorageType.CPU_Heap
                 count += 1
+            elif name not in self._weights:
+                continue
+            if desc.storage == dace.StorageType.GPU_Global:
+                desc.alignment = WORD
         return count
 
 

@@ -35,13 +35,6 @@ template <class Kernel> bool allow_shared_memory(Kernel kernel, size_t bytes) {
   return bytes <= most;
 }
 
-SHOAL_DEVICE void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // Allowed before `await_inputs`, since L2 never holds stale data.
 SHOAL_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

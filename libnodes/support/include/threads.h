@@ -38,6 +38,21 @@ template <class L> SHOAL_INLINE void copy_words(L* to, const L* from) {
   for (int n = 0; n < sizeof(L) / sizeof(W); ++n) reinterpret_cast<W*>(to)[n] = reinterpret_cast<const W*>(from)[n];
 }
 
+// In place of a number of valid lanes: all are, and their address is aligned.
+struct Aligned {};
+
+template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> cast_lanes(const Lanes<T, count>& stored) {
+  Lanes<To, count> result;
+  SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(stored[_lane]);
+  return result;
+}
+
+template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, Aligned) {
+  Lanes<T, count> stored;
+  copy_words(&stored, reinterpret_cast<const Lanes<T, count>*>(data));
+  return cast_lanes<To>(stored);
+}
+
 // Reads `valid` elements. The lanes after those repeat the last one.
 template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes(const T* data, int valid) {
   Lanes<T, count> stored;
@@ -46,9 +61,11 @@ template <class To, int count, class T> SHOAL_INLINE Lanes<To, count> load_lanes
   } else {
     SHOAL_EACH_LANE(count) stored[_lane] = data[_lane < valid ? _lane : valid - 1];
   }
-  Lanes<To, count> result;
-  SHOAL_EACH_LANE(count) result[_lane] = op::cast<To>(stored[_lane]);
-  return result;
+  return cast_lanes<To>(stored);
+}
+
+template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes<T, count>& lanes, Aligned) {
+  copy_words(reinterpret_cast<Lanes<T, count>*>(data), &lanes);
 }
 
 template <class T, int count> SHOAL_INLINE void store_lanes(T* data, const Lanes<T, count>& lanes, int valid) {
@@ -92,6 +109,22 @@ template <class T, class Fold> __device__ __forceinline__ T fold_team(int team, 
     for (int n = 1; n < team / 32; ++n) value = fold(value, warps[n]);
   }
   return value;
+}
+
+// The same for a team whose members lie `spacing` apart, all over a warp.
+template <int spacing, class T, class Fold> __device__ __forceinline__ T fold_apart(T value, Fold fold) {
+  const unsigned members = ~0u / ((1u << spacing) - 1) << threadIdx.x % spacing;
+#pragma unroll
+  for (int distance = 16; distance >= spacing; distance /= 2) value = fold(value, from_lane(members, value, distance));
+  return value;
+}
+
+// Comes before all accesses of a kernel that may start while the one before it still runs.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 #endif

@@ -1,17 +1,22 @@
 """What a GPU's thread works out once for all its lanes."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 from libnodes import Compute, expression
-from libnodes.codegen.alignment import LEAD, with_lead
+from libnodes.build.settings import dace_settings
+from libnodes.codegen.alignment import LEAD, known_factor, with_lead
 from libnodes.codegen.lanes import stride_along
 from libnodes.expression import index, select
 from libnodes.formulas.evaluate import number
 from libnodes.formulas.space import Operand, output_axes
 from tests.libnodes.cases import Cases
+from tests.models import parse
+from tests.transforms.test_passes import transformed
+from transforms.dace_faults import code_generation
 
 ROW, AXIS = output_axes(2)
 
@@ -53,4 +58,39 @@ def test_joined_reshaped_and_transposed_rows_match_numpy():
         cases.expect(cases.apply("Transpose", lambda x: x.swapaxes(1, 2), x, perm=[0, 2, 1]), f"{x[1].shape}")
         x = cases.random([2, cases.pick(5, 32, 70), cases.pick(33, 64, 100)])
         cases.expect(cases.apply("Transpose", np.transpose, x), f"{x[1].shape} reversed")
+    cases.check(Compute, "cuda", "pure")
+
+
+def test_a_factor_is_known_only_if_it_divides_every_value():
+    sizes = (24 * ROW, 16 * ROW + 4, 8 * ROW + AXIS, 2 * (ROW + 3), 64 * ROW * AXIS, 0, 48)
+    assert list(map(known_factor, sizes)) == [8, 4, 1, 2, 16, 16, 16]
+
+
+def cuda_of(model):
+    sdfg = transformed(model, on_gpu=True).sdfg
+    with dace_settings("90"):
+        return next(part.code for part in code_generation.generate_code(sdfg) if part.language == "cu")
+
+
+@pytest.mark.parametrize(("first", "loads"), [(4, ["shoal::Aligned()"]), (2, ["_valid"])])
+def test_only_temporaries_at_known_places_go_without_a_check_of_their_address(first, loads):
+    body = "p = MatMul(x, w) s = Slice(p, first, stop, axis) y = Mul(s, s) z = Relu(s)"
+    weights = {"w": np.ones((8, 32), np.float32), "first": [first], "stop": [first + 16], "axis": [1]}
+    model = parse(f"(float[n, 8] x) => (float[n, 16] y, float[n, 16] z) {{ {body} }}", **weights)
+    cuda = cuda_of(model)
+    assert re.findall(r"load_lanes<.*, (\S+)\);", cuda) == 2 * loads
+    assert re.findall(r"store_lanes\(.*, (\S+)\);", cuda) == 2 * ["_valid"]  # the caller's arrays may lie anywhere
+    assert cuda.count("await_inputs") == 2 and not re.search("__global__.*__restrict__", cuda)
+
+
+@pytest.mark.gpu
+def test_rows_that_share_their_factors_and_sums_down_columns_match_numpy():
+    cases = Cases(seed=1)
+    for rows, width in itertools.product((17, 49, 300, 9001), (7, 30, 32, 136)):
+        cases.begin("float16", "float32")
+        x = cases.apply("MatMul", np.matmul, cases.random([3, rows, 4]), cases.random([4, width], True))
+        mean = cases.apply("ReduceMean", lambda x, _: x.mean(1, keepdims=True), x, cases.integer_list(1))
+        top = cases.apply("ReduceMax", lambda x, _: x.max(1, keepdims=True), x, cases.integer_list(1))
+        y = cases.apply("Mul", np.multiply, cases.apply("Sub", np.subtract, x, mean), top)
+        cases.expect(cases.apply("Add", np.add, y, cases.random([width], True)), f"{rows} x {width}")
     cases.check(Compute, "cuda", "pure")

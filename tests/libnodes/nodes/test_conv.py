@@ -93,6 +93,46 @@ def test_every_candidate_of_the_tuned_convolution_matches_numpy(capfd):
     assert {name.split()[0] for name in names} >= {"cuDNN", "cuBLASLt", "tiles", "depthwise"}
 
 
+@pytest.mark.gpu
+def test_every_candidate_takes_groups_lines_and_any_channels(capfd):
+    cases = Cases(seed=6)
+    for channels, filters in itertools.product((9, 10, 20, 48), (3, 6, 36, 48)):
+        cases.begin("float16", "bfloat16")
+        space, kernel, attributes = cases.window(cases.pick(1, 2))
+        add(cases, space, kernel, channels, filters, attributes | {"group": cases.pick(1, 3)})
+    cases.check(Conv, "cuda", "tuned")
+    assert "tiles 128x64/1" in cases.check_every_candidate(Conv, "tuned", capfd)
+
+
+@pytest.mark.gpu
+def test_every_depthwise_candidate_takes_any_window_and_channels(capfd):
+    cases = Cases(seed=7)
+    for channels, taps, stride in itertools.product((16, 12, 6, 5), (3, 4, 5, 7, 9), (1, 2)):
+        cases.begin("float16", "bfloat16")
+        rank, gap = 2 if taps % 3 == 0 else cases.pick(1, 2), cases.pick(1, 1, 2, 5)
+        attributes = {"strides": [stride] * rank, "dilations": [gap] * rank, "group": channels}
+        attributes["pads"] = cases.integers(taps // 2 * gap, taps * gap, 2 * rank)
+        add(cases, cases.integers(3, 19, rank), [taps] * rank, 1, 1, attributes)
+    cases.check(Conv, "cuda", "tuned")
+    names = cases.check_every_candidate(Conv, "tuned", capfd)
+    assert names >= {f"depthwise {form}" for form in ("8x4", "8x1", "4x7", "4x2", "2x7", "2x4", "1x7", "1x1")}
+
+
+@pytest.mark.gpu
+def test_every_candidate_reads_some_channels_of_a_wider_image(capfd):
+    cases = Cases(seed=8)
+    for first, count, taps, is_depthwise in itertools.product((0, 3, 4, 8), (16, 10), (1, 3), (False, True)):
+        cases.begin("float16")
+        wide = cases.apply("Conv", references.conv, cases.random([2, 8, 7, 9]), cases.random([32, 8, 1, 1], True, 0.3))
+        bounds = [cases.integer_list(n) for n in (first, first + count, 1)]
+        x = cases.apply("Slice", lambda x, a, b, _: x[:, a[0] : b[0]], wide, *bounds)
+        attributes = {"pads": [taps // 2] * 4, "group": count if is_depthwise else 1}
+        w = cases.random([count, 1 if is_depthwise else count, taps, taps], True, 0.3)
+        y = cases.apply("Conv", partial(references.conv, **attributes), x, w, **attributes)
+        cases.expect(cases.apply("Add", np.add, y, x), f"{count} from {first} by {w[1].shape}")
+    assert {"cuDNN", "cuBLASLt"} < cases.check_every_candidate(Conv, "tuned", capfd)
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
 def test_convolutions_over_few_channels_in_lower_precision(device, precision):
     cases = Cases(seed=3)

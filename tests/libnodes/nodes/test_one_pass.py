@@ -90,6 +90,16 @@ def normalized(x, scale, bias=0, *, axis, centered):
     return x / np.sqrt((x * x).mean(axes, keepdims=True) + 1e-5) * scale + bias
 
 
+@pytest.mark.gpu
+def test_norms_of_many_short_rows_match_numpy():
+    cases = Cases(seed=1)
+    for width in (8, 12, 24, 32, 64, 96, 100, 160, 384, 512, 1024):
+        cases.begin("float32", "float16", "bfloat16")
+        x, weights = cases.random([(1 << 20) // width + 3, width]), [cases.random([width], True) for _ in range(2)]
+        cases.expect(cases.apply("LayerNormalization", partial(normalized, axis=1, centered=True), x, *weights), width)
+    cases.check(LayerNorm, "cuda", "fused")
+
+
 @expansions
 def test_drawn_normalizations_match_numpy(device, expansion):
     cases = Cases(seed=0)

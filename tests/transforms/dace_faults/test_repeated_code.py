@@ -31,8 +31,9 @@ def test_layers_that_share_their_code_keep_their_own_arrays(device):
 @pytest.mark.slow
 @pytest.mark.skipif(not (toolchain.find_nvcc() and toolchain.CUBLASLT.find()), reason="needs nvcc and cuBLASLt")
 def test_layers_share_one_kernel():
-    (source,) = (cuda_folder_of(layers(3)) / "src" / "cuda").iterdir()
-    assert [source.read_text().count(text) for text in ("__global__", "cudaLaunchKernel(")] == [1, 3]
+    (source,) = (cuda_folder_of(layers(5)) / "src" / "cuda").iterdir()
+    # The first and the last touch arguments, which may not be aligned.
+    assert [source.read_text().count(text) for text in ("__global__", "launch_early(")] == [3, 5]
 
 
 def test_a_launch_of_a_twin_has_the_order_of_the_kernel_that_stays():
