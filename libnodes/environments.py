@@ -136,7 +136,7 @@ class Tuned(VendorEnvironment):
     library = SupportLibrary(
         "tuned",
         None,
-        ("cuda/implicit_gemm.cu", "cuda/depthwise.cu", "cuda/tuned.cpp", *_ON_GPU),
+        ("cuda/implicit_gemm.cu", "cuda/depthwise.cu", "cuda/few_rows.cu", "cuda/tuned.cpp", *_ON_GPU),
         (CuDNN.library, CuBLASLt.library),
     )
 
@@ -144,7 +144,16 @@ class Tuned(VendorEnvironment):
 @dace.library.environment
 class Fused(VendorEnvironment):
     library = SupportLibrary(
-        "fused", None, ("cuda/attention.cu", "cuda/layer_norm.cu", "cuda/recurrence.cu", "cuda/fused.cpp", *_ON_GPU)
+        "fused",
+        None,
+        (
+            "cuda/attention.cu",
+            "cuda/few_queries.cu",
+            "cuda/layer_norm.cu",
+            "cuda/recurrence.cu",
+            "cuda/fused.cpp",
+            *_ON_GPU,
+        ),
     )
 
 

@@ -116,6 +116,12 @@ class Graph:
         """Whether the array is nobody else's business, so that it may change type or layout, or go away."""
         return self.desc(access).transient and self.is_local(access)
 
+    def may_move(self, access: Access) -> bool:
+        """Whether the array is private, but for formulas outside the graph that read it, which any strides suit."""
+        readers = self.readers(access)
+        is_own = self.desc(access).transient and self._uses[access.data] == 1 and self.writer(access) is not None
+        return is_own and all(node in self or isinstance(node, Compute) for node in readers)
+
     def only_reader(self, node: Operator) -> Operator | None:
         """The one operator that sees the result of ``node``, if there is just one."""
         result = self.result(node)

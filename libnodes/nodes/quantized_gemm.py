@@ -6,12 +6,12 @@ from dace import properties
 from libnodes import expression
 from libnodes.codegen.generated import generated
 from libnodes.codegen.vendor import VendorExpansion
-from libnodes.environments import Tiled
+from libnodes.environments import Tiled, Tuned
 from libnodes.expression import Expr, call, cast, index
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operands, output_axes, reduction_axes
-from libnodes.operator import Operator
+from libnodes.nodes.contraction import OnTensorCores
 
 BITS = (2, 4, 8)
 
@@ -42,8 +42,28 @@ class ExpandQuantizedGemmTiled(VendorExpansion):
         return None if is_usable else "the columns of its weights are not adjacent"
 
 
+@dace.library.expansion
+class ExpandQuantizedGemmTuned(ExpandQuantizedGemmTiled):
+    environments = [Tuned]
+
+    @classmethod
+    def arguments(cls, node: "QuantizedGemm", operands: Operands) -> list[str]:
+        return [node.options_cpp(), *super().arguments(node, operands)]
+
+    @classmethod
+    def has_types(cls, operands: Operands) -> bool:
+        return operands["_x"].dtype == operands[RESULT].dtype in cls.types and "_scales" in operands
+
+    @classmethod
+    def limit(cls, node: "QuantizedGemm", operands: Operands) -> str | None:
+        w = operands["_w"]
+        if 1 not in w.shape[:2] and not sizes.same(w.strides[0], w.shape[1] * w.strides[1]):
+            return "there are gaps between its blocks"
+        return super().limit(node, operands)
+
+
 @dace.library.node
-class QuantizedGemm(Operator):
+class QuantizedGemm(OnTensorCores):
     """Multiplies ``_x`` by a matrix of B blocks of S rows, whose elements are ``(code + offset) * scale``.
 
     ============  ======================  ==================================================================
@@ -55,7 +75,11 @@ class QuantizedGemm(Operator):
     ============  ======================  ==================================================================
     """
 
-    implementations = {"tiled": ExpandQuantizedGemmTiled, **generated("QuantizedGemm")}
+    implementations = {
+        "tuned": ExpandQuantizedGemmTuned,
+        "tiled": ExpandQuantizedGemmTiled,
+        **generated("QuantizedGemm"),
+    }
 
     bits = properties.Property(dtype=int, default=4, desc="Of each code: 2, 4 or 8")
     offset = properties.Property(dtype=int, default=0, desc="What is added to every code")

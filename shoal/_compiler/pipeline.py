@@ -11,6 +11,7 @@ from shoal._compiler.sources import Unit
 from shoal._devices import Device
 from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.fusion.separate_products import SeparateProducts
+from transforms.fusion.share_values import ShareValues
 from transforms.fusion.stack_sums import StackSums
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
@@ -44,7 +45,7 @@ def default_passes(
         transforms.RecognizeNorms(),
         transforms.RecognizeAttention(shares_keys=ranks == 1),  # repeated, they can be sharded by any head
         ranks > 1 and not training and SeparateProducts(),
-        not any_gpu and not training and KeepQuantized(weights, precision),
+        not training and KeepQuantized(weights, precision, any_gpu),
         # Each rank differentiates its own share of the forward pass.
         *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),
@@ -62,6 +63,7 @@ def default_passes(
         training and precision == "bf16" and NarrowActivations(),
         *(splitting if unit.has_statements and ranks > 1 else []),
         *([] if training else sharding),
+        not training and ShareValues(),  # a backward pass repeats work in order to save memory
         SplitColumnSums(on_gpu),
         on_gpu and StackSums(),
         training and AddUpdate(training),

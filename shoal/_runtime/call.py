@@ -60,6 +60,8 @@ class Call:
     layouts: dict[str, Layout]
     #: The type of each scalar argument.
     scalars: dict[str, str] = field(default_factory=dict)
+    #: The addresses of further arrays, which lie on the only device as the program wants them.
+    placed: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, build: Build, symbols: Mapping[str, int], layouts: Mapping[str, Layout], **others: Any) -> "Call":

@@ -14,6 +14,8 @@ from libnodes.formulas import dtypes, sizes
 from sdfg_frontend.model import Port, Signature
 from shoal._compiler.build import Build
 from shoal._devices import Device
+from shoal._runtime import checking
+from shoal._runtime.arrays import gpu_of
 from shoal._runtime.call import Call, Layout, new_arrays
 from shoal._runtime.ranks import launch
 from shoal._runtime.room import Room
@@ -21,6 +23,7 @@ from shoal._runtime.shapes import shape_of, solve
 from shoal._runtime.sharded.array import Array
 from shoal._runtime.sharded.placer import Placer
 from shoal._runtime.sharded.sources import Source
+from shoal._runtime.steps import Steps
 
 #: How many elements a result whose size depends on data may have before the first call has to run twice.
 _FIRST_CAPACITY = 1 << 16
@@ -31,12 +34,14 @@ class LoadedModel:
         self.build, self.signature = build, Signature.from_json(build.interface["signature"])
         self._capacities = dict.fromkeys(self.signature.capacities, _FIRST_CAPACITY)
         self.appends: dict[str, list] = build.interface.get("appends", {})
+        #: Whether a call is just its inputs and outputs, of sizes that are known beforehand.
+        self._is_plain = not (self.signature.seed or self.signature.reports or self.signature.capacities)
         outputs = self.signature.outputs.values()
         self._results, self._cut_results = (
             [p.array for p in outputs if bool(p.capacity) == cut] for cut in (False, True)
         )
         self._call = functools.lru_cache(256)(functools.partial(_call, self.signature, build))
-        self.ranks = launch(build, devices, timeout, is_stateless=True)
+        self.ranks, self._gpu = launch(build, devices, timeout, is_stateless=True), devices[0].gpu
         self._placer = Placer(build, devices, self.ranks)
 
     def put(self, name: str, source: Source) -> Array:
@@ -79,6 +84,10 @@ class LoadedModel:
             if not (needed := [name for name in capacities if found.get(name)]):
                 break
             capacities.update({name: 2 * found[name] for name in needed})
+        if room and self._is_plain and checking.mode() is not checking.Mode.GUARDS:
+            appended = {name for name, port in signature.outputs.items() if port.array in self.appends}
+            if room.has_all(appended) and set(map(gpu_of, room.arrays.values())) == {self._gpu}:
+                room.steps = Steps(signature, call, self.appends, room.arrays, self)
         for port in (port for port in signature.outputs.values() if port.capacity):
             shape = shape_of(port, call.symbols | found)
             arrays[port.array] = arrays[port.array][: math.prod(shape)].reshape(shape).copy()
@@ -86,8 +95,7 @@ class LoadedModel:
 
     def shortcut(self, given: Mapping[str, Any], taken: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
         """A quicker way to repeat the run that has just made ``results`` of ``taken``, or None."""
-        signature = self.signature
-        if signature.seed or signature.reports or signature.capacities or Array in map(type, taken.values()):
+        if not self._is_plain or Array in map(type, taken.values()):
             return None
         return self.ranks.shortcut(given, taken, results)
 

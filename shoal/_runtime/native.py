@@ -46,6 +46,8 @@ class Library:
         self.buffer_names = description.get("buffer_names") or [f"temporary {n}" for n in range(len(self.buffers))]
         #: For each persistent transient, the symbols that its layout depends on.
         self.persistent: list[list[str]] = description.get("persistent", [])
+        #: Whether an instance may go on with other sizes.
+        self.resizable: bool = description.get("resizable", False)
         self.faults = {int(code): message for code, message in description["faults"].items()}
         self.capturable: bool = description["capturable"]
         try:

@@ -33,6 +33,7 @@ from shoal._runtime.shapes import (
 )
 from shoal._runtime.sharded.array import Array
 from shoal._runtime.sharded.sources import Source
+from shoal._runtime.steps import Steps
 from shoal._runtime.stream import GpuTransfers, Transfers, stream
 from transforms.sharding import Plan
 
@@ -142,7 +143,7 @@ class Program(Closing):
                 raise InputError(
                     "The program carries no state. Compile it with carry=True, or {output name: input name}."
                 )
-            return Session(self._run_all, self.put, self._signature, self._carry, self._devices, capacity)
+            return Session(self._run_all, self._step, self.put, self._signature, self._carry, self._devices, capacity)
 
     def put(self, name: str, values: Any, /, shape: Sequence[int] | None = None) -> Array:
         """Makes an :class:`Array` on the ranks, laid out as the input ``name`` is.
@@ -187,6 +188,14 @@ class Program(Closing):
                 return self._run(self._untied_form(self._untie, form, arrays), inputs, arrays, room)
             except RequirementError as error:
                 raise DisagreementError(problem, f"{error.reason}. ") from None
+
+    def _step(self, steps: Steps, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
+        with self._lock:
+            build, self._shortcut = self._builds.get((Form(),)), None
+            if build is None or build is not steps.owner:  # another is for certain values of the inputs
+                return None
+            with self._lock.lent() if build.ranks.allows_overlap else contextlib.nullcontext():
+                return steps.take(inputs, build.ranks.run)
 
     def _run(
         self, form: Form, inputs: Mapping[str, Any], arrays: Mapping[str, Any], room: Room | None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from shoal._runtime import checking
 from shoal._runtime.arrays import gpu_of
 from shoal._runtime.call import Call, Layout
 from shoal._runtime.host import BYTE, memory_of
+from shoal._runtime.steps import Steps
 
 _LEAST = 64
 
@@ -24,7 +25,9 @@ class Room:
 
     def __init__(self, capacity: int | None, growing: Mapping[str, Sequence[int]]) -> None:
         self.length, self._capacity, self._growing = 0, capacity, growing
-        self._arrays: dict[str, Any] = {}
+        self.arrays: dict[str, Any] = {}
+        #: The short way through the next call, if the last one appended all of the state in place.
+        self.steps: Steps | None = None
         self._is_closed = False
 
     def admitted(self, outputs: Mapping[str, Any]) -> int:
@@ -36,6 +39,10 @@ class Room:
                 f"capacity of {self._capacity}. Give a shorter input, or start a session with a larger `capacity`."
             )
         return length
+
+    def has_all(self, outputs: Collection[str]) -> bool:
+        """Whether there is no carried output but ``outputs``."""
+        return all(name in outputs for name in self._growing)
 
     def suits(self, call: Call, appends: Mapping[str, list]) -> bool:
         """Whether ``call`` can make all of ``appends`` in place. Those are as in :attr:`AppendInPlace.outcome`."""
@@ -52,9 +59,9 @@ class Room:
             if not symbols[symbol]:
                 room = max(_LEAST, 1 << (length - 1).bit_length())
                 symbols[symbol] = max(length, min(room, self._capacity or room))
-            whole = self._arrays.get(before)
+            whole = self.arrays.get(before)
             if whole is None or state.base is not whole or whole.shape[axis] != symbols[symbol]:
-                whole = self._arrays[before] = _with_room(state, axis, symbols[symbol])
+                whole = self.arrays[before] = _with_room(state, axis, symbols[symbol])
                 state = _start(whole, axis, state.shape[axis])
             arrays[before], arrays[after] = state, _start(whole, axis, length)
             layouts[before], layouts[after] = _layouts(result.dtype, state.shape, result.shape, whole.strides)
@@ -62,8 +69,8 @@ class Room:
 
     def close(self) -> None:
         """Later calls write their state anew."""
-        self._is_closed = True
-        self._arrays.clear()
+        self._is_closed, self.steps = True, None
+        self.arrays.clear()
 
 
 @functools.lru_cache(8)

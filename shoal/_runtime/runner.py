@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +30,12 @@ _FAMILIES = itertools.count(1)
 @dataclass
 class _Sized:
     instance: Instance
+    family: int
     offsets: list[int]
     byte_counts: list[int]
     bases: tuple[int, ...] | None = None  # of the arenas and of the buffers outside, when the instance was last placed
     guards: list[Guards] = field(default_factory=list)
+    came_back: bool = False
 
 
 class Runner:
@@ -50,6 +52,8 @@ class Runner:
         #: Addresses that are the same in every call, such as those of weights. Fill it before the first.
         self.fixed: dict[str, int] = {}
         self._sized: OrderedDict[tuple, _Sized] = OrderedDict()
+        #: The latest sets of sizes that gave their instance to the next after one call.
+        self._passed: deque[tuple] = deque(maxlen=_KEPT_INSTANCES)
         #: The instance that has the values of a persistent transient, by its number and the sizes of its layout.
         self._holders: dict[tuple, _Sized] = {}
         self._arenas: list[Any] = [None, None]  # in host and in GPU memory
@@ -80,7 +84,10 @@ class Runner:
         inside the program fails.
         """
         key = (*symbols.items(), *outside)
-        sized = self._sized.get(key) or self._start(key, {**symbols, **values}, outside)
+        if sized := self._sized.get(key):
+            sized.came_back = True
+        else:
+            sized = self._start(key, {**symbols, **values}, outside)
         self._sized.move_to_end(key)
         instance = sized.instance
         if self.library.persistent:
@@ -148,9 +155,18 @@ class Runner:
         buffers = zip(self.library.buffer_names, self._kinds, strict=True)
         byte_counts = [0 if name in outside else counts[kind] for name, kind in buffers]
         offsets = self._place(byte_counts) if self.checking is Mode.GUARDS else self._offsets(byte_counts)
-        instance = Instance(self.library, values, next(self._families))
-        instance.set_addresses(self.fixed)
-        self._sized[key] = _Sized(instance, offsets, byte_counts)
+        family, last = next(self._families), next(reversed(self._sized.values()), None)
+        if last and self.library.resizable and not last.came_back and last.family == family and key not in self._passed:
+            # Sizes that change with every call, as a decoder's do, share one instance.
+            self._passed.append(self._sized.popitem()[0])
+            self.device.forget(last.instance)
+            last.instance.set_values(values)
+            is_placed = last.offsets is offsets and self.checking is not Mode.GUARDS
+            self._sized[key] = _Sized(last.instance, family, offsets, byte_counts, last.bases if is_placed else None)
+        else:
+            self._sized[key] = _Sized(Instance(self.library, values, family), family, offsets, byte_counts)
+            self._sized[key].instance.set_addresses(self.fixed)
+            self._sized[key].came_back = key in self._passed
         if len(self._sized) > _KEPT_INSTANCES:
             oldest = self._sized.popitem(last=False)[1]
             self._holders = {key: holder for key, holder in self._holders.items() if holder is not oldest}

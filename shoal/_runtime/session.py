@@ -15,6 +15,7 @@ from shoal._runtime.arrays import as_array, on_host
 from shoal._runtime.fork import CallLock, Closing
 from shoal._runtime.room import Room
 from shoal._runtime.sharded.array import Array
+from shoal._runtime.steps import Steps
 
 
 class Session(Closing):
@@ -28,6 +29,7 @@ class Session(Closing):
     def __init__(
         self,
         run: Callable[[Mapping[str, Any], Room], dict[str, Any]],
+        step: Callable[[Steps, Mapping[str, Any]], dict[str, Any] | None],
         put: Callable[[str, Any], Array],
         signature: Signature,
         carry: Mapping[str, str],
@@ -40,7 +42,7 @@ class Session(Closing):
             raise InputError(f"`capacity` must be a positive whole number, not {capacity!r}.")
         self._run, self._put, self._signature, self._carry = run, put, signature, carry
         self._devices, self._lock = devices, CallLock(devices)
-        self._state: dict[str, Any] = {}
+        self._step, self._held = step, dict[str, Any]()
         self._growing = {
             name: _growing(signature, signature.inputs[name], signature.outputs[output], carry)
             for output, name in carry.items()
@@ -58,6 +60,10 @@ class Session(Closing):
         with self._lock:
             return self._room.length
 
+    @property
+    def _state(self) -> dict[str, Any]:
+        return self._room.steps.state() if self._room.steps else self._held
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """As :meth:`Program.run`, without the carried inputs and outputs. Only the first call may give such inputs.
 
@@ -66,13 +72,17 @@ class Session(Closing):
         if not isinstance(inputs, Mapping):
             raise InputError(f"The inputs must be a dict with the keys {list(self.inputs)}.")
         with self._lock:
-            if self._state and (again := sorted(inputs.keys() & self._state.keys())):
+            if again := sorted(inputs.keys() & self._held.keys()):
                 raise InputError(f"The session holds {again[0]!r} already. Leave it out, or start another session.")
-            ports = self._signature.inputs
+            ports, steps = self._signature.inputs, self._room.steps
             given = {n: as_array(n, x, ports[n].dtype) if n in ports else x for n, x in inputs.items()}
-            results = self._run(given | (self._state or self._start(given)), self._room)
+            if steps and given.keys() <= ports.keys() and (results := self._step(steps, given)) is not None:
+                self._room.length = steps.length
+                return results
+            self._held, self._room.steps = self._state, None
+            results = self._run(given | (self._held or self._start(given)), self._room)
             self._room.length = self._room.admitted(results)  # which may depend on data
-            self._state = {name: results.pop(output) for output, name in self._carry.items()}
+            self._held = {name: results.pop(output) for output, name in self._carry.items()}
             is_plain = all(type(given[name]) is np.ndarray for name in given.keys() & ports.keys())
             return {name: on_host(x) for name, x in results.items()} if is_plain else results
 
@@ -103,7 +113,7 @@ class Session(Closing):
             return cupy.asarray(array, blocking=True)
 
     def _release(self) -> None:
-        self._state = {}
+        self._held = {}
         self._room.close()
 
 

@@ -19,6 +19,8 @@ _FIXED_DEVICE, _CURRENT_DEVICE = "const int __dace_device = 0;", "int __dace_dev
 #: Allowed one stream, DaCe makes one, but names a second for the branches that follow a nested SDFG in its state.
 _ANY_STREAM, _ONLY_STREAM = re.compile(r"gpu_context->streams\[\d+\]"), "gpu_context->streams[0]"
 
+#: It also allocates and frees a byte, which waits for the GPU, for each new set of sizes.
+_TRIAL_ALLOCATION = re.compile(r"float \*dev_X;\s*.*cudaMalloc.*\s*.*cudaFree.*")
 _STREAMS_MADE = "new dace::cuda::Context(1, "
 #: DaCe gives a kernel's temporary a part for each iteration, and the number of those is negative for ``0:N - 1`` at 0.
 _ANY_BYTES, _NATURAL_BYTES = re.compile(r"(cudaMalloc\(\(void\*\*\)&[^,]+), (.*)\)\);"), r"\1, Max(0, int64_t(\2))));"
@@ -37,6 +39,8 @@ def edit(objects: Sequence[CodeObject]) -> None:
         assert allocations == code.code.count("cudaMalloc((void**)&")
         if code.language == "cu":
             assert _FIXED_DEVICE in code.code and _STREAMS_MADE in code.code
+            code.code, trials = _TRIAL_ALLOCATION.subn("", code.code)
+            assert trials == 1
             launched = _with_early_launches(_with_large_grids(_with_persistent_kernels(code.code)))
             code.code = with_shared_kernels(launched)
             code.code = _with_own_headers(code.code.replace(_FIXED_DEVICE, _CURRENT_DEVICE))

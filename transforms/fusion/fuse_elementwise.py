@@ -1,5 +1,7 @@
 """Fuses general operators with each other, by putting a producer's formula in place of the loads of its result."""
 
+from collections import Counter
+
 from libnodes import Compute, expression
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
@@ -44,7 +46,11 @@ def _fuse(graph: Graph, producer: Compute, reader: Compute, is_free: bool) -> bo
     array = graph.result(producer).data
     inner, outer = graph.body_over_arrays(producer), graph.body_over_arrays(reader)
     loads = [load for load in expression.loads(outer) if load.value == array]
-    if any(position.op != "index" for load in loads for position in load.args):
+    axes = list(map(expression.index, output_axes(len(graph.shape(graph.result(producer))))))
+    # A copy that narrows a table stays, so that the wide one need not be kept.
+    is_alike = all(graph.dtype(x) == graph.dtype(graph.result(producer)) for x in graph.inputs(producer).values())
+    is_transpose = is_alike and inner.op == "load" and Counter(inner.args) == Counter(axes)
+    if not is_transpose and any(position.op != "index" for load in loads for position in load.args):
         return False
     if not is_free:
         space = IterationSpace.of(outer, graph.shape(graph.result(reader)))
@@ -60,8 +66,9 @@ def _fuse(graph: Graph, producer: Compute, reader: Compute, is_free: bool) -> bo
     def inlined(load: Expr) -> Expr:
         if load.value != array:
             return load
-        axes = map(str, output_axes(len(load.args)))
-        return expression.rewrite(inner, {axis: at.value for axis, at in zip(axes, load.args, strict=True)})
+        if is_transpose:  # whose indices may depend on data
+            return expression.replaced(inner, dict(zip(axes, load.args, strict=True)))
+        return expression.rewrite(inner, {str(axis): at.value for axis, at in zip(axes, load.args, strict=True)})
 
     body = expression.rewrite(outer, on_load=inlined)
     if _longest_index(body) > max(_LONGEST_INDEX, _longest_index(outer)):

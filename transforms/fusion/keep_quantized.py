@@ -30,10 +30,14 @@ class KeepQuantized(GraphPass):
     If the other factor is quantized too, and has one scale, the products are summed as integers and scaled afterwards.
     So are those of a convolution. Integer sums that have no kernel are done in floats that hold them exactly, unless a
     lower ``precision`` would round those. Run it before the passes that fuse anything into these nodes.
+
+    :param on_gpu: A GPU has no kernels for integer sums, so only matmuls whose other factor is not quantized change.
     """
 
-    def __init__(self, weights: MutableMapping[str, np.ndarray], precision: str | None = None) -> None:
-        self._weights, self._precision = weights, precision
+    def __init__(
+        self, weights: MutableMapping[str, np.ndarray], precision: str | None = None, on_gpu: bool = False
+    ) -> None:
+        self._weights, self._precision, self._on_gpu = weights, precision, on_gpu
         #: The nodes and classes to leave alone, since a recipe has choices for them as they are.
         self.spared: set[str] = set()
 
@@ -43,6 +47,9 @@ class KeepQuantized(GraphPass):
             is_spared = not self.spared.isdisjoint((node.origin, type(node).__name__))
             if isinstance(node, Gemm | Conv) and _is_plain(graph, node) and not is_spared:
                 site = _Site(graph, node, self._weights)
+                if self._on_gpu:
+                    count += isinstance(node, Gemm) and not site.x and site.pack()
+                    continue
                 is_kept = site.pack() if isinstance(node, Gemm) else site.narrow_filters()
                 count += is_kept or (self._precision is None and site.sum_in_floats())
         return count

@@ -2,9 +2,10 @@
 
 from dace import properties
 
-from libnodes import Attention, Compute, Operator, Pool
+from libnodes import Attention, Compute, Operator, Pool, QuantizedGemm
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.space import RESULT
 from libnodes.nodes.contraction import Contraction, OnTensorCores
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
@@ -58,7 +59,7 @@ class LowerPrecision(GraphPass):
         def narrow_all(node: Operator) -> None:
             for connector, edge in node.edges(graph.state).items():
                 access = edge.src if edge.dst is node else edge.dst
-                if connector != "_mask":
+                if connector != "_mask" and (connector in ("_x", RESULT) or not isinstance(node, QuantizedGemm)):
                     narrow(access)
                     if graph.dtype(access) != stored:
                         graph.convert(node, connector, stored, graph.order(access))

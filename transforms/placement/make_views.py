@@ -25,7 +25,7 @@ class MakeViews(GraphPass):
 
     def rewrite(self, graph: Graph) -> int:
         count, state = 0, graph.state
-        for node in [node for node in graph.operators() if graph.is_private(graph.result(node))]:
+        for node in [node for node in graph.operators() if graph.may_move(graph.result(node))]:
             result, inputs = graph.result(node), list(graph.inputs(node).values())
             if len(inputs) != 1 or graph.dtype(inputs[0]) != graph.dtype(result) or not graph.readers(result):
                 continue

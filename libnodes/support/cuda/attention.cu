@@ -2,38 +2,13 @@
 // its sums whenever the largest score grows, so the scores never reach memory.
 #include <stdexcept>
 
-#include "fused.h"
-#include "launch.cuh"
+#include "heads.cuh"
 
 namespace shoal::fused {
 namespace {
 
 constexpr int threads = 128, queries_per_block = 64, keys_per_step = 64;
 constexpr float log2_e = 1.4426950408889634f;
-
-// A tensor of the shape (batch, heads, rows, columns).
-struct Heads {
-  void* data;
-  int64_t strides[4];
-  int rows, columns;
-
-  Heads(const Tensor& t) : data(t.data), rows(t.shape[2]), columns(t.shape[3]) {
-    for (int d = 0; d < 4; ++d) strides[d] = t.shape[d] == 1 ? 0 : t.strides[d];
-  }
-  template <class T> SHOAL_DEVICE T* head(int batch, int head) const {
-    return static_cast<T*>(data) + batch * strides[0] + head * strides[1];
-  }
-};
-
-struct Problem {
-  Heads q, k, v, mask, tiles, y;
-  Type mask_type;
-  Divisor query_blocks, heads;
-  int heads_per_key;
-  float scale;
-  Scoring scoring;
-  float* statistics;
-};
 
 SHOAL_DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -239,6 +214,7 @@ void launch_attention(cudaStream_t stream, const Scoring& scoring, const Tensor&
                       const Tensor& mask, const Tensor& tiles, const Tensor& y, float* statistics) {
   const Problem p{q, k, v, mask, tiles, y, mask.type, ceil_div(q.shape[2], queries_per_block), q.shape[1],
                   int(q.shape[1] / k.shape[1]), float(scoring.scale), scoring, statistics};
+  if (q.shape[2] <= 2 && !statistics) return launch_few_queries(stream, p, y.type, q.shape[0] * q.shape[1]);
   const int blocks = q.shape[0] * q.shape[1] * p.query_blocks.value;
   const bool is_deep = std::max(q.shape[3], v.shape[3]) > 64;
   if (y.type == Type::float16) (is_deep ? run<__half, 128> : run<__half, 64>)(stream, p, blocks);

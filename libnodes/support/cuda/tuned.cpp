@@ -47,6 +47,18 @@ const void* PackedWeights::operator()(cudaStream_t stream, const Tensor& w, List
   return layout.data;
 }
 
+Lookahead WeightOrder::reaching(const Tensor& w, int64_t bytes) {
+  if (!w.constant) return {};
+  const double share = getenv("AHEAD") ? atof(getenv("AHEAD")) : 0.3;
+  if (last_ && last_ != w.data)
+    known_[last_].next = w.data, known_[last_].bytes = std::min<int64_t>(bytes, device_properties().l2CacheSize * share);
+  last_ = w.data;
+  // At its first use, a constant may still be on its way from an earlier kernel.
+  const Lookahead found = known_[w.data];
+  known_[w.data].is_settled = true;
+  return found;
+}
+
 int common_unit(std::initializer_list<Tensor> tensors, int64_t channels) {
   int64_t bits = channels | 8;
   for (const Tensor& t : tensors) bits |= alignment(t) / 2 | (t.rank > 1 ? pixel_pitch(t) : 0);
@@ -61,6 +73,8 @@ struct Plans {
   std::unique_ptr<cudnn::Plans, void (*)(cudnn::Plans*)> convs{cudnn::create(), cudnn::destroy};
   std::unique_ptr<cublaslt::Plans, void (*)(cublaslt::Plans*)> products{cublaslt::create(), cublaslt::destroy};
   PackedWeights packed;
+  WeightOrder order;
+  Scratch scratch;
   PlanCache<Launch> cache;
 
   // `more` adds the candidates other than `vendor`, which can also take empty operands.
@@ -106,9 +120,42 @@ void gemm(Plans& plans, cudaStream_t stream, const Options& options, const Tenso
   });
   plans.run(stream, Key("tuned gemm", options, given), given, vendor, [&](std::vector<Candidate>& candidates) {
     // The tiled kernel takes only addresses from a call's operands, so it can be given the matrices themselves.
-    if (const Operands image = as_convolution(given); suits_own_kernels(image) && same_layout(image.w, channels_last(image.w)))
-      add_tiled(candidates, plans.packed, Window({1, 1}, {1, 1}, {1, 1}, {0, 0}), options, image);
+    const Operands image = as_convolution(given);
+    if (!suits_own_kernels(image) || !same_layout(image.w, channels_last(image.w))) return;
+    add_tiled(candidates, plans.packed, Window({1, 1}, {1, 1}, {1, 1}, {0, 0}), options, image);
+    add_few_rows(candidates, plans.order, options, image);
   });
+}
+
+void quantized_gemm(Plans& plans, cudaStream_t stream, const Options& options, int bits, int offset, const Tensor& given_x,
+                    const Tensor& w, const Tensor& offsets, const Tensor& scales, const Tensor& given_y) {
+  if (element_count(given_x) == 0 || element_count(given_y) == 0) return finish(stream, {}, {}, {}, 0, {}, given_y);
+  const int64_t columns = w.shape[2], rows = element_count(given_y) / columns, terms = element_count(given_x) / rows;
+  const bool is_plain = same_layout(given_x, row_major(given_x)) && alignment(given_x) == 16;
+  const Tensor room = plans.scratch.room(Scratch::y, given_y, row_major(given_y));
+  const Tensor x(is_plain ? given_x.data : plans.scratch.duplicate(stream, Scratch::x, given_x).data, given_x.type, {rows, terms}, {terms, 1}, false);
+  const Tensor y(room.data, room.type, {rows, columns}, {columns, 1}, false);
+  const Codes codes{static_cast<const uint32_t*>(w.data), static_cast<const int16_t*>(offsets.data), static_cast<const float*>(scales.data),
+                    w.strides[w.shape[1] > 1], offsets.strides[0], scales.strides[0], bits, offset,
+                    int(w.shape[0] * w.shape[1]), int(w.shape[1]), int(columns)};
+  const bool is_aligned = (columns | codes.pitch | codes.offset_pitch | codes.scale_pitch) % 4 == 0 &&
+                          alignment(w) == 16 && alignment(scales) == 16 && alignment(offsets) >= 8;
+  if (rows <= 16 && is_aligned) {
+    Tensor all = w;
+    all.constant &= scales.constant && (offsets.constant || !present(offsets));
+    multiply_by_codes(stream, codes, plans.order.reaching(all, codes.pitch == columns ? 4 * element_count(w) : 0), x, y);
+  } else {  // as many columns at a time as the scratch memory holds
+    const int64_t most = std::max<int64_t>((32 << 20) / element_bytes(x.type) / terms / 64, 1) * 64;
+    for (int64_t first = 0; first < columns; first += most) {
+      Codes part = codes;
+      part.w += first, part.scales += first, part.offsets += part.offsets ? first : 0, part.columns = std::min(most, columns - first);
+      const Tensor matrix = plans.scratch.spare(Scratch::w, Tensor(nullptr, x.type, {terms, part.columns}, {0, 0}, false));
+      decode_into(stream, part, matrix);
+      const Tensor result(static_cast<char*>(y.data) + first * element_bytes(y.type), y.type, {rows, part.columns}, {columns, 1}, false);
+      cublaslt::gemm(*plans.products, stream, options, x, matrix, {}, {}, result);
+    }
+  }
+  if (room.data != given_y.data) copy(stream, room, given_y);
 }
 
 }  // namespace shoal::tuned

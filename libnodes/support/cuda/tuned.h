@@ -1,4 +1,4 @@
-// Shoal's own kernels for convolutions of halves, as candidates beside the vendors'.
+// Shoal's own kernels for convolutions and products, as candidates beside the vendors'.
 #pragma once
 
 #include <memory>
@@ -16,6 +16,23 @@ class PackedWeights {
 
  private:
   std::unordered_map<std::string, std::shared_ptr<void>> copies_;
+};
+
+// What a kernel may read before its inputs are there: its own weights, if they are settled, and the next kernel's.
+struct Lookahead {
+  bool is_settled = false;
+  const void* next = nullptr;
+  int64_t bytes = 0;
+};
+
+// Learns which constant weights follow which. Fetching those ahead keeps the memory busy while small kernels run.
+class WeightOrder {
+ public:
+  Lookahead reaching(const Tensor& w, int64_t bytes);
+
+ private:
+  std::unordered_map<const void*, Lookahead> known_;
+  const void* last_ = nullptr;
 };
 
 // Where a kernel finds its operands. A pitch is the distance between two pixels.
@@ -38,6 +55,22 @@ Candidate always(const std::string& name, Launch);
 // Both take two-dimensional windows, a gapless bias, and images that have a pitch and span fewer than 2^30 elements.
 void add_tiled(std::vector<Candidate>&, PackedWeights&, const Window&, const Options&, const Operands&);
 void add_depthwise(std::vector<Candidate>&, PackedWeights&, const Window&, const Options&, const Operands&);
+
+// For a product, as a convolution with gapless filters. It goes first, if it applies.
+void add_few_rows(std::vector<Candidate>&, WeightOrder&, const Options&, const Operands&);
+
+// The weights of a QuantizedGemm, as matrices with gapless rows. `words` counts those of a column.
+struct Codes {
+  const uint32_t* w;
+  const int16_t* offsets;
+  const float* scales;
+  int64_t pitch, offset_pitch, scale_pitch;
+  int bits, offset, words, words_per_block, columns;
+};
+
+// For gapless matrices and aligned operands. The codes' columns and pitches are multiples of four.
+void multiply_by_codes(cudaStream_t, const Codes&, const Lookahead&, const Tensor& x, const Tensor& y);
+void decode_into(cudaStream_t, const Codes&, const Tensor& matrix);
 
 }  // namespace shoal::tuned
 #pragma GCC visibility pop

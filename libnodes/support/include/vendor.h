@@ -189,6 +189,9 @@ void conv(Plans&, CUstream_st*, const Window&, const Options&, const Tensor& x, 
           const Tensor& residual, const Tensor& y);
 void gemm(Plans&, CUstream_st*, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y);
+// The words of all blocks lie evenly apart, and each operand but x and y has gapless rows.
+void quantized_gemm(Plans&, CUstream_st*, const Options&, int bits, int offset, const Tensor& x, const Tensor& w,
+                    const Tensor& offsets, const Tensor& scales, const Tensor& y);
 }  // namespace tuned
 
 namespace fused {

@@ -60,7 +60,7 @@ class InProcess(Executor):
                 places[name] = Place(address, on_gpu, **details(layout, given) if self._is_sharded else {})
             if rank.part.library:
                 rank.memory.finish()  # the rank has a stream of its own
-            rank.bind(call.symbols, places, shared=False)
+            rank.bind(call.symbols, places, shared=False, placed=call.placed)
             rank.run(values)
             for layout, given, copy in staged:
                 if layout.is_written:

@@ -112,11 +112,13 @@ class Rank:
             with self.memory.current():
                 _check(self._native.shoal_ranks_create(*arguments, ctypes.byref(self._context)))
 
-    def bind(self, symbols: Mapping[str, int], places: Mapping[str, Place], shared: bool) -> None:
+    def bind(
+        self, symbols: Mapping[str, int], places: Mapping[str, Place], shared: bool, placed: Mapping[str, int] = {}
+    ) -> None:
         """Sets the sizes and the arrays. ``shared`` says that all ranks see the same memory for a whole array."""
         self._symbols = self.build.lowered.symbols_of(self.index, len(self.build.parts), symbols)
         self._has_run = False
-        self._addresses = {name: place.address for name, place in places.items()}
+        self._addresses = {**placed, **{name: place.address for name, place in places.items()}}
         self._outside, versions, self._versions = {}, self._versions, {}
         for name, number in self.build.lowered.loaded.items():
             place, shard = places[name], self.part.shards.get(name)

@@ -1,4 +1,7 @@
+import itertools
+import os
 import platform
+from unittest import mock
 
 import dace
 import numpy as np
@@ -96,6 +99,18 @@ def test_the_processor_decides_between_the_expansions(target, chosen):
     with dace.config.set_temporary("compiler", "cpu", "args", value=f"-march={target}"):
         assert node.choose_expansion(state) == chosen
         assert node.obstacle(state, "tiled") is None
+
+
+@pytest.mark.gpu
+def test_products_of_few_rows_match_numpy(capfd):
+    cases = Cases(seed=3)
+    for m, (k, n) in itertools.product((1, 3, 8), [(8, 1), (600, 37), (2048, 256), (4200, 40)]):
+        cases.begin("float16", "bfloat16")
+        y = cases.apply("MatMul", np.matmul, cases.random([m, k]), cases.random([k, n], True, k**-0.5))
+        cases.expect(cases.epilogue(cases.apply("Add", np.add, y, cases.random([n], True))), f"{m} x {k} x {n}")
+    with mock.patch.dict(os.environ, SHOAL_CANDIDATE="0", SHOAL_VERBOSE="1"):
+        cases.check(Gemm, "cuda", "tuned")
+    assert capfd.readouterr().err.count("few rows") == 12
 
 
 @pytest.mark.gpu

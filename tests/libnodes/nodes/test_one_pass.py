@@ -91,6 +91,21 @@ def normalized(x, scale, bias=0, *, axis, centered):
 
 
 @pytest.mark.gpu
+def test_attention_of_few_queries_matches_numpy():
+    cases = Cases(seed=2)
+    for queries, keys, depth in itertools.product((1, 2), (1, 70, 700), (24, 64, 128)):
+        cases.begin("float16", "bfloat16")
+        inputs = [cases.random(shape) for shape in ([2, 6, queries, depth], [2, 2, keys, depth], [2, 2, keys, 40])]
+        mask = cases.rng.standard_normal([2, 1, queries, keys])
+        mask[0, ..., :-1] = mask[1, ..., keys // 2 + 1 :] = -np.inf
+        inputs += [cases.given(mask, False)] * cases.pick(0, 1, 1)
+        causal = {"is_causal": cases.pick(0, len(inputs) == 3) * 1}
+        y = cases.apply("Attention", partial(attention, **causal), *inputs, **causal)
+        cases.expect(y, f"{[value.shape for _, value in inputs]} {causal}")
+    cases.check(Attention, "cuda", "fused")
+
+
+@pytest.mark.gpu
 def test_norms_of_many_short_rows_match_numpy():
     cases = Cases(seed=1)
     for width in (8, 12, 24, 32, 64, 96, 100, 160, 384, 512, 1024):

@@ -147,6 +147,36 @@ def test_weights_stay_narrow_and_integer_sums_are_exact(make, batches, expansion
         cases.check(program, batches)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("expansion", ["tuned", "pure"])
+def test_a_gpu_keeps_the_weights_narrow_where_the_other_factor_is_not_quantized(expansion, monkeypatch):
+    monkeypatch.setattr(QuantizedGemm, "default_implementation", expansion)
+    cases = matmuls()
+    blocked = "w# = DequantizeLinear<axis = 0, block_size = 32>(q#, s#, z#) y# = MatMul(x#, w#)"
+    for kind, dtype, below, k, n, bits in [
+        ("float16", ml_dtypes.uint4, None, 8416, 24, 4),
+        ("float16", ml_dtypes.uint4, 4, 96, 8, 2),
+        ("float16", np.int8, None, 160, 36, 8),
+        ("float", ml_dtypes.int4, None, 4096, 2100, 4),  # which is decoded in two parts
+    ]:
+        q, z, real = integers(dtype, k, n, below=below), integers(dtype, k // 32, n, below=below), kind == "float"
+        scales = steps(*z.shape, dtype=np.float32 if real else np.float16)
+        cases.add((kind, k), kind, blocked, ("float32" if real else kind, bits), q=q, s=scales, z=z)
+    with shoal.compile(cases.model(), devices="cuda") as program:
+        narrow = {name: found for name, found in forms(program).items() if found[1] < 16}
+        assert narrow == {name: (x, bits) for name, (x, bits) in cases.wanted.items() if "float" in x and bits < 16}
+        cases.check(program, (1, 3, 7, 0, 40))
+
+
+def test_a_lower_precision_narrows_the_other_factor(device):
+    cases, text = Cases(), "w# = DequantizeLinear(q#, s#) y# = MatMul(x#, w#)"
+    cases.add(("float", 64), "float", text, None, q=integers(np.int8, 64, 24), s=steps(24))
+    with shoal.compile(cases.model(), devices=device, precision="bf16") as program:
+        assert forms(program) == {"y0": ("bfloat16", 8)}
+        for feed in map(cases.feed, (2, 30)):
+            assert_close(program.run(feed)["y0"], ReferenceEvaluator(cases.model()).run(None, feed)[0], 2e-2)
+
+
 def peaked(shape, zero, share):
     """Like an activation: near its zero point, but for a ``share`` of outliers of any size."""
     near = np.clip(RNG.normal(zero, 15, shape), 0, 255)

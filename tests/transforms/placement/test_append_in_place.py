@@ -123,6 +123,38 @@ def test_a_cache_of_keys_grows_in_place_unless_a_call_changes_its_past(calls, st
 
 
 @pytest.mark.checking("poison")
+def test_steps_that_fit_take_the_short_way_and_others_lose_nothing(device):
+    with shoal.compile(CACHE, devices=device, carry=True) as program, program.session(capacity=70) as session:
+        state, short = dict.fromkeys(("past_k", "past_v"), np.zeros((1, 2, 0, 16), np.float32)), []
+
+        def feed(count, batch=1):
+            length = session.length + count
+            given = {"lasts": np.full(batch, length - 1, np.int32), "mask": np.ones(length, bool)}
+            return given | randoms(length, x=(batch, count, 128))
+
+        for count in (60, 1, 2, 1, 1, 1):  # the room is 64 at first
+            before = session._room.steps
+            state = follow(session, CACHE, feed(count), state)
+            short.append(session._room.steps is before)
+        assert short == [False, True, True, True, False, True] and session.length == 66
+        for wrong, message in [
+            (feed(5), "capacity"),
+            (feed(1, batch=2), "dimension"),
+            (feed(1) | {"lasts": np.int32([200])}, "does not fit"),
+            (feed(1) | {"other": 1}, "no input 'other'"),
+            (feed(1) | state, "holds"),
+        ]:
+            with pytest.raises(shoal.Error, match=message):
+                session.run(wrong)
+            assert session.length == 66
+        for _ in range(2):
+            state = follow(session, CACHE, feed(1), state)
+        program.close()
+        with pytest.raises(shoal.Error, match="closed"):
+            session.run(feed(1))
+
+
+@pytest.mark.checking("poison")
 @pytest.mark.parametrize("calls", [[(3, 3), (3, 5), (1, 6)], [(4, 4), (1, 2), (1, 3), (2, 5), (1, 6)]])
 def test_a_session_can_take_tokens_back(calls, device):
     """ONNX Runtime refuses some of these, so the oracle is the same program with its state passed by hand."""

@@ -1,0 +1,215 @@
+// Products of a few rows with a large matrix, as in a decoder's step. Their time is that of reading the matrix, so the
+// first of its loads start before the rows are there.
+#include "launch.cuh"
+#include "tuned.h"
+
+namespace shoal::tuned {
+namespace {
+
+constexpr int columns_per_block = 16, most_threads = 512, at_once = 4;
+
+struct Problem : Addresses {
+  int rows, columns, terms;
+  Lookahead ahead;
+  Activator activate;
+};
+
+// Weights are read once, so they should not push the rows out of L1.
+SHOAL_DEVICE uint4 stream_16_bytes(const void* address, bool valid) {
+  uint4 v{};
+  if (valid) asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
+}
+
+SHOAL_DEVICE void prefetch_next(const Lookahead& ahead) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int piece = 4096;
+  for (int64_t at = (int64_t(threadIdx.x / 32) * gridDim.x + blockIdx.x) * piece; threadIdx.x % 32 == 0 && blockIdx.y == 0 && at + piece <= ahead.bytes;
+       at += int64_t(blockDim.x / 32) * gridDim.x * piece)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(ahead.next) + at), "n"(piece) : "memory");
+#endif
+}
+
+// Adds up what the warps have for a column of a row, in a fixed order.
+template <int rows> SHOAL_DEVICE float total_of(const float (*parts)[rows][columns_per_block], int row, int column) {
+  float total = 0;
+  for (int warp = 0; warp < blockDim.x / 32; ++warp) total += parts[warp][row][column];
+  return total;
+}
+
+// The matrix is the tensor cores' first factor, and the warps share out the terms. A lane reads 8 neighbouring terms
+// of both factors, which puts them in another order than the instruction's, but in the same one.
+template <class T> __global__ __launch_bounds__(most_threads) void few_rows(const __grid_constant__ Problem p) {
+  __shared__ float parts[most_threads / 32][8][columns_per_block];
+  const int lane = threadIdx.x % 32, own = lane / 4, column = blockIdx.x * columns_per_block + own;
+  const T* w = static_cast<const T*>(p.w) + int64_t(column) * p.terms;
+  const T* x = static_cast<const T*>(p.x) + own * p.x_pitch;
+  uint4 weights[at_once][2];
+  const auto load_weights = [&](int first) {
+#pragma unroll
+    for (int n = 0; n < 2 * at_once; ++n) {
+      const int term = first + n / 2 * 32, below = n % 2 * 8;
+      weights[n / 2][n % 2] = stream_16_bytes(w + below * p.terms + term, term < p.terms && column + below < p.columns);
+    }
+  };
+  int first = threadIdx.x / 32 * at_once * 32 + lane % 4 * 8;
+  if (p.ahead.is_settled) load_weights(first);
+  await_inputs();
+  if (!p.ahead.is_settled) load_weights(first);
+
+  float sums[4] = {};
+  for (; first - lane % 4 * 8 < p.terms; load_weights(first += blockDim.x * at_once)) {
+    uint4 values[at_once];
+    SHOAL_EACH_LANE(at_once) values[_lane] = load_16_bytes(x + first + _lane * 32, own < p.rows && first + _lane * 32 < p.terms);
+#pragma unroll
+    for (int n = 0; n < at_once; ++n) {
+      const uint4 upper = weights[n][0], lower = weights[n][1];
+      multiply_add<T>(sums, {upper.x, lower.x, upper.y, lower.y}, values[n].x, values[n].y);
+      multiply_add<T>(sums, {upper.z, lower.z, upper.w, lower.w}, values[n].z, values[n].w);
+    }
+  }
+  prefetch_next(p.ahead);
+  SHOAL_EACH_LANE(4) parts[threadIdx.x / 32][lane % 4 * 2 + _lane % 2][own + _lane / 2 * 8] = sums[_lane];
+  __syncthreads();
+
+  const int row = threadIdx.x / columns_per_block, place = blockIdx.x * columns_per_block + threadIdx.x % columns_per_block;
+  if (row >= p.rows || place >= p.columns) return;
+  Lanes<float, 1> total{total_of(parts, row, threadIdx.x % columns_per_block)};
+  if (p.bias) total[0] += float(static_cast<const T*>(p.bias)[place]);
+  if (p.residual) total[0] += float(static_cast<const T*>(p.residual)[row * p.residual_pitch + place]);
+  static_cast<T*>(p.y)[row * p.y_pitch + place] = T(p.activate(total)[0]);
+}
+
+// What a lane has of a word of codes, for four neighbouring columns.
+struct Coded {
+  uint4 words;
+  float4 scales;
+  short4 offsets;
+};
+
+SHOAL_DEVICE Coded load_coded(const Codes& c, int word, int column) {
+  const bool valid = word < c.words && column < c.columns;
+  const int64_t block = valid ? word / c.words_per_block : 0, at = valid ? column : 0;
+  const short offset = c.offset;
+  return {stream_16_bytes(c.w + word * c.pitch + column, valid), *reinterpret_cast<const float4*>(c.scales + block * c.scale_pitch + at),
+          c.offsets ? *reinterpret_cast<const short4*>(c.offsets + block * c.offset_pitch + at) : short4{offset, offset, offset, offset}};
+}
+
+// The lowest bit of a word's code, as in libnodes/nodes/quantized_gemm.py.
+__host__ __device__ constexpr int place_in_word(int number, int bits) { return number % 2 * 16 + number / 2 * bits; }
+
+struct CodedProblem {
+  Codes codes;
+  const void* x;
+  void* y;
+  int rows;
+  Lookahead ahead;
+};
+
+// Four lanes take 16 columns of a word's terms. A code that is put into the float 2^23 needs no conversion.
+template <class T, int bits, int rows> __global__ __launch_bounds__(most_threads) void few_coded_rows(const __grid_constant__ CodedProblem p) {
+  constexpr int each = 32 / bits;
+  __shared__ float parts[most_threads / 32][rows][columns_per_block];
+  const Codes& c = p.codes;
+  const int column = blockIdx.x * columns_per_block + threadIdx.x % 4 * 4, step = blockDim.x / 4, first_row = blockIdx.y * rows;
+  Coded held[at_once];
+  const auto load_weights = [&](int first) { SHOAL_EACH_LANE(at_once) held[_lane] = load_coded(c, first + _lane * step, column); };
+  int first = threadIdx.x / 4;
+  if (p.ahead.is_settled) load_weights(first);
+  await_inputs();
+  if (!p.ahead.is_settled) load_weights(first);
+
+  float sums[rows][4] = {};
+  while (first < c.words) {
+#pragma unroll
+    for (int n = 0; n < at_once; ++n) {
+      const int word = first + n * step;
+      Lanes<float, each> values[rows];
+#pragma unroll
+      for (int r = 0; r < rows; ++r) {
+        const T* x = static_cast<const T*>(p.x) + (int64_t(min(first_row + r, p.rows - 1)) * c.words + min(word, c.words - 1)) * each;
+        values[r] = load_lanes<float, each>(x, Aligned());
+      }
+      const uint32_t words[] = {held[n].words.x, held[n].words.y, held[n].words.z, held[n].words.w};
+      const float scales[] = {held[n].scales.x, held[n].scales.y, held[n].scales.z, held[n].scales.w};
+      const short offsets[] = {held[n].offsets.x, held[n].offsets.y, held[n].offsets.z, held[n].offsets.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float zero = 0x1p23f - offsets[j];
+        float part[rows] = {};
+#pragma unroll
+        for (int k = 0; k < each; ++k) {
+          const float weight = __uint_as_float((words[j] >> place_in_word(k, bits) & (1 << bits) - 1) | 0x4b000000) - zero;
+          SHOAL_EACH_LANE(rows) part[_lane] += weight * values[_lane][k];
+        }
+        if (word < c.words) SHOAL_EACH_LANE(rows) sums[_lane][j] += part[_lane] * scales[j];
+      }
+    }
+    if ((first += at_once * step) < c.words) load_weights(first);
+  }
+  __syncwarp();
+  prefetch_next(p.ahead);
+#pragma unroll
+  for (int n = 0; n < 4 * rows; ++n) {
+    float sum = sums[n / 4][n % 4];
+    for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    if (threadIdx.x % 32 < 4) parts[threadIdx.x / 32][n / 4][threadIdx.x % 4 * 4 + n % 4] = sum;
+  }
+  __syncthreads();
+  const int row = threadIdx.x / columns_per_block, place = blockIdx.x * columns_per_block + threadIdx.x % columns_per_block;
+  if (row < rows && first_row + row < p.rows && place < c.columns)
+    static_cast<T*>(p.y)[int64_t(first_row + row) * c.columns + place] = T(total_of(parts, row, threadIdx.x % columns_per_block));
+}
+
+// A thread writes the terms of one word, into a row-major matrix.
+template <class T> __global__ void decode(const __grid_constant__ CodedProblem p) {
+  const Codes& c = p.codes;
+  const int64_t flat = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, word = flat / c.columns, block = word / c.words_per_block;
+  const int column = flat % c.columns, each = 32 / c.bits;
+  await_inputs();
+  if (word >= c.words) return;
+  const uint32_t codes = c.w[word * c.pitch + column];
+  const float offset = c.offsets ? c.offsets[block * c.offset_pitch + column] : c.offset, scale = c.scales[block * c.scale_pitch + column];
+  for (int k = 0; k < each; ++k)
+    static_cast<T*>(p.y)[(word * each + k) * c.columns + column] = T((float(codes >> place_in_word(k, c.bits) & (1 << c.bits) - 1) + offset) * scale);
+}
+
+// Enough warps for one round of loads, from four on.
+int threads_for(int loads_per_lane_of_a_warp) { return std::clamp(ceil_div(loads_per_lane_of_a_warp, at_once) * 32, 128, most_threads); }
+
+template <class Use> void with_type(Type type, Use use) {
+  type == Type::float16 ? use(__half()) : type == Type::bfloat16 ? use(__nv_bfloat16()) : use(float());
+}
+
+}  // namespace
+
+void add_few_rows(std::vector<Candidate>& candidates, WeightOrder& order, const Options& options, const Operands& t) {
+  Problem p{t};
+  p.rows = t.y.shape[3], p.columns = t.y.shape[1], p.terms = t.x.shape[1], p.activate = options;
+  if (device_properties().major < 8 || p.rows > 8 || common_unit({t.x}, p.terms) < 8 || alignment(t.w) < 16) return;
+  const auto kernel = t.y.type == Type::float16 ? few_rows<__half> : few_rows<__nv_bfloat16>;
+  candidates.insert(candidates.begin(), always("few rows", [=, &order](cudaStream_t stream, const Operands& t) {
+    Problem call = p;
+    call.take(t, t.w.data), call.ahead = order.reaching(t.w, int64_t(p.terms) * p.columns * 2);
+    launch(kernel, ceil_div(p.columns, columns_per_block), threads_for(ceil_div(p.terms, 32)), 0, stream, call);
+  }));
+}
+
+void multiply_by_codes(cudaStream_t stream, const Codes& codes, const Lookahead& ahead, const Tensor& x, const Tensor& y) {
+  const CodedProblem p{codes, x.data, y.data, int(y.shape[0]), ahead};
+  const int rows = p.rows == 1 ? 1 : 4;
+  with_type(y.type, [&]<class T>(T) {
+    const auto by_rows = [&](auto one, auto four) { return rows == 1 ? one : four; };
+    const auto kernel = codes.bits == 2   ? by_rows(few_coded_rows<T, 2, 1>, few_coded_rows<T, 2, 4>)
+                        : codes.bits == 4 ? by_rows(few_coded_rows<T, 4, 1>, few_coded_rows<T, 4, 4>)
+                                          : by_rows(few_coded_rows<T, 8, 1>, few_coded_rows<T, 8, 4>);
+    launch(kernel, dim3(ceil_div(codes.columns, columns_per_block), ceil_div(p.rows, rows)), threads_for(ceil_div(codes.words, 8)), 0, stream, p);
+  });
+}
+
+void decode_into(cudaStream_t stream, const Codes& codes, const Tensor& matrix) {
+  const CodedProblem p{codes, nullptr, matrix.data};
+  with_type(matrix.type, [&]<class T>(T) { launch(decode<T>, ceil_div(int64_t(codes.words) * codes.columns, 256), 256, 0, stream, p); });
+}
+
+}  // namespace shoal::tuned
