@@ -189,6 +189,8 @@ def _build_environment(uses_cuda: bool) -> Iterator[None]:
         if uses_cuda:
             nvcc = toolchain.nvcc()
             variables |= {"CUDACXX": str(nvcc), "CUDAHOSTCXX": os.environ.get("CUDAHOSTCXX") or str(cxx)}
+            # The host's part of that file only launches kernels, and optimizing it takes a third of nvcc's time.
+            variables["NVCC_APPEND_FLAGS"] = f"-O0 {os.environ.get('NVCC_APPEND_FLAGS', '')}"
             variables["LIBRARY_PATH"] = before("LIBRARY_PATH", *toolchain.cuda_library_folders())
             stack.enter_context(config.set_temporary("compiler", "cuda", "path", value=str(nvcc.parent.parent)))
         with variables_set(variables):

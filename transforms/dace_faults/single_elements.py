@@ -1,4 +1,4 @@
-"""Indices that select one element. The parser misreads such a slice if it has a step, and such a mask."""
+"""Indices that select one element. The parser misreads such a slice if it has a step, and such a mask or array."""
 
 import itertools
 from typing import Any
@@ -23,8 +23,17 @@ def correct(sdfg: dace.SDFG) -> None:
             raise InputError(
                 f"{edge.data.data} has a mask of one element, which DaCe takes for an index. Use np.where, or an `if`."
             )
+        for name in sorted(_arrays_as_indices(state.sdfg, edge.data.subset)):
+            raise InputError(
+                f"The index array {name} has one element, which DaCe takes for a number. Write {name}[0] in its place."
+            )
         if isinstance(edge.src, nodes.AccessNode) and views.defines(state, edge.dst, edge):
             _narrow(edge.dst.desc(state.sdfg), edge.src.desc(state.sdfg), edge.data, edge.src.data)
+
+
+def _arrays_as_indices(sdfg: dace.SDFG, subset: subsets.Range) -> set[str]:
+    names = (first.name for first, _, _ in subset if isinstance(first, sympy.Symbol))
+    return {name for name in names if isinstance(sdfg.arrays.get(name), data.Array)}
 
 
 def _is_boolean(sdfg: dace.SDFG, index: Any) -> bool:

@@ -137,6 +137,14 @@ void join(Tensor& t, int dim) {
   remove_dim(t, dim);
 }
 
+// Whether a batch of matrices can be more rows, and is then still as easy for BLAS to read. One row has any stride.
+bool stacks(const Tensor& t) {
+  Tensor stacked = t;
+  join(stacked, 0);
+  if (!present(t) || !joinable(t, 0)) return !present(t);
+  return is_matrix(stacked, -1) || (!is_matrix(t, -1) && (is_matrix(stacked, -2) || !is_matrix(t, -2)));
+}
+
 void add_batch(Tensor& t) {
   if (!present(t)) return;
   t.shape[2] = t.shape[1], t.shape[1] = t.shape[0], t.shape[0] = 1;
@@ -158,7 +166,7 @@ Product::Product(const Tensor& x_, const Tensor& w_, const Tensor& residual_, co
     if (joinable(x, d) && joinable(w, d) && joinable(residual, d) && joinable(y, d))
       for (Tensor* t : {&x, &w, &residual, &y}) join(*t, d);
   // One matrix of weights for the whole batch: the batch is just more rows.
-  if (y.rank == 3 && (y.shape[0] == 1 || w.strides[0] == 0) && joinable(x, 0) && joinable(residual, 0) && joinable(y, 0)) {
+  if (y.rank == 3 && (y.shape[0] == 1 || w.strides[0] == 0) && stacks(x) && stacks(residual) && stacks(y)) {
     for (Tensor* t : {&x, &residual, &y}) join(*t, 0);
     remove_dim(w, 0);
   }

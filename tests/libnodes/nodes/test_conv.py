@@ -120,13 +120,18 @@ def test_every_depthwise_candidate_takes_any_window_and_channels(capfd):
 
 @pytest.mark.gpu
 def test_every_candidate_reads_some_channels_of_a_wider_image(capfd):
-    cases = Cases(seed=8)
+    cases, plain = Cases(seed=8), {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
     for first, count, taps, is_depthwise in itertools.product((0, 3, 4, 8), (16, 10), (1, 3), (False, True)):
         cases.begin("float16")
-        wide = cases.apply("Conv", references.conv, cases.random([2, 8, 7, 9]), cases.random([32, 8, 1, 1], True, 0.3))
+        wide = cases.apply(
+            "Conv",
+            partial(references.conv, **plain),
+            cases.random([2, 8, 7, 9]),
+            cases.random([32, 8, 1, 1], True, 0.3),
+        )
         bounds = [cases.integer_list(n) for n in (first, first + count, 1)]
         x = cases.apply("Slice", lambda x, a, b, _: x[:, a[0] : b[0]], wide, *bounds)
-        attributes = {"pads": [taps // 2] * 4, "group": count if is_depthwise else 1}
+        attributes = plain | {"pads": [taps // 2] * 4, "group": count if is_depthwise else 1}
         w = cases.random([count, 1 if is_depthwise else count, taps, taps], True, 0.3)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, **attributes)
         cases.expect(cases.apply("Add", np.add, y, x), f"{count} from {first} by {w[1].shape}")

@@ -101,6 +101,21 @@ def test_the_processor_decides_between_the_expansions(target, chosen):
         assert node.obstacle(state, "tiled") is None
 
 
+@pytest.mark.parametrize(
+    ("device", "expansion"),
+    [("cpu", "OpenBLAS"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("cuBLAS", "cuBLASLt"))],
+)
+def test_a_batch_of_single_rows_with_gaps_is_no_matrix(device, expansion):
+    cases = Cases(seed=4)
+    cases.begin("float64")
+    for order in itertools.permutations(range(3)):
+        stored = cases.random([(5, 3, 7)[order.index(dim)] for dim in range(3)])
+        x = cases.apply("Transpose", lambda x, order=order: x.transpose(order), stored, perm=order)
+        row = cases.apply("Slice", lambda x, *_: x[:, 1:2], x, *map(cases.integer_list, (1, 2, 1)))
+        cases.expect(cases.apply("MatMul", np.matmul, row, cases.random([7, 9], True)), order)
+    cases.check(Gemm, device, expansion)
+
+
 @pytest.mark.gpu
 def test_products_of_few_rows_match_numpy(capfd):
     cases = Cases(seed=3)

@@ -412,6 +412,10 @@ def change_one_element_in_a_subroutine(a: Matrix):
     double(a[1, 1:2])
 
 
+def index_by_one_element(a: dace.float64[3, 3], at: dace.int64[1]):
+    a[:1, 0] = a[-1][at]
+
+
 def mask_one_element(a: dace.int64[1], b: dace.int64[1, 7]):
     a[b[:, -1] > 5] = 3
 
@@ -419,6 +423,7 @@ def mask_one_element(a: dace.int64[1], b: dace.int64[1, 7]):
 #: Each with what its refusal says.
 REFUSED = {
     mask_one_element: "mask of one element",
+    index_by_one_element: "index array at has one element",
     change_one_element_in_a_subroutine: "slice of length 1",
     fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
     fill_nothing: "stops at 0",
