@@ -75,15 +75,25 @@ def _certain_reductions(node: Expr, seen: set[Expr]) -> Iterator[Expr]:
 class LaneEmitter(Emitter):
     """An expression that depends on ``axis`` has a value for each lane. Lanes past the end repeat the last one.
 
-    ``alignments`` has, for some connectors, bytes that divide their address.
+    ``alignments`` has, for some connectors, bytes that divide their address. If it ``spreads``, a branch that any lane
+    takes may run for all of them.
     """
 
     def __init__(
-        self, operands: Operands, axis: Size | None, extent: Size, lanes: int, team: Team, alignments: Mapping[str, int]
+        self,
+        operands: Operands,
+        axis: Size | None,
+        extent: Size,
+        lanes: int,
+        team: Team,
+        alignments: Mapping[str, int],
+        spreads: bool = False,
     ) -> None:
         super().__init__(operands, {name: {0: 0} for name, operand in operands.items() if operand.by_value})
         self._axis, self._lanes, self._team, self._alignments = axis, lanes, team, alignments
         self._is_in_lane = self._is_shared = False
+        #: The C++ for whether a lane has taken the branches so far.
+        self._spreads, self._takes = spreads, "true"
         self._varies = functools.cache(lambda node: axis is not None and str(axis) in expression.symbols(node))
         self._each = f"SHOAL_EACH_LANE({lanes})"
         self._is_whole = (extent if sizes.is_static(extent) else known_factor(extent)) % lanes == 0
@@ -182,6 +192,8 @@ class LaneEmitter(Emitter):
             for branch, end in zip(node.args[1:], ("} else {", "}"), strict=True):
                 self._in_block(branch, f"{self._each} {name}[_lane] = {{}};")
                 self.lines.append(end)
+        elif node.op == "select" and self._spreads and any(map(self._has_to_load, node.args[1:])):
+            self._spread(node, name)
         else:
             for arg in node.args[:1] if node.op in ("select", "check") else () if node.op == "reduce" else node.args:
                 self.emit(arg)
@@ -192,6 +204,20 @@ class LaneEmitter(Emitter):
             self.lines.append("}")
         self._known[node] = f"{name}[_lane]"
         return self._known[node]
+
+    def _has_to_load(self, node: Expr) -> bool:
+        return node not in self._known and any(x not in self._known for x in expression.loads(node) if self._varies(x))
+
+    def _spread(self, node: Expr, name: str) -> None:
+        """Runs each branch of a select for all lanes, if any takes it. Lane by lane, it would load single elements."""
+        condition, before = self.emit(node.args[0]), self._takes
+        self.lines.append(f"{dtypes.to_cpp(node.dtype)} {name}[{self._lanes}] = {{}};")
+        for branch, sign in zip(node.args[1:], ("", "!"), strict=True):
+            self._takes = f"{before} && {sign}{condition}"
+            self.lines += ["{", "bool _any = false;", f"{self._each} _any |= {self._takes};", "if (_any) {"]
+            self._in_block(branch, f"{self._each} if ({sign}{condition}) {name}[_lane] = {{}};")
+            self.lines += ["}", "}"]
+        self._takes = before
 
     def _reduce_together(self, formulas: Sequence[Expr]) -> None:
         """Gives reductions over the same axes one loop, in which they share their loads."""

@@ -34,6 +34,8 @@ _TYPICAL_BATCH = 8
 _FEWEST_FOR_ROWS = 1 << 18
 #: This many threads keep a large GPU busy.
 _ENOUGH_THREADS = 1 << 15
+#: No more sums than this would leave most of a GPU idle, if each thread took several.
+_FEW_SUMS = 1 << 12
 #: In a transpose, this many neighbouring threads write side by side, and the next ones read beside them.
 _TILE_WIDTH = 4
 #: Reductions of no more terms are written out, and no more results of one thread are reduced side by side.
@@ -72,6 +74,7 @@ def kernel(
     places: list[dict[str, Size]] = [{}]
     if (stack := _stacked_axis(formula, loops)) is not None:
         places = [{str(stack): n} for n in range(loops.pop(stack))]
+    whole, extents = formula, dict(loops)
     gone = _merge(formula, target, loops, operands)
     formula, target, *early = (expression.rewrite(part, gone) for part in (formula, target, *early))
     axis, lanes = _lanes(formula, target, loops, operands, is_own)
@@ -95,8 +98,10 @@ def kernel(
     is_planned = is_own and sizes.is_static(*(extent for node in reductions for extent in node.value[2]))
     team = _team(formula, axis, total, operands, block_size) if is_planned else Team("_team" if reductions else 1)
 
+    spreads = lanes > 1 and _is_alike_along({str(axis), *gone}, whole, extents, operands)
+
     def written(count: int, extent: Size) -> list[str]:
-        emitter = LaneEmitter(operands, axis if count > 1 else None, extent, count, team, alignments or {})
+        emitter = LaneEmitter(operands, axis if count > 1 else None, extent, count, team, alignments or {}, spreads)
         emitter.load_early(expression.rewrite(load, place) for place in places for load in early)
         emitter.store_all([(expression.rewrite(target, place), expression.rewrite(formula, place)) for place in places])
         return emitter.lines
@@ -160,6 +165,21 @@ def _is_in_range(load: Expr, loops: dict[Size, Size], operands: Operands) -> boo
     return all(
         i.op == "index" and ((i.value == 0 and n == 1) or (i.value in loops and sizes.same(loops[i.value], n)))
         for i, n in zip(load.args, operands[load.value].shape, strict=True)
+    )
+
+
+def _is_alike_along(axes: set[str], formula: Expr, loops: dict[Size, Size], operands: Operands) -> bool:
+    """Whether all that may be evaluated at one place along ``axes`` may be evaluated at the others."""
+    places = (pair for x in expression.loads(formula) for pair in zip(x.args, operands[x.value].shape, strict=True))
+    spans = (extent for node in _reductions(formula) for extent in node.value[2])
+    return (
+        all(
+            i.op == "index" and i.value in loops and sizes.same(loops[i.value], n)
+            for i, n in places
+            if axes & expression.symbols(i)
+        )
+        and not axes & sizes.names(*spans)
+        and not any(part.op == "check" for part in expression.walk(formula))
     )
 
 
@@ -231,6 +251,14 @@ def _lanes(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Opera
     if outer and not reduced and (smallest >= 8 or (len(slices) > 1 and not sizes.is_static(extent))):
         return outer[-1][0], max(min(_ROWS, outer[-1][1]), 1) if sizes.is_static(outer[-1][1]) else _ROWS
     if target not in gapless or (reduced and (not is_own or all(load not in gapless for load in reduced))):
+        return axis, 1
+    # A few sums of partial sums wait for a few threads, and not for memory.
+    widest = max((dtypes.to_numpy(operands[x.value].dtype).itemsize for x in reduced if x in gapless), default=0)
+    if (
+        widest >= 4
+        and sizes.guess(extent, 1) > 1
+        and sizes.guess(sizes.product(loops.values()), _TYPICAL_BATCH) <= _FEW_SUMS
+    ):
         return axis, 1
     lanes = min(_MOST_LANES, WORD // smallest)
     # Rows that do not start on a boundary would be moved element by element anyway.

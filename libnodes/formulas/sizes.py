@@ -190,6 +190,8 @@ _PRIMITIVES = {
     "int_floor": "floor_div",
     "__int_floor": "floor_div",
 }
+#: The same for Python's integers, unless the second is zero, at a tenth of the cost.
+_QUICK: dict[str, Callable] = {"max": max, "min": min, "floor_mod": operator.mod, "floor_div": operator.floordiv}
 #: Python's own, whose integers cannot wrap around. DaCe's code generator rewrites powers as ``ipow``.
 _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "ipow": operator.pow}
 
@@ -213,24 +215,31 @@ def _spelled_out(size: Size) -> Size:
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
     """The value of ``size``, given an integer or an integer array for each symbol. Dividing by zero gives zero."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return _evaluator(plain(size))(values)
+    return size if type(size) is int else evaluator(plain(size))(values)
 
 
 @functools.lru_cache(1 << 14)
-def _evaluator(size: Size) -> Callable[[Mapping[str, Any]], Any]:
+def evaluator(size: Size) -> Callable[[Mapping[str, Any]], Any]:
+    """:func:`evaluate` for one ``size``. Finding it takes longer than calling it."""
     if isinstance(size := _spelled_out(plain(size)), int):
         return lambda values: size
     if size.is_Symbol:
         return operator.itemgetter(size.name)
-    name, parts = type(size).__name__, list(map(_evaluator, size.args))
-    fold = _OPERATORS.get(name) or PRIMITIVES[_PRIMITIVES[name]]
+    name, parts = type(size).__name__, list(map(evaluator, size.args))
+    fold = _OPERATORS.get(name) or functools.partial(_on_integers, _PRIMITIVES[name])
 
     def value(values: Mapping[str, Any]) -> Any:
         found = functools.reduce(fold, [part(values) for part in parts])
         return int(found) if isinstance(found, np.integer) else found
 
     return value
+
+
+def _on_integers(primitive: str, a: Any, b: Any) -> Any:
+    if type(a) is type(b) is int and b and (quick := _QUICK.get(primitive)):
+        return quick(a, b)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return PRIMITIVES[primitive](a, b)
 
 
 def guess(size: Size, typical: int) -> int:

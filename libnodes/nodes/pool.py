@@ -16,6 +16,9 @@ from libnodes.formulas.space import RESULT, Operand, Operands, output_axes
 from libnodes.gradients.backward import Backward
 from libnodes.nodes.window import Windowed
 
+#: A kernel of no more taps keeps its length, which is then known even where that of the input is open.
+_FEW_TAPS = 16
+
 
 class _VendorPool(VendorExpansion):
     function = "pool"
@@ -90,7 +93,15 @@ class Pool(Windowed):
         self.set_window(len(kernel_shape), strides, dilations, pads)
 
     def kernel(self, operands: Operands) -> Shape:
-        return tuple(map(sizes.plain, self.kernel_shape))
+        """Without the places that lie past the padding in every window. Some global pools have thousands of those."""
+        rank, found = len(self.strides), []
+        for dim, (taps, extent) in enumerate(
+            zip(map(sizes.plain, self.kernel_shape), operands["_x"].shape[2:], strict=True)
+        ):
+            padded = extent + self.pads[dim] + sizes.maximum(self.pads[rank + dim], 0)
+            most = sizes.maximum(sizes.ceil_div(padded, self.dilations[dim]), 1)
+            found.append(sizes.minimum(taps, most) if sizes.guess(taps, 1) > _FEW_TAPS else taps)
+        return tuple(found)
 
     def define(self, operands: Operands) -> Expr:
         x = operands["_x"]

@@ -65,6 +65,7 @@ class Runner:
         #: Layers repeat a few sizes. Each has a number here, and each buffer that of its size.
         self._sizes: dict[Size, int] = {}
         self._kinds = [self._sizes.setdefault(buffer[1], len(self._sizes)) for buffer in self.library.buffers]
+        self._evaluators = list(map(sizes.evaluator, self._sizes))
         #: The room and the offset of each buffer, in the widest placement so far and then in the latest.
         self._placements: list[tuple[list[int], list[int]]] = []
         self.fixed[FAULT_ARRAY] = self._fault.ctypes.data
@@ -151,7 +152,7 @@ class Runner:
             raise InputError(f"{self.library.faults.get(code, 'A check in the program failed')}. Check the inputs.")
 
     def _start(self, key: tuple, values: Mapping[str, Any], outside: Collection[str]) -> _Sized:
-        counts = [max(int(sizes.evaluate(size, values)), 0) for size in self._sizes]
+        counts = [max(int(evaluate(values)), 0) for evaluate in self._evaluators]
         buffers = zip(self.library.buffer_names, self._kinds, strict=True)
         byte_counts = [0 if name in outside else counts[kind] for name, kind in buffers]
         offsets = self._place(byte_counts) if self.checking is Mode.GUARDS else self._offsets(byte_counts)

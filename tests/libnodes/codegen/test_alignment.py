@@ -61,6 +61,19 @@ def test_joined_reshaped_and_transposed_rows_match_numpy():
     cases.check(Compute, "cuda", "pure")
 
 
+@pytest.mark.gpu
+def test_a_branch_that_some_lanes_take_loads_for_all():
+    cases = Cases(seed=2)
+    for width in (8, 12, 5):
+        cases.begin("float16", "float32")
+        x, *sides = (cases.random([rows, width]) for rows in (6, 9, 9))
+        a, b = (cases.apply("Slice", lambda x, *_: x[2:8], side, *map(cases.integer_list, (2, 8))) for side in sides)
+        zero = cases.given(0, True)
+        is_above, is_less = cases.apply("Greater", np.greater, x, zero), cases.apply("Less", np.less, a, x)
+        cases.expect(cases.apply("Where", np.where, is_above, cases.apply("Where", np.where, is_less, b, a), x), width)
+    cases.check(Compute, "cuda", "pure")
+
+
 def test_a_factor_is_known_only_if_it_divides_every_value():
     sizes = (24 * ROW, 16 * ROW + 4, 8 * ROW + AXIS, 2 * (ROW + 3), 64 * ROW * AXIS, 0, 48)
     assert list(map(known_factor, sizes)) == [8, 4, 1, 2, 16, 16, 16]

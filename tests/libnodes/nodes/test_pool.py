@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 
 import shoal
 from libnodes import Pool
@@ -53,3 +54,16 @@ def test_a_maximum_keeps_infinities_and_nan(device):
     with shoal.compile(parse(graph), devices=device) as program:
         y = program.run({"x": [[[-np.inf, -np.inf, np.nan, 1, 1, np.nan]]]})["y"]
     np.testing.assert_array_equal(y, [[[-np.inf, np.nan, np.nan]]])
+
+
+@pytest.mark.parametrize("width", ["7", "n"])
+def test_a_window_far_larger_than_its_input_costs_no_more_than_that(device, width):
+    """All of its taps would take hours."""
+    pool = "<kernel_shape = [2000000, 2000000], strides = [2000000, 2000000], ceil_mode = 1"
+    body = f"y = AveragePool {pool}, count_include_pad = 1, pads = [1, 0, 0, 2]> (x) z = MaxPool {pool}> (x)"
+    model = parse(f"(float[2, 8, 5, {width}] x) => (float[2, 8, 1, 1] y, float[2, 8, 1, 1] z) {{ {body} }}")
+    x = np.random.default_rng(0).standard_normal((2, 8, 5, 7), np.float32)
+    with shoal.compile(model, devices=device) as program:
+        y, z = program.run({"x": x}).values()
+    np.testing.assert_allclose(y, x.sum((2, 3), keepdims=True) / (6 * 9), atol=1e-6)
+    np.testing.assert_array_equal(z, x.max((2, 3), keepdims=True))
