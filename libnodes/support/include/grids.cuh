@@ -9,7 +9,7 @@ namespace shoal {
 inline cudaError_t launch_early(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, shared, stream, &early, !getenv("NO_PDL")};
+  const cudaLaunchConfig_t config{grid, block, shared, stream, &early, 1};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
