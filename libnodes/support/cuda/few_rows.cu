@@ -10,7 +10,7 @@ constexpr int columns_per_block = 16, most_threads = 512, at_once = 4;
 
 struct Problem : Addresses {
   int rows, columns, terms;
-  Lookahead ahead;
+  bool is_settled;
   Activator activate;
 };
 
@@ -19,15 +19,6 @@ SHOAL_DEVICE uint4 stream_16_bytes(const void* address, bool valid) {
   uint4 v{};
   if (valid) asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
   return v;
-}
-
-SHOAL_DEVICE void prefetch_next(const Lookahead& ahead) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int piece = 4096;
-  for (int64_t at = (int64_t(threadIdx.x / 32) * gridDim.x + blockIdx.x) * piece; threadIdx.x % 32 == 0 && blockIdx.y == 0 && at + piece <= ahead.bytes;
-       at += int64_t(blockDim.x / 32) * gridDim.x * piece)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(ahead.next) + at), "n"(piece) : "memory");
-#endif
 }
 
 // Adds up what the warps have for a column of a row, in a fixed order.
@@ -53,9 +44,9 @@ template <class T> __global__ __launch_bounds__(most_threads) void few_rows(cons
     }
   };
   int first = threadIdx.x / 32 * at_once * 32 + lane % 4 * 8;
-  if (p.ahead.is_settled) load_weights(first);
+  if (p.is_settled) load_weights(first);
   await_inputs();
-  if (!p.ahead.is_settled) load_weights(first);
+  if (!p.is_settled) load_weights(first);
 
   float sums[4] = {};
   for (; first - lane % 4 * 8 < p.terms; load_weights(first += blockDim.x * at_once)) {
@@ -68,7 +59,6 @@ template <class T> __global__ __launch_bounds__(most_threads) void few_rows(cons
       multiply_add<T>(sums, {upper.z, lower.z, upper.w, lower.w}, values[n].z, values[n].w);
     }
   }
-  prefetch_next(p.ahead);
   SHOAL_EACH_LANE(4) parts[threadIdx.x / 32][lane % 4 * 2 + _lane % 2][own + _lane / 2 * 8] = sums[_lane];
   __syncthreads();
 
@@ -103,7 +93,7 @@ struct CodedProblem {
   const void* x;
   void* y;
   int rows;
-  Lookahead ahead;
+  bool is_settled;
 };
 
 // Four lanes take 16 columns of a word's terms. A code that is put into the float 2^23 needs no conversion.
@@ -115,9 +105,9 @@ template <class T, int bits, int rows> __global__ __launch_bounds__(most_threads
   Coded held[at_once];
   const auto load_weights = [&](int first) { SHOAL_EACH_LANE(at_once) held[_lane] = load_coded(c, first + _lane * step, column); };
   int first = threadIdx.x / 4;
-  if (p.ahead.is_settled) load_weights(first);
+  if (p.is_settled) load_weights(first);
   await_inputs();
-  if (!p.ahead.is_settled) load_weights(first);
+  if (!p.is_settled) load_weights(first);
 
   float sums[rows][4] = {};
   while (first < c.words) {
@@ -148,7 +138,6 @@ template <class T, int bits, int rows> __global__ __launch_bounds__(most_threads
     if ((first += at_once * step) < c.words) load_weights(first);
   }
   __syncwarp();
-  prefetch_next(p.ahead);
 #pragma unroll
   for (int n = 0; n < 4 * rows; ++n) {
     float sum = sums[n / 4][n % 4];
@@ -183,20 +172,20 @@ template <class Use> void with_type(Type type, Use use) {
 
 }  // namespace
 
-void add_few_rows(std::vector<Candidate>& candidates, WeightOrder& order, const Options& options, const Operands& t) {
+void add_few_rows(std::vector<Candidate>& candidates, SeenWeights& seen, const Options& options, const Operands& t) {
   Problem p{t};
   p.rows = t.y.shape[3], p.columns = t.y.shape[1], p.terms = t.x.shape[1], p.activate = options;
   if (device_properties().major < 8 || p.rows > 8 || common_unit({t.x}, p.terms) < 8 || alignment(t.w) < 16) return;
   const auto kernel = t.y.type == Type::float16 ? few_rows<__half> : few_rows<__nv_bfloat16>;
-  candidates.insert(candidates.begin(), always("few rows", [=, &order](cudaStream_t stream, const Operands& t) {
+  candidates.insert(candidates.begin(), always("few rows", [=, &seen](cudaStream_t stream, const Operands& t) {
     Problem call = p;
-    call.take(t, t.w.data), call.ahead = order.reaching(t.w, int64_t(p.terms) * p.columns * 2);
+    call.take(t, t.w.data), call.is_settled = seen.is_settled(t.w);
     launch(kernel, ceil_div(p.columns, columns_per_block), threads_for(ceil_div(p.terms, 32)), 0, stream, call);
   }));
 }
 
-void multiply_by_codes(cudaStream_t stream, const Codes& codes, const Lookahead& ahead, const Tensor& x, const Tensor& y) {
-  const CodedProblem p{codes, x.data, y.data, int(y.shape[0]), ahead};
+void multiply_by_codes(cudaStream_t stream, const Codes& codes, bool is_settled, const Tensor& x, const Tensor& y) {
+  const CodedProblem p{codes, x.data, y.data, int(y.shape[0]), is_settled};
   const int rows = p.rows == 1 ? 1 : 4;
   with_type(y.type, [&]<class T>(T) {
     const auto by_rows = [&](auto one, auto four) { return rows == 1 ? one : four; };

@@ -47,18 +47,6 @@ const void* PackedWeights::operator()(cudaStream_t stream, const Tensor& w, List
   return layout.data;
 }
 
-Lookahead WeightOrder::reaching(const Tensor& w, int64_t bytes) {
-  if (!w.constant) return {};
-  const double share = getenv("AHEAD") ? atof(getenv("AHEAD")) : 0.3;
-  if (last_ && last_ != w.data)
-    known_[last_].next = w.data, known_[last_].bytes = std::min<int64_t>(bytes, device_properties().l2CacheSize * share);
-  last_ = w.data;
-  // At its first use, a constant may still be on its way from an earlier kernel.
-  const Lookahead found = known_[w.data];
-  known_[w.data].is_settled = true;
-  return found;
-}
-
 int common_unit(std::initializer_list<Tensor> tensors, int64_t channels) {
   int64_t bits = channels | 8;
   for (const Tensor& t : tensors) bits |= alignment(t) / 2 | (t.rank > 1 ? pixel_pitch(t) : 0);
@@ -73,7 +61,7 @@ struct Plans {
   std::unique_ptr<cudnn::Plans, void (*)(cudnn::Plans*)> convs{cudnn::create(), cudnn::destroy};
   std::unique_ptr<cublaslt::Plans, void (*)(cublaslt::Plans*)> products{cublaslt::create(), cublaslt::destroy};
   PackedWeights packed;
-  WeightOrder order;
+  SeenWeights seen;
   Scratch scratch;
   PlanCache<Launch> cache;
 
@@ -123,7 +111,7 @@ void gemm(Plans& plans, cudaStream_t stream, const Options& options, const Tenso
     const Operands image = as_convolution(given);
     if (!suits_own_kernels(image) || !same_layout(image.w, channels_last(image.w))) return;
     add_tiled(candidates, plans.packed, Window({1, 1}, {1, 1}, {1, 1}, {0, 0}), options, image);
-    add_few_rows(candidates, plans.order, options, image);
+    add_few_rows(candidates, plans.seen, options, image);
   });
 }
 
@@ -143,7 +131,7 @@ void quantized_gemm(Plans& plans, cudaStream_t stream, const Options& options, i
   if (rows <= 16 && is_aligned) {
     Tensor all = w;
     all.constant &= scales.constant && (offsets.constant || !present(offsets));
-    multiply_by_codes(stream, codes, plans.order.reaching(all, codes.pitch == columns ? 4 * element_count(w) : 0), x, y);
+    multiply_by_codes(stream, codes, plans.seen.is_settled(all), x, y);
   } else {  // as many columns at a time as the scratch memory holds
     const int64_t most = std::max<int64_t>((32 << 20) / element_bytes(x.type) / terms / 64, 1) * 64;
     for (int64_t first = 0; first < columns; first += most) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_set>
 
 #include "tuning.h"
 
@@ -18,21 +19,14 @@ class PackedWeights {
   std::unordered_map<std::string, std::shared_ptr<void>> copies_;
 };
 
-// What a kernel may read before its inputs are there: its own weights, if they are settled, and the next kernel's.
-struct Lookahead {
-  bool is_settled = false;
-  const void* next = nullptr;
-  int64_t bytes = 0;
-};
-
-// Learns which constant weights follow which. Fetching those ahead keeps the memory busy while small kernels run.
-class WeightOrder {
+// Says which weights a kernel may read before its inputs are there. At its first use, a constant may still be on its
+// way from an earlier kernel.
+class SeenWeights {
  public:
-  Lookahead reaching(const Tensor& w, int64_t bytes);
+  bool is_settled(const Tensor& w) { return w.constant && !seen_.insert(w.data).second; }
 
  private:
-  std::unordered_map<const void*, Lookahead> known_;
-  const void* last_ = nullptr;
+  std::unordered_set<const void*> seen_;
 };
 
 // Where a kernel finds its operands. A pitch is the distance between two pixels.
@@ -57,7 +51,7 @@ void add_tiled(std::vector<Candidate>&, PackedWeights&, const Window&, const Opt
 void add_depthwise(std::vector<Candidate>&, PackedWeights&, const Window&, const Options&, const Operands&);
 
 // For a product, as a convolution with gapless filters. It goes first, if it applies.
-void add_few_rows(std::vector<Candidate>&, WeightOrder&, const Options&, const Operands&);
+void add_few_rows(std::vector<Candidate>&, SeenWeights&, const Options&, const Operands&);
 
 // The weights of a QuantizedGemm, as matrices with gapless rows. `words` counts those of a column.
 struct Codes {
@@ -69,7 +63,7 @@ struct Codes {
 };
 
 // For gapless matrices and aligned operands. The codes' columns and pitches are multiples of four.
-void multiply_by_codes(cudaStream_t, const Codes&, const Lookahead&, const Tensor& x, const Tensor& y);
+void multiply_by_codes(cudaStream_t, const Codes&, bool is_settled, const Tensor& x, const Tensor& y);
 void decode_into(cudaStream_t, const Codes&, const Tensor& matrix);
 
 }  // namespace shoal::tuned
