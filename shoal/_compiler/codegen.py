@@ -88,19 +88,10 @@ def _generate(sdfg: dace.SDFG, has_short_loops: bool) -> tuple[list[CodeObject],
         "buffers": list(map(buffer, buffers)),
         "buffer_names": buffers,
         "persistent": entry.persistent,
-        "resizable": _is_resizable(sdfg),
+        "resizable": entry.is_resizable,
         "faults": messages,
         "capturable": uses_cuda and _is_all_on_gpu(sdfg) and suits_a_graph and not entry.waits,
     }
-
-
-def _is_resizable(sdfg: dace.SDFG) -> bool:
-    """Whether the program's state holds nothing that was made for one set of sizes."""
-    lasting = (dace.AllocationLifetime.Persistent, dace.AllocationLifetime.Global)
-    has_code = any(code.as_string for inner in sdfg.all_sdfgs_recursive() for code in inner.init_code.values())
-    return not has_code and not any(
-        desc.transient and desc.lifetime in lasting for _, _, desc in sdfg.arrays_recursive()
-    )
 
 
 def _suits_a_graph(sdfg: dace.SDFG, has_short_loops: bool) -> bool:

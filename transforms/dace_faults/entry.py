@@ -29,6 +29,8 @@ class Entry:
     persistent: list[list[str]]
     #: Whether a call waits for the GPU, or allocates on it.
     waits: bool
+    #: Whether the program's state holds nothing that was made for one set of sizes.
+    is_resizable: bool
 
 
 def add_entry(sdfg: dace.SDFG, objects: Sequence[CodeObject], buffers: Sequence[str]) -> Entry:
@@ -45,9 +47,17 @@ def add_entry(sdfg: dace.SDFG, objects: Sequence[CodeObject], buffers: Sequence[
         if re.search(rf"__state->{(field := f'__{owner.cfg_id}_{name}')}\b", body)
     }
     uses_cuda = any(code.language == "cu" for code in objects)
+    is_resizable = not persistent and not any(_names_at_the_start(code.clean_code) & {*initializer} for code in objects)
     objects[0].code = _with_recycled_temporaries(objects[0].code)
     objects[0].code += _functions(sdfg, arguments, initializer, buffers, list(persistent), uses_cuda)
-    return Entry(arguments, list(persistent.values()), bool(re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body)))
+    waits = bool(re.search(r"cuda(\w*Synchronize|Malloc|Free)\(", body))
+    return Entry(arguments, list(persistent.values()), waits, is_resizable)
+
+
+def _names_at_the_start(code: str) -> set[str]:
+    """Those that the initializer uses, other than to pass them to that of the GPU."""
+    bodies = re.findall(r"__dace_init_\w+\([^;{]*\)\s*\{((?s:.*?))__dace_exit_", code)
+    return set(re.findall(r"\w+", re.sub(r'//.*|".*"|__dace_init_cuda\(.*', "", "".join(bodies))))
 
 
 def _with_recycled_temporaries(code: str) -> str:

@@ -110,7 +110,8 @@ class _Split:
             return None
         x, mean = term.args[0].args
         # An outlier as the first term magnifies the rounding by up to the number of terms. A block has few enough.
-        is_short = all(0 < n <= _MOST_SHIFTED if sizes.is_static(n) else axes_in(n) for n in inner.values())
+        count = sizes.product(inner.values())
+        is_short = 0 < count <= _MOST_SHIFTED if sizes.is_static(count) else axes_in(count)
         is_half = x.op == "load" and self._operands[x.value].dtype in dtypes.HALVES
         return (x, mean) if is_half and is_short and not expression.symbols(mean) & set(map(str, inner)) else None
 

@@ -1,10 +1,13 @@
 """A persistent transient keeps its values from call to call, while its own sizes stay."""
 
+from unittest import mock
+
 import dace
 import numpy as np
 import pytest
 
 import shoal
+from shoal._runtime import runner
 from tests.ranks import on
 from transforms import GPUMultiTransformMap
 
@@ -46,3 +49,21 @@ def test_values_outlast_calls_with_other_sizes(devices):
         assert call(3, 2, fill=1) == [1, 2, 3]
         assert call(6, 30) == [2, 4, 6, 8, 10, 12]
         assert call(3, 31) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("keeps_its_size", [False, True])
+def test_sizes_that_pass_share_a_state_unless_it_was_made_for_one_of_them(keeps_its_size):
+    sdfg = dace.SDFG("sized")
+    sdfg.add_array("y", [dace.symbol("N", dace.int64)], dace.int64)
+    kept = {"state_fields": ["int64_t size;"], "code_init": "__state->size = N;"} if keeps_its_size else {}
+    state, code = sdfg.add_state(), f"out = {'__state->size' if keeps_its_size else 'N'};"
+    tasklet = state.add_tasklet("size", {}, {"out": None}, code, dace.Language.CPP, **kept)
+    state.add_edge(tasklet, "out", state.add_write("y"), None, dace.Memlet("y[N - 1]"))
+    with (
+        shoal.compile(sdfg, devices="cpu") as program,
+        mock.patch.object(runner, "Instance", wraps=runner.Instance) as made,
+    ):
+        for size in (3, 4, 5, 3, 6, 3):
+            program(y=(y := np.zeros(size, np.int64)))
+            assert y[-1] == size
+    assert made.call_count == (4 if keeps_its_size else 3)
