@@ -23,10 +23,13 @@ def correct(sdfg: dace.SDFG) -> None:
             raise InputError(
                 f"{edge.data.data} has a mask of one element, which DaCe takes for an index. Use np.where, or an `if`."
             )
-        for name in sorted(_arrays_as_indices(state.sdfg, edge.data.subset)):
-            raise InputError(
-                f"The index array {name} has one element, which DaCe takes for a number. Write {name}[0] in its place."
-            )
+        if names := _arrays_as_indices(state.sdfg, edge.data.subset):
+            if state.sdfg.arrays[edge.data.data].total_size != 1:
+                raise InputError(
+                    f"The index array {min(names)} has one element, which DaCe takes for a number. "
+                    f"Write {min(names)}[0] in its place."
+                )
+            edge.data.subset = subsets.Range.from_array(state.sdfg.arrays[edge.data.data])
         if isinstance(edge.src, nodes.AccessNode) and views.defines(state, edge.dst, edge):
             _narrow(edge.dst.desc(state.sdfg), edge.src.desc(state.sdfg), edge.data, edge.src.data)
 

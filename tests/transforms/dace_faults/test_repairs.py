@@ -495,3 +495,13 @@ def test_a_map_of_fixed_sizes_with_a_divided_index_covers_its_last_point():
     with shoal.compile(halved, devices="cpu") as program:
         program(a := np.zeros((8, 1)), np.arange(8.0)[:, None])
     assert a.ravel().tolist() == [0, 0, 0, 0, 0, 0, 3, 0]
+
+
+def test_an_array_of_one_element_may_index_another():
+    @dace.program
+    def program(a: dace.float32[1, 1], b: dace.float32[1], at: dace.int64[1]):
+        a[:, 0] = a[-1][at] + b[at]
+
+    with shoal.compile(program.to_sdfg(), devices="cpu") as compiled:
+        compiled(a := np.float32([[2]]), np.float32([3]), np.array([-1]))
+    assert a.tolist() == [[5]]
