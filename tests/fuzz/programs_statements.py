@@ -6,6 +6,9 @@ import textwrap
 
 from tests.fuzz.programs_expressions import Array, Expressions, Extent
 
+#: The share of programs with fixed sizes whose statements crowd on two arrays.
+CROWDED = 0.3
+
 
 def block(head, *body):
     return "\n".join([head, *(textwrap.indent(statement, "    ") for statement in body)])
@@ -19,6 +22,8 @@ class Statements(Expressions):
 
     def body(self):
         """The statements of a whole program."""
+        if self.chance(CROWDED if self.fixed else CROWDED / 4):
+            return self.crowded()
         found = [self.statement() for _ in range(self.draw.choice([1, 2, 2, 2, 3]))]
         ending = self.one_of({"none": 8, "return": 2, "round": 1})
         if ending == "return":
@@ -27,6 +32,26 @@ class Statements(Expressions):
             shape = self.shape()[: self.draw.randint(0, 2)]
             found.append(f"{self.target(shape, 'f')} = {self.rounded(shape)}")
         return found
+
+    def crowded(self):
+        """Short statements on the same two arrays. DaCe fuses them into few states, where their order is at stake."""
+        a, b = (self.argument(self.types["i"], "NM") for _ in range(2))
+        lines = ["0", "1", "2", "-2", "-1"]
+        parts = self.draw.choice([[f":, {n}" for n in lines], [f"{n}, :" for n in lines]])
+        blocks = [":2, :", "1:3, :", "-2:, :"]
+
+        def one():
+            first, second, third = (self.draw.choice([a, a, a, b]) for _ in range(3))
+            other, line = b if first == a else a, self.draw.choice(lines)
+            kind = self.draw.choice([[":"], parts, parts, parts, blocks, [f"{m}, {n}" for m in lines for n in lines]])
+            x, y, z = (f"{name}[{self.draw.choice(kind)}]" for name in (first, second, third))
+            into = self.draw.choice([f"i, {line}", f"i, {line}", f"{line}, {line}"])
+            update = self.draw.choice(["+=", "+=", "*=", "^=", "="][: 5 if "i" in into else 4])
+            in_map = block("for i in dace.map[1:N]:", f"{first}[{into}] {update} {other}[i, {self.draw.choice(lines)}]")
+            copy = f"{x} = {y}"
+            return self.draw.choice([copy, copy, f"{x} = {y} - 1", f"{x} = {y} + {z}", f"{x} += {y}", *[in_map] * 2])
+
+        return [one() for _ in range(self.draw.randint(3, 6))]
 
     def statement(self):
         ways = {self.assignment: 10, self.augmented: 10, self.boundary: 5, self.shifted: 2, self.masked: 1.5}

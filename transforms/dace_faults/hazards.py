@@ -25,8 +25,10 @@ class _Use(NamedTuple):
     part: subsets.Range | None
     #: Whether DaCe took it for a smaller part.
     is_misjudged: bool
-    #: The part that DaCe takes it for, also through a view. None if it has a conflict resolution.
+    #: The part that DaCe takes it for, also through a view.
     outline: subsets.Range | None
+    #: The conflict resolution of a write. Two writes with the same one may come in any order.
+    wcr: str | None
 
 
 def read_before_overwriting(sdfg: dace.SDFG) -> None:
@@ -56,13 +58,15 @@ def unordered_writes(sdfg: dace.SDFG, is_parsed: bool = True) -> Iterator[str]:
                 continue
             # A copy is made at its target, which is no sign of an order if another step writes there too.
             is_beside = other.node is one.access
-            is_suspect = one.is_misjudged or (is_parsed and _are_plain_and_near(one, other))
+            is_suspect = one.is_misjudged or (is_parsed and _collide(one, other))
             if is_suspect and (is_beside or not _are_ordered(state, one, other)):
                 yield one.access.data
 
 
-def _are_plain_and_near(one: _Use, other: _Use) -> bool:
-    return None not in (one.outline, other.outline) and subsets.intersects(one.outline, other.outline) is not False
+def _collide(one: _Use, other: _Use) -> bool:
+    if None in (one.outline, other.outline) or (one.wcr and one.wcr == other.wcr):
+        return False
+    return subsets.intersects(one.outline, other.outline) is not False
 
 
 def _are_ordered(state: dace.SDFGState, one: _Use, other: _Use) -> bool:
@@ -127,4 +131,4 @@ def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:
                 for dim, span in spans.items():
                     ranges[dim] = (*(span or (0, access.desc(state.sdfg).shape[dim] - 1)), 1)
                 part = subsets.Range(ranges)
-            yield _Use(array, node, part, bool(spans), None if edge.data.wcr else shown or part)
+            yield _Use(array, node, part, bool(spans), shown or part, edge.data.wcr)

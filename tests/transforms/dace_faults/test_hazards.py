@@ -64,6 +64,13 @@ def copy_over_a_copy(a: dace.float64[8, 7], c: dace.float64[8, 7]):
     a[:, -1] = a[:, 3]
 
 
+def fill_then_copy_then_add(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    a[:] = c * 3
+    a[:, 0] = a[:, 1]
+    for i in dace.map[1:8]:
+        a[i, -2] += c[1, 0]
+
+
 @pytest.mark.parametrize(
     ("function", "simplify"),
     [
@@ -71,6 +78,7 @@ def copy_over_a_copy(a: dace.float64[8, 7], c: dace.float64[8, 7]):
         (copy_then_add_around, False),
         (read_around_then_overwrite, True),
         (copy_over_a_copy, None),
+        (fill_then_copy_then_add, None),
     ],
 )
 def test_statements_keep_their_order(function, simplify, device):
@@ -90,7 +98,9 @@ def copy_then_permute(a: dace.float64[12, 6], c: dace.float64[12, 6]):
     a[4:6, :] += 1
 
 
-@pytest.mark.parametrize("function", [copy_then_add_around, copy_then_permute, copy_over_a_copy])
+@pytest.mark.parametrize(
+    "function", [copy_then_add_around, copy_then_permute, copy_over_a_copy, fill_then_copy_then_add]
+)
 def test_writes_whose_order_dace_has_lost_are_refused(function):
     with pytest.raises(shoal.Error, match="lost the order of two writes to a"):
         shoal.compile(dace.program(function).to_sdfg(), devices="cpu")
