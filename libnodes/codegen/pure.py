@@ -21,6 +21,7 @@ from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
 from libnodes.codegen.nests import certain_loads
 from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector
+from libnodes.codegen.whole_floats import in_floats
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
@@ -67,7 +68,7 @@ class Pure(Expansion):
             kernel = threads.kernel(formula, at, loops, operands, node.block_size, alignments=known)
             maps, code = _gpu_maps(node.label, kernel), [threads.OVERLAPS, *kernel.code]
         else:
-            maps, code, pinned = _in_loops(node, formula, at, loops, operands, is_in_kernel)
+            maps, code, pinned = _in_loops(node, in_floats(formula), at, loops, operands, is_in_kernel)
         text = "\n".join(code)
         used = node.own_symbols().union(*(sizes.names(*x.shape, *x.strides) for x in operands.values()))
         assert not used.intersection(_DECLARED.findall(text)), "a variable of the kernel hides a symbol"
@@ -85,6 +86,8 @@ def _in_loops(
     columns = [a for a, n in movable if are_flat and _reduce_columns(reductions, a, n, operands)]
     if (by_columns := bool(columns)) and not is_in_kernel:  # the terms outnumber the results, so their layout leads
         loops = {a: n for a, n in loops.items() if a != columns[-1]} | {columns[-1]: loops[columns[-1]]}
+    elif not reductions and not is_in_kernel and _is_interleaved(formula, loops, operands):
+        loops = dict([*(pairs := list(loops.items()))[:-2], pairs[-1], pairs[-2]])
     target, outer = operands[RESULT][tuple(at)], dict(loops)
     axis = next(reversed(loops), None)
     by_rows = are_flat and (_ends_slowly(formula) or any(is_matrix_times_vector(r, axis, operands) for r in reductions))
@@ -138,6 +141,15 @@ def _crossing(formula: Expr, axis: Size, loops: dict[Size, Size], operands: Oper
             if is_long(loops[axis]):
                 return other, found[:_MOST_SQUARES]
     return None
+
+
+def _is_interleaved(formula: Expr, loops: dict[Size, Size], operands: Operands) -> bool:
+    """Whether the innermost loop is too short for a vector, and joins operands that are gapless along the next one."""
+    if len(loops) < 2:
+        return False
+    (other, length), (_, few) = list(loops.items())[-2:]
+    is_short = sizes.is_static(few) and few < _FEWEST_COLUMNS <= sizes.guess(length, _FEWEST_COLUMNS)
+    return is_short and {stride_along(x, other, operands) for x in expression.loads(formula)} - {0} == {1}
 
 
 def _are_flat(formula: Expr, reductions: list[Expr]) -> bool:

@@ -13,6 +13,7 @@ from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.fusion.separate_products import SeparateProducts
 from transforms.fusion.share_values import ShareValues
 from transforms.fusion.stack_sums import StackSums
+from transforms.fusion.tabulate_bytes import TabulateBytes
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.append_in_place import AppendInPlace
@@ -64,6 +65,7 @@ def default_passes(
         *(splitting if unit.has_statements and ranks > 1 else []),
         *([] if training else sharding),
         not training and ShareValues(),  # a backward pass repeats work in order to save memory
+        not on_gpu and TabulateBytes(),
         SplitColumnSums(on_gpu),
         on_gpu and StackSums(),
         training and AddUpdate(training),

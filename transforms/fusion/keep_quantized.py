@@ -20,6 +20,8 @@ from transforms.graph import Access, Graph
 
 #: Ranks share a sum out by blocks, so none should be long.
 _LONGEST_BLOCK = 128
+#: An instruction for bytes takes this many channels at a time.
+_CHANNELS = 4
 #: No sum of this many products overflows int32, or is rounded in float32.
 _MOST_TERMS, _MOST_FLOAT_TERMS = 2**31 // LARGEST**2, 2**24 // LARGEST**2
 
@@ -93,15 +95,17 @@ class _Site:
 
     def narrow_filters(self) -> bool:
         channels = self.graph.shape(self.inputs["_x"])[1]
-        has_pairs = sizes.same(channels, self.shape[1]) and self.shape[1] % 2 == 0
-        if not self.is_narrow or not has_pairs or not (found := self._values()):
+        if not self.is_narrow or not sizes.same(channels, self.shape[1]) or not (found := self._values()):
             return False
         whole, scales = found
         if scales is not None:
             scales = scales.repeat(len(whole) // len(scales), 0).reshape(len(whole), -1)
             if (scales != scales[:, :1]).any() or whole[0].size > _MOST_TERMS:
                 return False
-        inputs = {"_x": self._whole("_x", "int16"), "_w": self._constant(whole)}
+        x = self._whole("_x", "int16")
+        if more := -whole.shape[1] % _CHANNELS:
+            x, whole = self._widened(x, more), np.pad(whole, [(0, more * (dim == 1)) for dim in range(whole.ndim)])
+        inputs = {"_x": x, "_w": self._constant(whole)}
         return self._replace(self._bare(), inputs, "int32", None if scales is None else scales[:, 0])
 
     def sum_in_floats(self) -> bool:
@@ -129,6 +133,14 @@ class _Site:
         assert found and body is not None
         result = self.graph.new_array(like, self.graph.shape(like), dtype)
         return self.graph.add_compute(cast(body, dtype), found.arrays.values(), result, self.node.origin)
+
+    def _widened(self, x: Access, more: int) -> Access:
+        """With that many ``more`` channels, of zeros."""
+        batch, channels, *space = self.graph.shape(x)
+        at = output_axes(2 + len(space))
+        body = expression.select(expression.index(at[1]) < channels, load(x.data, at, "int16"), 0)
+        wide = self.graph.new_array(x, [batch, channels + more, *space], "int16")
+        return self.graph.add_compute(body, [x], wide, self.node.origin)
 
     def _constant(self, value: np.ndarray) -> Access:
         access = self.graph.new_array(self.inputs["_w"], value.shape, value.dtype.name)

@@ -58,6 +58,32 @@ struct Quads : Pairs {
   }
 };
 
+// The least and the greatest of some integers and zero.
+struct alignas(64) Span {
+  int16_t low = 0, high = 0;
+
+  void add(const Span& other) { low = std::min(low, other.low), high = std::max(high, other.high); }
+};
+
+// Writes `count` quads of the lowest bytes of twice as many pairs.
+inline Span low_bytes(const float* pairs, int64_t count, float* quads) {
+  using Quad = uint32_t __attribute__((may_alias));
+  using Wide = uint64_t __attribute__((may_alias, aligned(4)));
+  using Factor = int16_t __attribute__((may_alias));
+  int16_t low = 0, high = 0;
+#pragma omp simd simdlen(lanes)
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t both = reinterpret_cast<const Wide*>(pairs)[i] & 0x00ff00ff00ff00ff;
+    reinterpret_cast<Quad*>(quads)[i] = both | both >> 24;
+  }
+#pragma omp simd simdlen(2 * lanes) reduction(min : low) reduction(max : high)
+  for (int64_t i = 0; i < 4 * count; ++i) {
+    const int16_t value = reinterpret_cast<const Factor*>(pairs)[i];
+    low = value < low ? value : low, high = value > high ? value : high;
+  }
+  return {low, high};
+}
+
 // Rows of an input as bytes, counted from the start of the window.
 class ByteRows {
  public:

@@ -1,5 +1,6 @@
 // Float32 and integer convolutions on the CPU: this chooses their form, and packs the weights for it. Unlike oneDNN's, they
 // generate no code for each new size, and fetch the next weights while they compute.
+#include <array>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -53,7 +54,7 @@ template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tens
   return result;
 }
 
-// The same for `in_bytes`, or nothing if a weight does not fit.
+// The same in bytes, and then the total of each filter. Nothing if a weight does not fit.
 std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
   const auto wide = packed<Pairs>(p, w, false);
   const int64_t terms = p.taps() * p.channels / 2;
@@ -82,24 +83,52 @@ std::shared_ptr<void> packed_by_tap(const Problem& p, const Tensor& w) {
   return result;
 }
 
-// Copies the input of `p` with its padding, if it has any, and has `p` read that.
-void pad(Problem& p, const Tensor& x, const Tensor& y, Scratch& scratch) {
-  const int64_t front = p.window.pads[0], top = p.window.pads[1], left = p.window.pads[2];
+// The input's depth, height and width with its padding.
+std::array<int64_t, 3> padded_extents(const Problem& p, const Tensor& x, const Tensor& y) {
   const auto extent = [&](int d) { return p.window.pads[d] + x.shape[2 + d] + end_pad(p.window, d, x, y); };
-  const int64_t depth = extent(0), height = extent(1), width = extent(2), lines = p.batch * depth * height;
-  if (depth == p.depth && height == p.height && width == p.width) return;
-  float* padded = static_cast<float*>(scratch.get(Scratch::packed, lines * width * p.channels * sizeof(float)));
+  return {extent(0), extent(1), extent(2)};
+}
+
+// Has `p` read a padded copy of its input, with that many `channels`. `fill(from, to)` writes one line, and gives its end.
+template <class Fill> float* pad(Problem& p, std::array<int64_t, 3> extents, int64_t channels, Scratch& scratch, Fill fill) {
+  const int64_t front = p.window.pads[0], top = p.window.pads[1], left = p.window.pads[2];
+  const int64_t depth = extents[0], height = extents[1], width = extents[2], lines = p.batch * depth * height;
+  float* padded = static_cast<float*>(scratch.get(Scratch::packed, lines * width * channels * sizeof(float)));
 #pragma omp parallel for if (!p.is_small())
   for (int64_t line = 0; line < lines; ++line) {
-    float *to = padded + line * width * p.channels, *end = to + width * p.channels;
+    float *to = padded + line * width * channels, *end = to + width * channels;
     uint64_t image = line;
     const uint64_t row = take(image, height) - top, layer = take(image, depth) - front;
     if (row < p.height && layer < p.depth)
-      to = std::copy_n(p.x + ((image * p.depth + layer) * p.height + row) * p.width * p.channels, p.width * p.channels,
-                       std::fill_n(to, left * p.channels, 0.f));
+      to = fill(p.x + ((image * p.depth + layer) * p.height + row) * p.width * p.channels, std::fill_n(to, left * channels, 0.f));
     std::fill(to, end, 0.f);
   }
-  p.x = padded, p.depth = depth, p.height = height, p.width = width;
+  p.x = padded, p.depth = depth, p.height = height, p.width = width, p.channels = channels;
+  return padded;
+}
+
+// Where bytes may have any value, the input becomes bytes as a whole. Gives false if it spans more than those do.
+bool in_whole_bytes(Problem p, std::array<int64_t, 3> extents, const float* weights, Scratch& scratch) {
+  std::vector<Span> spans(omp_get_max_threads());
+  float* bytes = pad(p, extents, p.channels / 2, scratch, [&, count = p.width * p.channels / 2](const float* from, float* to) {
+    spans[omp_get_thread_num()].add(low_bytes(from, count, to));
+    return to + count;
+  });
+  Span all;
+  for (const Span& one : spans) all.add(one);
+  if (all.high - all.low > 255) return false;
+  std::vector<float> bias(all.low ? p.packed_filters() : 0);
+  if (all.low) {
+    const int64_t count = p.batch * p.depth * p.height * p.width * p.channels * sizeof(float);
+    uint8_t *const own = reinterpret_cast<uint8_t*>(bytes), start = all.low;
+#pragma omp parallel for simd if (parallel : !p.is_small())
+    for (int64_t i = 0; i < count; ++i) own[i] -= start;
+    const float* totals = weights + p.packed_filters() * p.taps() * p.channels;
+    for (size_t n = 0; n < bias.size(); n += lanes) at(&bias[n]) = Vector(Words(at(totals + n)) * int(all.low));
+    p.bias = bias.data();
+  }
+  direct<Quads>(p, weights);
+  return true;
 }
 
 // The same with three spatial dimensions, of which the new ones come first.
@@ -127,11 +156,17 @@ template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, cons
   const auto weights = [&] {
     return static_cast<const Packed*>(kept(plans, w, pays ? Form::winograd : Form::direct, [&] { return packed<Terms>(p, w, pays); }));
   };
-  const bool may_narrow = std::is_same_v<Terms, Pairs> && !pays && !skips && p.channels % ByteRows::unit == 0;
-  const auto start = may_narrow ? ByteRows::window_for(p.x, element_count(x) / 2) : std::nullopt;
-  const void* bytes = start ? kept(plans, w, Form::bytes, [&] { return packed_bytes(p, w); }) : nullptr;
-  if (!pays && !skips) pad(p, x, y, plans.scratch);
-  if (bytes) in_bytes(p, *start, static_cast<const float*>(bytes), plans.scratch);
+  const auto as_bytes = [&] { return static_cast<const float*>(kept(plans, w, Form::bytes, [&] { return packed_bytes(p, w); })); };
+  const auto extents = padded_extents(p, x, y);
+  const bool may_narrow = std::is_same_v<Terms, Pairs> && !skips;
+  if (may_narrow && window_width == 255 && p.channels % 2 == 0)
+    if (const float* bytes = as_bytes(); bytes && in_whole_bytes(p, extents, bytes, plans.scratch)) return;
+  const bool may_clamp = may_narrow && window_width == 128 && !pays && p.channels % ByteRows::unit == 0;
+  const auto start = may_clamp ? ByteRows::window_for(p.x, element_count(x) / 2) : std::nullopt;
+  const float* bytes = start ? as_bytes() : nullptr;
+  if (!pays && !skips && extents != std::array{p.depth, p.height, p.width})
+    pad(p, extents, p.channels, plans.scratch, [count = p.width * p.channels](const float* from, float* to) { return std::copy_n(from, count, to); });
+  if (bytes) in_bytes(p, *start, bytes, plans.scratch);
   else if (skips) tap_by_tap<Terms>(p, weights());
   else if (!pays) direct<Terms>(p, weights());
   else if constexpr (is_wide) winograd.run(weights(), plans.scratch);

@@ -121,7 +121,7 @@ def convolutions():
         (64, 21, 14, 3, "dilations = [9, 9], pads = [9, 9, 9, 9]", ("int16", 16)),  # mostly padding
         (6, 32, 7, 3, "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 2, 0]", ("int16", 16)),
         (300, 8, 3, 1, "group = 1", ("int16", 16)),
-        (3, 8, 9, 7, "group = 1", ("float32", 32)),
+        (3, 8, 9, 7, "group = 1", ("int16", 16)),
         (8, 8, 5, 3, "group = 8", ("float32", 32)),
     ]:
         q = integers(np.uint8, filters, channels // (8 if "8" in attributes else 1), kernel, kernel)
@@ -195,6 +195,8 @@ def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero,
         (np.int8, (21, 32, 1, 1), "strides = [2, 1]"),
         (np.int8, (24, 16, 3, 3), "pads = [1, 2, 1, 0], dilations = [1, 2]"),
         (np.int8, (8, 16, 2, 3, 2), "pads = [1, 0, 0, 0, 1, 1]"),
+        (np.int8, (70, 3, 3, 3), "strides = [2, 2], pads = [2, 1, 0, 3]"),
+        (np.int8, (5, 37, 1, 2), "pads = [0, 1, 0, 0]"),
         (np.uint8, (8, 16, 1, 1), "group = 1"),  # which no signed byte holds
     ]:
         x = ("uint8", shape[1], *[5] * (len(shape) - 2))
@@ -210,6 +212,19 @@ def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero,
             results = zip(program.run(feed).items(), ReferenceEvaluator(model).run(None, feed), strict=True)
             for (name, found), expected in results:
                 assert_close(found, expected, 1e-5 * (found.dtype == np.float32), name)
+
+
+def test_a_convolution_of_integers_that_no_byte_spans_is_exact(vector_width):
+    text = """(uint8[1, 8, 6, 6] x, uint8[8] zero) => (y) {
+        v = DequantizeLinear(x, step, zero) w = DequantizeLinear(q, one) y = Conv<pads = [1, 1, 1, 1]>(v, w) }"""
+    model = parse(text, step=np.float32(1), one=np.float32(1), q=integers(np.int8, 5, 8, 3, 3))
+    feed = {"x": integers(np.uint8, 1, 8, 6, 6), "zero": np.tile(np.array([0, 255], np.uint8), 4)}
+    centered = feed["x"] - feed["zero"][:, None, None].astype(np.float32)
+    floats = parse("(float[1, 8, 6, 6] v) => (y) { w = Cast<to = 1>(q) y = Conv<pads = [1, 1, 1, 1]>(v, w) }")
+    floats.graph.initializer.extend(weight for weight in model.graph.initializer if weight.name == "q")
+    with shoal.compile(model, devices="cpu") as program:
+        assert {kind for kind, _ in forms(program).values()} == {"int16"}
+        assert_close(program.run(feed)["y"], ReferenceEvaluator(floats).run(None, {"v": centered})[0], 0)
 
 
 def test_quantizing_saturates_and_gives_nan_the_lowest_value(device):
