@@ -17,6 +17,7 @@ from dace.libraries.standard.nodes import MergeLibraryNode
 from dace.libraries.standard.nodes.cshift import CShift
 from dace.sdfg import nodes
 
+from libnodes.errors import InputError
 from libnodes.formulas import dtypes
 from transforms.dace_faults import statements, views
 from transforms.dace_faults.operators import is_boolean
@@ -26,12 +27,14 @@ from transforms.dace_faults.views import Array
 _ALLOCATION = re.compile(r"zeros|ones|empty|full|ndarray|define_local")
 _KEEPING_TYPES = {"PyMod", "int_floor", "abs", "max", "min"}
 _MOVE = re.compile(r"^__out = (__\w+)(\[.*\])?\Z", re.MULTILINE)
+#: One that changes more often than there are types to pass through is going round in circles.
+_MOST_CHANGES = 32
 
 
 class Temporaries:
     def __init__(self, sdfg: dace.SDFG, source: Source) -> None:
         #: Counts the changes.
-        self.changes, self._sdfg = 0, sdfg
+        self.changes, self._changed, self._sdfg = 0, Counter[Array](), sdfg
         self._same, self._writers, self._has_source = nx.Graph(), Counter[Array](), bool(source.functions)
         #: The arrays whose types the user chose, or that code with types of its own uses.
         self._fixed: set[Array] = set()
@@ -74,19 +77,28 @@ class Temporaries:
 
     def change(self, array: Array, dtype: np.dtype) -> None:
         """Gives ``array`` that type, if it is a temporary that can take it."""
-        dtype = np.result_type(dtype, *self._held.get(array, {}).values())
+        same = nx.node_connected_component(self._same, array) if array in self._same else {array}
+        dtype = np.result_type(dtype, *(held for one in same for held in self._held.get(one, {}).values()))
         old, new = _type_of(array), dtypes.to_dace(dtype.name)
-        if old == new or (same := nx.node_connected_component(self._same, array)) & self._fixed:
+        if old == new or same & self._fixed:
             return
         if any(self._writers[one] > 1 for one in same) and not np.can_cast(old.type, dtype):
             return
-        self.changes += 1
+        self._count_change(array)
         for sdfg, name in same:
             self._former.setdefault((sdfg, name), old)
             sdfg.arrays[name].dtype = new
             for edge in (edge for state in sdfg.states() for edge in state.edges() if edge.data.data == name):
                 _forget_type(edge.src.out_connectors, edge.src_conn)
                 _forget_type(edge.dst.in_connectors, edge.dst_conn)
+
+    def _count_change(self, array: Array) -> None:
+        self.changes += 1
+        self._changed[array] += 1
+        if self._changed[array] > _MOST_CHANGES:
+            raise InputError(
+                f"No one type suits all uses of {array[1]}. Give each of its values a variable of its own."
+            )
 
     def hold(self, array: Array, dtype: np.dtype, writer: Hashable) -> None:
         """Widens ``array`` if it is a scalar variable, which in Python takes the type of what is assigned to it."""
@@ -133,7 +145,7 @@ class Temporaries:
 
     def widen_symbol(self, sdfg: dace.SDFG, name: str, dtype: np.dtype) -> None:
         if (old := sdfg.symbols[name]).as_numpy_dtype() != dtype:
-            self.changes += 1
+            self._count_change((sdfg, name))
             for nested in (nested for nested in sdfg.all_sdfgs_recursive() if nested.symbols.get(name) == old):
                 self._former.setdefault((nested, name), old)
                 nested.symbols[name] = dtypes.to_dace(dtype.name)

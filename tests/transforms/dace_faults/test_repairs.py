@@ -17,7 +17,7 @@ from tests.ranks import on, one_after_another
 from tests.transforms.dace_faults import samples
 from tests.transforms.dace_faults.samples import REFUSED, REPAIRED, SPOILED, M, N, arguments, in_python
 from transforms import GPUMultiTransformMap
-from transforms.dace_faults import repairs, symbolic_math
+from transforms.dace_faults import repairs, symbolic_math, temporaries
 from transforms.dace_faults.reach import Reach
 from transforms.lifting.passes import StatementPass
 
@@ -72,6 +72,22 @@ def test_programs_that_the_user_expanded_and_split_equal_numpy(devices):
         repairs.repair(graph)
     with shoal.compile(one_after_another("repaired", graphs), devices=devices) as program:
         assert wrong_of(program, functions) == []
+
+
+def test_a_variable_that_an_expanded_reduction_starts_is_widened(monkeypatch):
+    def widen_a_maximum(c: dace.float32[5], v: dace.float64[2]):
+        value = np.max(c)
+        value += v[0]
+        v[1] = value
+
+    (sdfg := dace.program(widen_a_maximum).to_sdfg()).expand_library_nodes()
+    v = np.array([2.0**-40, 0])
+    with shoal.compile(sdfg, devices="cpu") as program:
+        program(np.arange(5, dtype=np.float32), v)
+    assert v[1] == 4 + 2.0**-40
+    monkeypatch.setattr(temporaries, "_MOST_CHANGES", 0)
+    with pytest.raises(shoal.Error, match="No one type suits all uses of value"):
+        repairs.repair(sdfg)
 
 
 @pytest.mark.parametrize("parse", [lambda program: program, lambda program: program.to_sdfg()], ids=["program", "sdfg"])
