@@ -29,6 +29,11 @@ def device_annotations(source: Path | bytes, ranks: int) -> dict[str, dict[str, 
     return wishes
 
 
+def names_in(source: Path | bytes) -> set[str]:
+    """Those of the model's nodes, and of the tensors that they use."""
+    return {name for node in loading.parse(source).graph.node for name in (node.name, *node.input, *node.output)}
+
+
 def _wishes(node: onnx.NodeProto, spec: onnx.ShardingSpecProto, ranks: int) -> dict[str, dict[str, int]]:
     groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
     shards = [groups.get(device, [device]) for device in spec.device]

@@ -65,16 +65,18 @@ class Parallel:
             if isinstance(self.parallel, Plan):
                 plan = self._checked(self.parallel, ranks)
             else:
-                plan = make_plan(sdfg, machine, self.parallel, self.memory_limit, annotations)
+                plan = make_plan(sdfg, machine, self.parallel, self.memory_limit, annotations, not unit.is_for_one_call)
             return plan if keeps else None
 
         return planned
 
     def _annotations(self, unit: Unit, ranks: int) -> Annotations:
-        own = Annotations(unit.sdfg, unit.arrays, self.annotations or {})
+        optional = unit.names() if unit.is_for_one_call else ()
+        own = Annotations(unit.sdfg, unit.arrays, self.annotations or {}, optional)
         stored = unit.wishes(ranks) if self.annotations is None else {}
         # Import leaves no array for a tensor that it has folded away, such as a shape.
-        return own or Annotations(unit.sdfg, unit.arrays, {n: wish for n, wish in stored.items() if n in unit.arrays})
+        kept = {name: wish for name, wish in stored.items() if name in unit.arrays or name in optional}
+        return own or Annotations(unit.sdfg, unit.arrays, kept, optional)
 
     def _checked(self, plan: Plan, ranks: int) -> Plan:
         if (planned := plan.mesh[0] * plan.mesh[1]) != ranks:

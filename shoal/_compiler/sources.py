@@ -21,7 +21,7 @@ from sdfg_frontend.importing import registry
 from sdfg_frontend.importing.inputs import UNTIED
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from sdfg_frontend.reading import loading
-from sdfg_frontend.reading.annotations import device_annotations
+from sdfg_frontend.reading.annotations import device_annotations, names_in
 from shoal._compiler import identity, weights
 from shoal._compiler.carry import carried
 from transforms.dace_faults import names, repairs
@@ -44,6 +44,9 @@ class Unit:
     #: The array of each tensor by the user's name, and what the source's file wishes for them on so many ranks.
     arrays: Mapping[str, str] = field(default_factory=dict)
     wishes: Callable[[int], Mapping[str, Mapping[str, int]]] = lambda ranks: {}
+    #: Whether it is for the values of one call, so that more is folded away. ``names`` gives all that its file has.
+    is_for_one_call: bool = False
+    names: Callable[[], Collection[str]] = tuple
     #: The input array that each output array becomes in a session's next call.
     carried: Mapping[str, str] = field(default_factory=dict)
     training: TrainingStep | None = None
@@ -119,6 +122,7 @@ class ModelSource:
         unit.carried = {model.outputs[output].array: model.inputs[name].array for output, name in pairs}
         if not isinstance(given, Model):
             unit.wishes = lambda ranks: device_annotations(given, ranks)
+            unit.is_for_one_call, unit.names = bool(self.values), lambda: names_in(given)
         return unit
 
     def untied(self, dims: Collection[tuple[str, int]], inputs: Mapping[str, Port]) -> "ModelSource":

@@ -1,6 +1,7 @@
 """What the user asks for by name: that an operator runs on a rank, or that a tensor is split."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import dace
@@ -29,16 +30,29 @@ class Annotations:
     """Reads ``wishes`` on the graph as it was imported, since passes rename its tensors and merge its operators.
 
     A key of ``wishes`` names an operator or one of ``arrays``. A value is ``{"rank": n}`` or ``{"axis": n}``.
+    A wish for one of the ``optional`` names is left out, with a warning, if this graph cannot follow it.
     """
 
-    def __init__(self, sdfg: dace.SDFG, arrays: Mapping[str, str], wishes: Mapping[str, Mapping[str, int]]) -> None:
-        network = Network(sdfg)
+    def __init__(
+        self,
+        sdfg: dace.SDFG,
+        arrays: Mapping[str, str],
+        wishes: Mapping[str, Mapping[str, int]],
+        optional: Collection[str] = (),
+    ) -> None:
+        network, self._optional, self._has_left_out = Network(sdfg), optional, False
         self._writers = {op.result: op for op in network.ops}
         self._wishes = [wish for name, asked in wishes.items() for wish in self._read(network, arrays, name, asked)]
         self._writers = {}
 
     def __bool__(self) -> bool:
-        return bool(self._wishes)
+        return bool(self._wishes) or self._has_left_out
+
+    def _refuse(self, name: str, message: str) -> None:
+        if name not in self._optional:
+            raise InputError(message)
+        self._has_left_out = True
+        warnings.warn(f"The annotation of {name!r} does not apply to the build for these inputs.", stacklevel=2)
 
     def _read(
         self, network: Network, arrays: Mapping[str, str], name: str, asked: Mapping[str, int]
@@ -49,7 +63,8 @@ class Annotations:
         array = arrays.get(name, "")
         ops = [op for op in network.ops if op.node.origin == name]
         if not ops and array not in network.sdfg.arrays:
-            raise InputError(f"The model computes no node or tensor {name!r}. Use a name from the ONNX graph.")
+            self._refuse(name, f"The model computes no node or tensor {name!r}. Use a name from the ONNX graph.")
+            return
         if "rank" in asked:
             for op in ops or ([self._writers[array]] if array in self._writers else network.readers.get(array, [])):
                 yield _Wish(name, number, tuple((found.node.origin, None) for found in self._upstream(op)))
@@ -59,7 +74,7 @@ class Annotations:
             raise InputError(f"{name!r} has {rank} dimensions, so it cannot be split on axis {number}.")
         origins = list(self._splitters(network, array, number % rank))
         if not origins:
-            raise InputError(f"No operator that uses {name!r} can be split on its axis {number}. Choose another.")
+            self._refuse(name, f"No operator that uses {name!r} can be split on its axis {number}. Choose another.")
         yield from (_Wish(name, None, chain) for chain in origins)
 
     def _upstream(self, op: Operation | None) -> Iterator[Operation]:
@@ -106,7 +121,9 @@ class Annotations:
             main = max(ops, key=network.flops, default=None)
             axis = next((axis for axis in (main.axes if main else ()) if str(axis.symbol) == name), None)
             if main is None or axis is None or network.cuts(main, axis, axis.extent) is None:
-                raise InputError(f"The operator behind {wish.name!r} cannot be split on that axis. Choose another.")
+                message = f"The operator behind {wish.name!r} cannot be split on that axis. Choose another."
+                self._refuse(wish.name, message)
+                continue
             axes[main] = axis
         splits = strategies.by_annotation(network, ranks, axes, placed)
         return splits, _inherited(network, splits, {op: rank for op, rank in placed.items() if op not in axes})

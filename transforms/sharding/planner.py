@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 
 import dace
@@ -35,15 +36,21 @@ def make_plan(
     strategy: str = "auto",
     memory_limit: int | None = None,
     annotations: Annotations | None = None,
+    insists: bool = True,
 ) -> Plan:
     """A plan for :class:`Shard`. ``memory_limit`` is the bytes of weights and tensors that each rank may hold.
 
-    Raises InputError if the strategy does not apply to the graph, or if nothing fits.
+    Raises InputError if nothing fits, or if it ``insists`` on a strategy that does not apply to the graph.
     """
     if strategy not in STRATEGIES:
         raise InputError(f"There is no strategy {strategy!r}. Use one of {', '.join(STRATEGIES)}, or a Plan.")
     planner = _Planner(Network(sdfg), hardware, memory_limit, annotations)
     plans = planner.candidates(strategy)
+    if not plans and not insists:
+        warnings.warn(
+            f"parallel={strategy!r} does not apply to the build for these inputs, which takes 'auto'.", stacklevel=2
+        )
+        plans = planner.candidates("auto")
     if not plans and not planner.network.ops:
         raise InputError("The graph has no operator to shard. If you expand its nodes, split it first.")
     if not plans:

@@ -148,6 +148,16 @@ def test_annotations_place_nodes_and_split_tensors(devices):
     assert (placed["a"].columns.count, placed["b"].column, placed["d"].column) == (12, 1, 0)
 
 
+@pytest.mark.parametrize(
+    "options", [{"parallel": "annotated", "annotations": {"y": {"rank": 1}}}, {"parallel": "data"}]
+)
+def test_a_build_for_one_call_does_without_what_it_has_folded_away(options):
+    model = parse("(float[k, n] a, float[k, m] b) => (c, y) { c = Max(a, b) s = Shape(c) y = ConstantOfShape(s) }")
+    with shoal.compile(model, devices=["cpu"] * 2, **options) as program, pytest.warns(match="does not apply"):
+        found = program.run({"a": np.ones((1, 1), np.float32), "b": np.ones((1, 0), np.float32)})
+    assert found["c"].shape == found["y"].shape == (1, 0)
+
+
 def annotated(devices):
     model = branches()
     model.ir_version = 11
