@@ -116,7 +116,7 @@ def compare(ranks, source, dims, size, steps):
     found = rehearse(
         lambda devices: shoal.compile(sdfg, devices=devices), lambda _: arguments, [Device()], ranks, 1, silent
     )
-    predicted = (found.measured + found.predicted_on_links) / 1e3
+    predicted = found.predicted / 1e3
     print(
         f"| {size}^{dims} | {ranks} | {ours:.3f} | {peer:.3f} | {peer / ours:.2f} | {predicted / ours:.2f} |",
         flush=True,

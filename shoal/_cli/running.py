@@ -146,6 +146,9 @@ def _print_rehearsal(found: rehearsing.Rehearsed) -> None:
         ("measured", f"{found.measured:.3f} ms", f"rank {found.busiest_rank} of {found.ranks}, the busiest, alone"),
         ("predicted", f"{found.predicted_on_links:.3f} ms", f"on its link, if nothing overlaps: {traffic}"),
     ]
+    if found.ranks_at_once > 1:
+        crowd = f"that rank, while {found.ranks_at_once} share this machine's memory"
+        rows.insert(1, ("measured", f"{found.measured_among_others:.3f} ms", crowd))
     if found.measured_on_one_device is None:
         rows.append(("", "", "the whole program did not run on one device, so there is no efficiency"))
     else:

@@ -14,7 +14,8 @@ class Transport {
   Transport(int rank, int size, const void*, Stream) : rank_(rank) {
     int started, provided, actual_rank, actual_size;
     MPI_Initialized(&started);
-    if (!started) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    // Ranks that rehearse side by side are threads of one process.
+    if (!started) MPI_Init_thread(nullptr, nullptr, size == 1 ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED, &provided);
     // A communicator of our own keeps the user's messages apart. Its errors stay fatal, because the code of
     // DaCe's collectives reads no return value.
     MPI_Comm_dup(MPI_COMM_WORLD, &comm_);

@@ -1,5 +1,7 @@
 """Memory that the launcher shares with its ranks. It has no name, so it goes with the last process that holds it."""
 
+import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -8,6 +10,11 @@ from typing import Any
 import numpy as np
 
 from libnodes.errors import MachineError
+
+HUGE_PAGE = 1 << 21
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_long
 
 
 class HostSegment:
@@ -31,9 +38,28 @@ class HostSegment:
 
 
 def map_file(file: int, start: int = 0, size: int = 0) -> np.ndarray:
-    """From ``start`` on. With no ``size``, to the end."""
+    """From ``start`` on. With no ``size``, to the end. A part that has a size is this process's to work on."""
+    if size >= 2 * HUGE_PAGE:
+        return _in_huge_pages(file, start, size)
     skipped = start % mmap.PAGESIZE
     return np.frombuffer(mmap.mmap(file, size and size + skipped, offset=start - skipped), np.uint8)[skipped:]
+
+
+def _in_huge_pages(file: int, start: int, size: int) -> np.ndarray:
+    """Linux gives shared memory none by default. From 6.1 on it does on request, if the address suits the offset."""
+    skipped = start % HUGE_PAGE
+    room = mmap.mmap(-1, skipped + size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
+    memory = np.frombuffer(room, np.uint8)
+    first = -memory.ctypes.data % HUGE_PAGE
+    place, length, offset = map(ctypes.c_long, (memory.ctypes.data + first, skipped + size, start - skipped))
+    if _LIBC.mmap(place, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, file, offset) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    own = memory[first + skipped :][:size]
+    own[::HUGE_PAGE].max()  # a range with no page at all is passed over
+    inner = first + HUGE_PAGE * bool(skipped)
+    with contextlib.suppress(OSError):
+        room.madvise(_MADV_COLLAPSE, inner, first + skipped + size - inner)
+    return own
 
 
 class GpuSegment:

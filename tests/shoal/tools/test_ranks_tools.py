@@ -1,6 +1,7 @@
 """``shoal doctor --ranks`` and ``shoal bench --rehearse``."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ def test_the_doctor_tests_the_ranks_of_mpiexec():
 
 
 @pytest.mark.checking("0")
-def test_a_stencil_is_rehearsed_with_its_halos_alone(command, device):
+def test_a_stencil_is_rehearsed_with_its_halos_alone(command, device, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     relax.to_sdfg().save("relax.sdfg")
     given = ("--symbol", "N=300", "--symbol", "steps=5", "--devices", device, "--seconds", "0.1")
     status, printed, error = command("bench", "relax.sdfg", "--rehearse", "3", *given, "--json")
@@ -43,7 +45,9 @@ def test_a_stencil_is_rehearsed_with_its_halos_alone(command, device):
     found = json.loads(printed)
     neighbours = 1 + (found["busiest_rank"] == 1)
     assert found["link_rounds"] in (10, 11) and found["link_bytes"] == pytest.approx(10 * neighbours * 298 * 8, 0.11)
-    whole = 3 * (found["measured"] + found["predicted_on_links"])
+    assert found["ranks_at_once"] == (min(len(os.sched_getaffinity(0)), 3) if device == "cpu" else 1)
+    assert (found["measured_among_others"] == found["measured"]) == (found["ranks_at_once"] == 1)
+    whole = 3 * (found["measured_among_others"] + found["predicted_on_links"])
     assert found["predicted_efficiency"] == pytest.approx(found["measured_on_one_device"] / whole)
 
 
@@ -60,10 +64,12 @@ def test_a_rehearsal_computes_what_its_rank_would(device):
 
 @pytest.mark.checking("0")
 @pytest.mark.parametrize("parallel", ["data", "tensor"])
-def test_a_model_is_rehearsed(command, device, parallel):
+def test_a_model_is_rehearsed(command, device, parallel, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    count = 2 + (device == "cpu" and len(os.sched_getaffinity(0)) > 1)
     given = ("--parallel", parallel, "--shape", "x=8,4", "--shape", "b=8,3", "--devices", device, "--seconds", "0.1")
     status, printed, error = command("bench", "my model.onnx", "--rehearse", "2", *given)
-    assert (status, printed.count("measured"), printed.count("predicted")) == (0, 2, 2), error
+    assert (status, printed.count("measured"), printed.count("predicted")) == (0, count, 2), error
     assert parallel != "data" or " 0 bytes in 0 rounds" in printed
     status, _, error = command("bench", "my model.onnx", "--rehearse", "2", "--devices", "cpu,cpu")
     assert status == 2 and "one device" in error
