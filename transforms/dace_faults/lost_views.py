@@ -45,7 +45,7 @@ def _conflicts(function: Function, dims: Mapping[str, int]) -> Iterator[_View]:
     for node in parts:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in named:
             reads.append((node.lineno, named[node.id]))
-        writes += ((_end(node)[0], view) for part in _changed_by(node) if (view := _view(part, named, dims)))
+        writes += ((_end(node)[0], view) for part in changed_by(node) if (view := _view(part, named, dims)))
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name | ast.Tuple):
             view = _view(node.value, named, dims)
             for name in named.keys() & map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target]):
@@ -68,7 +68,7 @@ def _end(node: ast.AST) -> tuple[int, int, bool]:
     return node.end_lineno, node.end_col_offset, isinstance(node, ast.stmt)  # type: ignore[attr-defined]
 
 
-def _changed_by(node: ast.AST) -> list[ast.expr]:
+def changed_by(node: ast.AST) -> list[ast.expr]:
     """The arrays that it changes in place."""
     if isinstance(node, ast.Call):
         return [keyword.value for keyword in node.keywords if keyword.arg == "out"]

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import dace
+import networkx as nx
 import numpy as np
 from dace import data
 
 from libnodes.formulas import sizes
+from transforms.dace_faults.lost_views import changed_by
 from transforms.dace_faults.source import Function, Source, is_constant, is_new_axis, items_of
 
 #: An axis of length 1 that NumPy has and DaCe has not.
@@ -65,10 +67,24 @@ def _at_least_one(axes: tuple) -> Axes:
 
 
 def _is_copied(value: ast.expr, axes: Axes) -> bool:
-    """Of a slice with one element in several dimensions, DaCe takes a copy."""
-    items = items_of(value) if isinstance(value, ast.Subscript) else []
-    is_plain = len(items) > 1 and not any(getattr(item, "step", None) for item in items)
+    """Of a part with one element DaCe takes a copy, unless its subscript is a lone slice or has a step."""
+    items = items_of(value) if isinstance(value, ast.Subscript) and not isinstance(value.slice, ast.Slice) else []
+    is_plain = bool(items) and not any(getattr(item, "step", None) for item in items)
     return is_plain and bool(axes) and not any(map(_is_long, axes or ()))
+
+
+def _whole_of(part: ast.expr) -> str:
+    return _whole_of(part.value) if isinstance(part, ast.Subscript) else ast.unparse(part)
+
+
+def _changed_in(function: Function) -> set[str]:
+    """The variables that it changes in place, and those that may share their memory."""
+    shared, changed = nx.Graph(), set[str]()
+    for node in ast.walk(function.tree):
+        changed.update(map(_whole_of, changed_by(node)))
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            shared.add_edge(node.targets[0].id, _whole_of(node.value))
+    return changed.union(*(group for group in nx.connected_components(shared) if group & changed))
 
 
 class _Follower:
@@ -121,12 +137,7 @@ class _Follower:
         return name not in (None, *vars(builtins), *(function.tree.name for function in self.source.functions))
 
     def _is_stale_view(self, function: Function, name: str, value: ast.expr, axes: Axes) -> bool:
-        if not _is_copied(value, axes):
-            return False
-        stores = [n for n in ast.walk(function.tree) if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
-        changed = {ast.unparse(node.value) for node in stores}
-        changed |= {ast.unparse(node.target) for node in ast.walk(function.tree) if isinstance(node, ast.AugAssign)}
-        return bool(changed & {name, ast.unparse(value.value)})  # type: ignore[attr-defined]
+        return _is_copied(value, axes) and not _changed_in(function).isdisjoint((name, _whole_of(value)))
 
     def _store(self, node: ast.Assign | ast.AugAssign, target: Axes, value: Axes, in_map: bool) -> None:
         placing = None

@@ -412,6 +412,28 @@ def change_one_element_in_a_subroutine(a: Matrix):
     double(a[1, 1:2])
 
 
+def change_a_row_of_one_element(a: dace.float64[6, 1]):
+    row = a[2]
+    row += 3
+
+
+def change_the_array_under_a_row_of_one_element(a: dace.float64[6, 1]):
+    rest = a[1:]
+    row = rest[1]
+    a[2] = 7
+    a[3] = row + 1
+
+
+def write_a_result_to_a_row_of_one_element(a: dace.float64[6, 1]):
+    row = a[2]
+    np.add(row, 1, out=row)
+
+
+def pass_on_a_row_of_one_element(a: dace.float64[6, 1]):
+    a += 1
+    double(a[2])
+
+
 def index_by_one_element(a: dace.float64[3, 3], at: dace.int64[1]):
     a[:1, 0] = a[-1][at]
 
@@ -425,6 +447,10 @@ REFUSED = {
     mask_one_element: "mask of one element",
     index_by_one_element: "index array at has one element",
     change_one_element_in_a_subroutine: "slice of length 1",
+    change_a_row_of_one_element: "slice of length 1",
+    change_the_array_under_a_row_of_one_element: "slice of length 1",
+    write_a_result_to_a_row_of_one_element: "slice of length 1",
+    pass_on_a_row_of_one_element: "slice of length 1",
     fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
     fill_nothing: "stops at 0",
     broadcast_a_column: "slice of length 1",
