@@ -20,7 +20,7 @@ from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
 from libnodes.codegen.nests import certain_loads
-from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector
+from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector, lookups_in
 from libnodes.codegen.whole_floats import in_floats
 from libnodes.environments import Primitives
 from libnodes.expression import Expr
@@ -136,8 +136,11 @@ def _crossing(formula: Expr, axis: Size, loops: dict[Size, Size], operands: Oper
     far = [x for x in loads if x in certain and is_long(stride_along(x, axis, operands))]
     for other in (other for other, extent in loops.items() if is_long(extent)):
         if found := [x for x in far if stride_along(x, other, operands) == 1]:
-            if formula.op != "load" and all(x in certain and stride_along(x, other, operands) in (0, 1) for x in loads):
-                return other, [formula]
+            for part in (formula, *lookups_in(formula).values()):
+                own = expression.loads(part)
+                is_along = all(x in certain and stride_along(x, other, operands) in (0, 1) for x in own)
+                if part.op != "load" and is_along and set(found) <= set(own):
+                    return other, [part]
             if is_long(loops[axis]):
                 return other, found[:_MOST_SQUARES]
     return None

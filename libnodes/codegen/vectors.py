@@ -28,6 +28,8 @@ _ROWS_AT_ONCE = 4
 TILE = 64
 #: A periodic index of a shorter period is worked out for each element.
 _SHORTEST_RUN = 8
+#: The values that are looked up in a table at a time.
+_LOOKUPS = 256
 #: Each cut of a loop repeats the rest of its formula in the code.
 _MOST_CUTS = 48
 _INDEPENDENT = "#pragma GCC ivdep"
@@ -97,6 +99,9 @@ class VectorEmitter(Emitter):
     def _whole_row(self, target: Expr, formula: Expr, axis: Size) -> None:
         self._hoist(formula, str(axis))
         plain, wraps = _without_wraps(formula, axis)
+        if not wraps and (lookups := {x: at for x, at in lookups_in(formula).items() if x not in self._known}):
+            self._with_lookups(target, formula, axis, lookups)
+            return
         if not wraps:
             self._loop(axis, "_first", "_stop", lambda: self.store(target, formula))
             return
@@ -115,6 +120,26 @@ class VectorEmitter(Emitter):
             self.store(target, plain)
 
         self._loop(axis, "_begin", "_end", store)
+        self.lines.append("}")
+
+    def _with_lookups(self, target: Expr, formula: Expr, axis: Size, lookups: Mapping[Expr, Expr]) -> None:
+        """Each gets its own loop. A compiler that cannot gather would leave the arithmetic around it scalar."""
+        self.lines.append(f"for (int64_t _begin = _first; _begin < _stop; _begin += {_LOOKUPS}) {{")
+        self.lines.append(f"const int64_t _end = shoal::op::min<int64_t>(_begin + {_LOOKUPS}, _stop);")
+        for load in lookups:
+            places, values, at, ctype = (
+                self.new_name(),
+                self.new_name(),
+                f"[{axis} - _begin]",
+                dtypes.to_cpp(load.dtype),
+            )
+            self.lines += [f"int32_t {places}[{_LOOKUPS}];", f"{ctype} {values}[{_LOOKUPS}];"]
+            place = functools.partial(self._in_block, lookups[load], f"{places}{at} = {{}};")
+            self._loop(axis, "_begin", "_end", place)
+            value = f"{values}{at} = {self._value(load, [f'int64_t({places}{at})'])};"
+            self._loop(axis, "_begin", "_end", functools.partial(self.lines.append, value))
+            self._known[load] = values + at
+        self._loop(axis, "_begin", "_end", lambda: self.store(target, formula))
         self.lines.append("}")
 
     def reduced_first(self, target: Expr, formula: Expr, axis: Size, first: str, stop: str, by_columns: bool) -> None:
@@ -250,6 +275,13 @@ class VectorEmitter(Emitter):
         add_to("_total")
         self.lines += ["}"] * len(axes)
         each(f"const {dtypes.to_cpp(node.dtype)} @ = @_total;")
+
+
+def lookups_in(formula: Expr) -> dict[Expr, Expr]:
+    """Its loads from a vector at a place that it works out in 32 bits, with that place. Inner ones come first."""
+    places = {x: x.args[0].args[0] for x in expression.loads(formula) if len(x.args) == 1 and x.args[0].op == "cast"}
+    found = {x: at for x, at in places.items() if at.op == "cast" and at.dtype == "int32"}
+    return {x: at for x, at in found.items() if x in certain_loads(formula)}
 
 
 def is_matrix_times_vector(reduction: Expr, axis: Size, operands: Operands) -> bool:

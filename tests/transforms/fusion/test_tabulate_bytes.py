@@ -29,16 +29,20 @@ def test_an_activation_between_quantizations_is_looked_up(devices):
         "padded = Pad(c, pads, filler)",
         requantized("swish", "padded", "s", "unsigned"),
         "real = DequantizeLinear(bytes, s, unsigned) bent = Tanh(real) curve = QuantizeLinear(bent, fine, signed)",
+        "turned = Transpose(x)",
+        requantized("d", "turned", "s", "unsigned"),
+        "other = Sigmoid(d) across = QuantizeLinear(other, fine, zero)",
         "plain = DequantizeLinear(bytes, t, unsigned)",
     ]
     weights = {"s": 0.031, "t": 0.017, "fine": 0.0041, "filler": 0.5}
     weights = {name: np.float32(value) for name, value in weights.items()} | {"pads": np.array([0, 2, 0, 1])}
     weights |= {"signed": np.int8(-9), "unsigned": np.uint8(100), "zero": np.uint8(0)}
-    model = parse(f"(float[n, 300] x, uint8[n, 256] bytes) => (swish, curve, plain) {{ {' '.join(lines)} }}", **weights)
-    feed = {"x": np.linspace(-5, 5, 900, dtype=np.float32).reshape(3, 300)}
-    feed["bytes"] = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
+    ports = "(float[n, 300] x, uint8[n, 256] bytes) => (swish, curve, across, plain)"
+    model = parse(f"{ports} {{ {' '.join(lines)} }}", **weights)
+    feed = {"x": np.linspace(-5, 5, 21000, dtype=np.float32).reshape(70, 300)}
+    feed["bytes"] = np.tile(np.arange(256, dtype=np.uint8), (70, 1))
     with shoal.compile(model, devices=devices) as program:
-        assert len(devices) > 1 or tables(program) == 2
+        assert len(devices) > 1 or tables(program) == 3
         for found, expected in zip(program.run(feed).values(), ReferenceEvaluator(model).run(None, feed), strict=True):
             np.testing.assert_array_equal(found, expected, strict=True)
 
