@@ -126,15 +126,11 @@ class VectorEmitter(Emitter):
         """Each gets its own loop. A compiler that cannot gather would leave the arithmetic around it scalar."""
         self.lines.append(f"for (int64_t _begin = _first; _begin < _stop; _begin += {_LOOKUPS}) {{")
         self.lines.append(f"const int64_t _end = shoal::op::min<int64_t>(_begin + {_LOOKUPS}, _stop);")
-        for load in lookups:
-            places, values, at, ctype = (
-                self.new_name(),
-                self.new_name(),
-                f"[{axis} - _begin]",
-                dtypes.to_cpp(load.dtype),
-            )
+        at = f"[{axis} - _begin]"
+        for load, where in lookups.items():
+            places, values, ctype = self.new_name(), self.new_name(), dtypes.to_cpp(load.dtype)
             self.lines += [f"int32_t {places}[{_LOOKUPS}];", f"{ctype} {values}[{_LOOKUPS}];"]
-            place = functools.partial(self._in_block, lookups[load], f"{places}{at} = {{}};")
+            place = functools.partial(self._in_block, where, f"{places}{at} = {{}};")
             self._loop(axis, "_begin", "_end", place)
             value = f"{values}{at} = {self._value(load, [f'int64_t({places}{at})'])};"
             self._loop(axis, "_begin", "_end", functools.partial(self.lines.append, value))

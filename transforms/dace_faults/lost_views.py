@@ -74,7 +74,9 @@ def changed_by(node: ast.AST) -> list[ast.expr]:
         return [keyword.value for keyword in node.keywords if keyword.arg == "out"]
     if isinstance(node, ast.AugAssign):
         return [node.target.value if isinstance(node.target, ast.Subscript) else node.target]
-    return [t.value for t in node.targets if isinstance(t, ast.Subscript)] if isinstance(node, ast.Assign) else []
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    parts = (part for target in targets for part in ast.walk(target))  # a target may be a tuple
+    return [part.value for part in parts if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store)]
 
 
 def _view(value: ast.expr, named: Mapping[str, _View], dims: Mapping[str, int]) -> _View | None:

@@ -429,6 +429,12 @@ def write_a_result_to_a_row_of_one_element(a: dace.float64[6, 1]):
     np.add(row, 1, out=row)
 
 
+def unpack_under_a_row_of_one_element(a: dace.float64[6, 1]):
+    row = a[2]
+    a[2, 0], a[0, 0] = 7.0, 8.0
+    return row + 1
+
+
 def pass_on_a_row_of_one_element(a: dace.float64[6, 1]):
     a += 1
     double(a[2])
@@ -450,6 +456,7 @@ REFUSED = {
     change_a_row_of_one_element: "slice of length 1",
     change_the_array_under_a_row_of_one_element: "slice of length 1",
     write_a_result_to_a_row_of_one_element: "slice of length 1",
+    unpack_under_a_row_of_one_element: "slice of length 1",
     pass_on_a_row_of_one_element: "slice of length 1",
     fill_backwards: r"line \d+: `v\[::-1\]` has a negative step",
     fill_nothing: "stops at 0",
