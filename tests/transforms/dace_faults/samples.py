@@ -432,7 +432,7 @@ def write_a_result_to_a_row_of_one_element(a: dace.float64[6, 1]):
 def unpack_under_a_row_of_one_element(a: dace.float64[6, 1]):
     row = a[2]
     a[2, 0], a[0, 0] = 7.0, 8.0
-    return row + 1
+    a[4] = row + 1
 
 
 def pass_on_a_row_of_one_element(a: dace.float64[6, 1]):
