@@ -20,6 +20,7 @@ from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
 from libnodes.codegen.nests import certain_loads
+from libnodes.codegen.short_sums import written_out
 from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector, lookups_in
 from libnodes.codegen.whole_floats import in_floats
 from libnodes.environments import Primitives
@@ -37,8 +38,6 @@ _BLOCK, _ROWS = 2048, 16
 _FEWEST_COLUMNS = 8
 #: The squares of transposed operands that a thread keeps on its stack.
 _MOST_SQUARES = 4
-#: With no more terms than this, the result's layout orders the loops.
-_FEW_TERMS = 4
 _DECLARED = re.compile(r"(?:int64_t|int|,) (_\w+) = ")
 
 
@@ -68,7 +67,7 @@ class Pure(Expansion):
             kernel = threads.kernel(formula, at, loops, operands, node.block_size, alignments=known)
             maps, code = _gpu_maps(node.label, kernel), [threads.OVERLAPS, *kernel.code]
         else:
-            maps, code, pinned = _in_loops(node, in_floats(formula), at, loops, operands, is_in_kernel)
+            maps, code, pinned = _in_loops(node, in_floats(written_out(formula)), at, loops, operands, is_in_kernel)
         text = "\n".join(code)
         used = node.own_symbols().union(*(sizes.names(*x.shape, *x.strides) for x in operands.values()))
         assert not used.intersection(_DECLARED.findall(text)), "a variable of the kernel hides a symbol"
@@ -81,9 +80,7 @@ def _in_loops(
     """On a CPU the tasklet runs the innermost loop, or a block of it, unless that is best left to each reduction."""
     reductions = [part for part in expression.walk(formula) if part.op == "reduce"]
     are_flat = bool(loops) and _are_flat(formula, reductions)
-    lengths = [sizes.product(part.value[2]) for part in reductions]
-    movable = list(loops.items())[-1 if sizes.is_static(*lengths) and sum(lengths) <= _FEW_TERMS else 0 :]
-    columns = [a for a, n in movable if are_flat and _reduce_columns(reductions, a, n, operands)]
+    columns = [a for a, n in loops.items() if are_flat and _reduce_columns(reductions, a, n, operands)]
     if (by_columns := bool(columns)) and not is_in_kernel:  # the terms outnumber the results, so their layout leads
         loops = {a: n for a, n in loops.items() if a != columns[-1]} | {columns[-1]: loops[columns[-1]]}
     elif not reductions and not is_in_kernel and _is_interleaved(formula, loops, operands):

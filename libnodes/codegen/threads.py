@@ -6,7 +6,6 @@ which is a warp, a part of one or a block. For an open length, the kernel choose
 """
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +22,7 @@ from libnodes.codegen.shares import (
     team_of,
     transposed_axis,
 )
+from libnodes.codegen.short_sums import FEW, written_out
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
@@ -36,8 +36,6 @@ OVERLAPS = "// overlaps the kernel before it"
 _MOST_BLOCKS = 1 << 11
 #: In a transpose, this many neighbouring threads write side by side, and the next ones read beside them.
 _TILE_WIDTH = 4
-#: Reductions of no more terms are written out, and no more results of one thread are reduced side by side.
-FEW = 4
 #: The axes that stand for a thread's rows.
 _OWN_ROWS = [sizes.symbol(f"_i{100 + n}") for n in range(ROWS)]
 
@@ -66,7 +64,7 @@ def kernel(
 
     Unless the kernel ``is_own``, the code is right for any number of blocks of any size.
     """
-    target, formula, loops = expression.load(RESULT, at, operands[RESULT].dtype), _written_out(formula), dict(loops)
+    target, formula, loops = expression.load(RESULT, at, operands[RESULT].dtype), written_out(formula), dict(loops)
     early = [load for load in expression.loads(formula) if _is_in_range(load, loops, operands)]
     #: What the thread's results differ by.
     places: list[dict[str, Size]] = [{}]
@@ -145,18 +143,6 @@ def _all_or_each(axis: Size, extent: Size, rows: int, together: list[str], alone
     end = sizes.to_cpp(extent)
     each = [f"for (int64_t {LEAD} = {axis}; {LEAD} < {end}; ++{LEAD}) {{", f"const int64_t {axis} = {LEAD};", *alone]
     return [f"if ({axis} + {rows} <= {end}) {{", *together, "} else {", "#pragma unroll 1", *each, "}", "}"]
-
-
-def _written_out(formula: Expr) -> Expr:
-    """``formula`` with its shortest reductions, such as an interpolation's, as plain arithmetic."""
-    for node in reductions_in(formula):
-        op, axes, extents = node.value
-        if sizes.is_static(*extents) and sizes.product(extents) <= FEW and reductions_in(node) == [node]:
-            points = (dict(zip(axes, point, strict=True)) for point in itertools.product(*map(range, extents)))
-            terms = (expression.rewrite(node.args[0], point) for point in points)
-            total = functools.reduce(functools.partial(expression.call, op), terms, expression.identity(op, node.dtype))
-            formula = expression.replaced(formula, {node: total})
-    return formula
 
 
 def _is_in_range(load: Expr, loops: dict[Size, Size], operands: Operands) -> bool:

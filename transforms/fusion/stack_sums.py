@@ -5,7 +5,7 @@ from collections import defaultdict
 import networkx as nx
 
 from libnodes import Compute, expression
-from libnodes.codegen.threads import FEW
+from libnodes.codegen.short_sums import FEW
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
 from libnodes.formulas.space import output_axes, reduction_axes
