@@ -112,6 +112,14 @@ class Operator(dace_internals.KeepsItsExpansion, nodes.LibraryNode):
             found[connector] = Operand(connector, dtype, extents_of(subset), strides, _stays(state, edge), by_value)
         return found
 
+    def kernel_operands(self, operands: Operands) -> Operands:
+        """Those of ``operands`` that a library's kernel gets as tensors."""
+        return operands
+
+    def more_arguments(self, operands: Operands) -> list[str]:
+        """The C++ for what that kernel gets after them."""
+        return []
+
     def formula(self, state: dace.SDFGState) -> Expr:
         return self.define(self.operands(state))
 

@@ -12,6 +12,7 @@ from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Shape, Size
 from libnodes.formulas.space import RESULT
+from libnodes.nodes.epilogue import WithEpilogue
 from libnodes.operator import extents_of, is_constant, set_constant
 
 Access: TypeAlias = nodes.AccessNode
@@ -53,12 +54,17 @@ class Graph:
         plain = set(filter(is_plain, top_level))
 
         def is_whole(node: nodes.Node) -> bool:
-            return isinstance(node, Operator) and all(
-                (edge.src in plain or edge.dst in plain)
-                and not edge.data.is_empty()
-                and edge.data.wcr is None
-                and sizes.same_shape(extents_of(edge.data.subset), self.sdfg.arrays[edge.data.data].shape)
-                for edge in state.all_edges(node)
+            is_final = isinstance(node, WithEpilogue) and node.epilogue is not None
+            return (
+                isinstance(node, Operator)
+                and not is_final
+                and all(
+                    (edge.src in plain or edge.dst in plain)
+                    and not edge.data.is_empty()
+                    and edge.data.wcr is None
+                    and sizes.same_shape(extents_of(edge.data.subset), self.sdfg.arrays[edge.data.data].shape)
+                    for edge in state.all_edges(node)
+                )
             )
 
         self._operators = set(filter(is_whole, top_level))

@@ -19,6 +19,7 @@ from libnodes.codegen.alignment import start_alignment
 from libnodes.codegen.bounds import fits_32_bits, new_map
 from libnodes.codegen.emit import FAULT_CONNECTOR, Emitter, Pinned
 from libnodes.codegen.lanes import stride_along
+from libnodes.codegen.narrow_rows import is_narrow, joined_rows
 from libnodes.codegen.nests import certain_loads
 from libnodes.codegen.short_sums import written_out
 from libnodes.codegen.vectors import COLUMNS, TILE, Span, VectorEmitter, is_matrix_times_vector, lookups_in
@@ -98,6 +99,8 @@ def _in_loops(
         emitter = VectorEmitter(operands, pinned, loops)
         across, along = _cut(outer, "_band", found[0], loops, TILE), _cut(outer, "_block", axis, loops, TILE)
         emitter.square(target, formula, along, across, found[1])
+    elif not reductions and (joined := _joined(target, formula, at, loops, operands)):
+        return [_whole_map(node, joined[0], formula, loops, operands)], *joined[1:]
     else:
         del outer[axis]
         pinned = _pinned(formula, at, operands, outer)
@@ -107,9 +110,30 @@ def _in_loops(
             emitter.reduced_first(target, formula, *_cut(outer, "_block", axis, loops, block), by_columns)
         else:
             emitter.row(target, formula, *_cut(outer, "_block", axis, loops, block))
+    return [_whole_map(node, outer, formula, loops, operands)], emitter.lines, pinned
+
+
+def _whole_map(
+    node: Operator, outer: dict[Size, Size], formula: Expr, loops: dict[Size, Size], operands: Operands
+) -> nodes.Map:
     whole = _cpu_map(node, outer, formula, operands[RESULT].shape)
     whole.collapse = max(1, len(outer) - (outer == loops))  # the batch alone is often too short to share out
-    return [whole], emitter.lines, pinned
+    return whole
+
+
+def _joined(
+    target: Expr, formula: Expr, at: list[Size], loops: dict[Size, Size], operands: Operands
+) -> tuple[dict[Size, Size], list[str], dict[str, Any]] | None:
+    """The outer loops, the code and what is pinned, if the tasklet can run a block of narrow rows as one."""
+    outer = dict(loops)
+    axis, width = outer.popitem()
+    if not outer or not is_narrow(width):
+        return None
+    row = outer.popitem()[0]
+    pinned = _pinned(formula, at, operands, outer)
+    across = _cut(outer, "_block", row, loops, _BLOCK // int(width))
+    lines = joined_rows(target, formula, (axis, width), across, operands, pinned)
+    return (outer, lines, pinned) if lines else None
 
 
 def _cut(outer: dict[Size, Size], counter: str, axis: Size, loops: dict[Size, Size], block: int | None) -> Span:

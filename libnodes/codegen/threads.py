@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from libnodes import expression
 from libnodes.codegen.alignment import LEAD, with_lead
-from libnodes.codegen.lanes import LaneEmitter, Team, digits, stride_along
+from libnodes.codegen.lanes import LaneEmitter, Team, digits
+from libnodes.codegen.merging import merge_loops
 from libnodes.codegen.shares import (
     ROWS,
     WARP,
@@ -71,7 +72,7 @@ def kernel(
     if (stack := _stacked_axis(formula, loops)) is not None:
         places = [{str(stack): n} for n in range(loops.pop(stack))]
     whole, extents = formula, dict(loops)
-    gone = _merge(formula, target, loops, operands)
+    gone = merge_loops(formula, target, loops, operands)
     formula, target, *early = (expression.rewrite(part, gone) for part in (formula, target, *early))
     axis, lanes = lanes_of(formula, target, loops, operands, is_own)
     counts = {own: sizes.ceil_div(sizes.natural(extent), lanes if own == axis else 1) for own, extent in loops.items()}
@@ -174,22 +175,3 @@ def _stacked_axis(formula: Expr, loops: dict[Size, Size]) -> Size | None:
         return None
     parts = [expression.rewrite(formula, {str(axis): n}) for n in range(extent)]
     return axis if parts and all(part.op == "reduce" for part in parts) else None
-
-
-def _merge(formula: Expr, target: Expr, loops: dict[Size, Size], operands: Operands) -> dict[str, Size]:
-    """Makes one loop of neighbours that only walk through memory without gaps. Gives the values of those that go."""
-    plain = [load for load in (*expression.loads(formula), target) if all(i.op == "index" for i in load.args)]
-    stand_ins = {load: expression.load(str(n), (), load.dtype) for n, load in enumerate(plain)}
-    used = expression.symbols(expression.rewrite(formula, on_load=lambda load: stand_ins.get(load, load)))
-    gone: dict[str, Size] = {}
-    inner = next(reversed(loops), None)
-    for outer in list(loops)[-2::-1]:
-        pairs = [(stride_along(load, outer, operands), stride_along(load, inner, operands)) for load in plain]
-        if {str(outer), str(inner)} & used or not all(
-            a is not None and b is not None and sizes.same(a, b * loops[inner]) for a, b in pairs
-        ):
-            inner = outer
-        else:
-            loops[inner] = sizes.plain(sizes.natural(loops.pop(outer)) * sizes.natural(loops[inner]))
-            gone[str(outer)] = 0
-    return gone

@@ -72,6 +72,13 @@ class VectorEmitter(Emitter):
         self._known = self._known.parents
         self.lines.append("}")
 
+    def rows(self, target: Expr, formula: Expr, along: Span, across: Span) -> None:
+        self._loop(*across, lambda: self.row(target, formula, *along), "")
+
+    def fill(self, place: str, part: Expr, span: Span) -> None:
+        """Writes ``part`` to ``place``, which is C++, all along ``span``."""
+        self._loop(*span, functools.partial(self._in_block, part, f"{place} = {{}};"))
+
     def square(self, target: Expr, formula: Expr, along: Span, across: Span, crossing: Sequence[Expr]) -> None:
         """Stores a square of results. The parts ``crossing``, gapless ``across`` its rows, are computed first."""
         (axis, first, stop), (other, top, bottom) = along, across
@@ -80,10 +87,10 @@ class VectorEmitter(Emitter):
         for part in crossing:
             self.lines.append(f"{dtypes.to_cpp(part.dtype)} {(name := self.new_name())}[{TILE}][{TILE}];")
             copies[part] = f"{name}[{axis} - _left][{other} - _top]"
-            fill = functools.partial(self._in_block, part, f"{copies[part]} = {{}};")
-            self._loop(axis, "_left", "_right", functools.partial(self._loop, other, "_top", "_bottom", fill), "")
+            fill = functools.partial(self.fill, copies[part], part, (other, "_top", "_bottom"))
+            self._loop(axis, "_left", "_right", fill, "")
         self._known.update(copies)
-        self._loop(other, "_top", "_bottom", lambda: self.row(target, formula, axis, "_left", "_right"), "")
+        self.rows(target, formula, (axis, "_left", "_right"), (other, "_top", "_bottom"))
 
     def _in_pieces(self, target: Expr, cut: Cut, axis: Size) -> None:
         first, middle, stop = self.new_name(), self.new_name(), self.new_name()
@@ -130,8 +137,7 @@ class VectorEmitter(Emitter):
         for load, where in lookups.items():
             places, values, ctype = self.new_name(), self.new_name(), dtypes.to_cpp(load.dtype)
             self.lines += [f"int32_t {places}[{_LOOKUPS}];", f"{ctype} {values}[{_LOOKUPS}];"]
-            place = functools.partial(self._in_block, where, f"{places}{at} = {{}};")
-            self._loop(axis, "_begin", "_end", place)
+            self.fill(places + at, where, (axis, "_begin", "_end"))
             value = f"{values}{at} = {self._value(load, [f'int64_t({places}{at})'])};"
             self._loop(axis, "_begin", "_end", functools.partial(self.lines.append, value))
             self._known[load] = values + at

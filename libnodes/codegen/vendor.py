@@ -61,7 +61,7 @@ class VendorExpansion(Expansion):
 
     @classmethod
     def obstacle(cls, node: Any, state: dace.SDFGState) -> str | None:
-        library, operands = cls.environments[0].library, node.operands(state)
+        library, operands = cls.environments[0].library, node.kernel_operands(node.operands(state))
         if node.on_gpu(state) != library.on_gpu:
             return f"{library.name} needs its operands on the {'GPU' if library.on_gpu else 'CPU'}"
         if library.on_gpu and is_devicelevel_gpu(state.sdfg, state, node):
@@ -78,12 +78,13 @@ class VendorExpansion(Expansion):
 
     @classmethod
     def expansion(cls, node: Any, state: dace.SDFGState, sdfg: dace.SDFG) -> nodes.Tasklet:
-        library, operands = cls.environments[0].library, node.operands(state)
+        library, operands = cls.environments[0].library, node.kernel_operands(node.operands(state))
         arguments = [
             f"*__state->{library.field}",
             *(["__dace_current_stream"] if library.on_gpu else []),
             *cls.arguments(node, operands),
             *(tensor_cpp(operands.get(connector)) for connector in cls.tensors),
+            *node.more_arguments(node.operands(state)),
         ]
         code = f"shoal::{library.namespace}::{cls.function}(\n    " + ",\n    ".join(arguments) + ");"
         types = {name: dace.pointer(sdfg.arrays[edge.data.data].dtype) for name, edge in node.edges(state).items()}

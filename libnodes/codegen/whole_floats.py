@@ -61,7 +61,17 @@ def _derived(node: Expr, done: dict[Expr, Expr], wholes: dict[Expr, _Whole]) -> 
         return first
     if node.dtype not in dtypes.INTEGERS or not (zero := _zero_point(done[node.args[1]])):
         return None
-    return _Whole(first.value + (0.0 - zero.value), first.low - zero.high, first.high - zero.low)
+    low, high = first.low - zero.high, first.high - zero.low
+    total = first.value.args[0] if first.value.op == "saturate" else None
+    if (
+        total is not None
+        and total.op == "add"
+        and total.args[1] is zero.value
+        and zero.value.is_constant
+        and low <= 0 <= high
+    ):
+        return _Whole(expression.call("saturate", total.args[0], low, high), low, high)  # the zero point cancels
+    return _Whole(first.value + (0.0 - zero.value), low, high)
 
 
 def _zero_point(node: Expr) -> _Whole | None:

@@ -11,6 +11,7 @@ from libnodes.expression import Expr
 from libnodes.formulas.primitives import ACTIVATIONS
 from libnodes.formulas.space import RESULT, Operand, Operands, output_axes
 from libnodes.gradients.backward import Backward
+from libnodes.nodes.epilogue import WithEpilogue
 from libnodes.operator import Operator
 
 
@@ -26,7 +27,7 @@ class OnTensorCores(Operator):
 
 
 @properties.make_properties
-class Contraction(OnTensorCores):
+class Contraction(WithEpilogue, OnTensorCores):
     """``activation(sum of products of _x and _w + _bias + _residual)``, accumulated in at least 32 bits.
 
     The last two operands are optional. ``_bias`` is a vector along the result's channels, and ``_residual`` has
@@ -50,11 +51,11 @@ class Contraction(OnTensorCores):
         """The gradient of ``_x`` or ``_w``."""
         raise NotImplementedError
 
-    def define(self, operands: Operands) -> Expr:
+    def sums(self, operands: Operands) -> Expr:
         return self._finished(self.products(operands), operands)
 
     def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
-        if self.activation != "none":
+        if self.activation != "none" or self.epilogue is not None:
             raise NoGradientError(self.origin, " once an activation is fused into it")
         found = s.through(self._finished(expression.literal(0, dy.dtype), operands), operands, dy)
         return found | {c: self.factor_gradient(c, operands, dy, s) for c in ("_x", "_w") if c in s.wanted}
@@ -69,7 +70,9 @@ class Contraction(OnTensorCores):
             return value
         return expression.call(self.activation, value, *map(float, self.activation_parameters))
 
-    def without_epilogue(self) -> Operator:
+    def without_epilogue(self) -> Operator | None:
+        if self.epilogue is not None:
+            return None
         bare = copy.deepcopy(self)
         bare.activation, bare.activation_parameters = "none", []
         return bare

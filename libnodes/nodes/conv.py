@@ -43,9 +43,10 @@ class ExpandConvTiled(_VendorConv):
     @classmethod
     def limit(cls, node: "Conv", operands: Operands) -> str | None:
         x, w = operands["_x"], operands["_w"]
-        if x.dtype == "int16" and (sizes.plain(x.shape[1] % 2) != 0 or node.activation != "none"):
+        is_depthwise = w.shape[1] == 1 and sizes.same(x.shape[1], w.shape[0])
+        is_paired = is_depthwise or sizes.plain(x.shape[1] % 2) == 0
+        if x.dtype == "int16" and (not is_paired or node.activation != "none"):
             return "integers need an even number of channels, and no activation"
-        is_depthwise = x.dtype != "int16" and w.shape[1] == 1 and sizes.same(x.shape[1], w.shape[0])
         if not sizes.same(x.shape[1], w.shape[1]) and not is_depthwise:
             return "it is grouped, and not depthwise"
         return super().limit(node, operands) if w.constant else "its filters are not constants"
@@ -83,6 +84,9 @@ class Conv(Contraction, Windowed):
 
     def kernel(self, operands: Operands) -> Shape:
         return operands["_w"].shape[2:]
+
+    def has_room_for_epilogue(self, operands: Operands) -> bool:
+        return True
 
     def products(self, operands: Operands) -> Expr:
         return self.correlation(operands)

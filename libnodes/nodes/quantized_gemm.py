@@ -12,6 +12,7 @@ from libnodes.formulas import sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT, Operands, output_axes, reduction_axes
 from libnodes.nodes.contraction import OnTensorCores
+from libnodes.nodes.epilogue import WithEpilogue
 
 BITS = (2, 4, 8)
 
@@ -63,7 +64,7 @@ class ExpandQuantizedGemmTuned(ExpandQuantizedGemmTiled):
 
 
 @dace.library.node
-class QuantizedGemm(OnTensorCores):
+class QuantizedGemm(WithEpilogue, OnTensorCores):
     """Multiplies ``_x`` by a matrix of B blocks of S rows, whose elements are ``(code + offset) * scale``.
 
     ============  ======================  ==================================================================
@@ -80,6 +81,7 @@ class QuantizedGemm(OnTensorCores):
         "tiled": ExpandQuantizedGemmTiled,
         **generated("QuantizedGemm"),
     }
+    channel_dim = -1
 
     bits = properties.Property(dtype=int, default=4, desc="Of each code: 2, 4 or 8")
     offset = properties.Property(dtype=int, default=0, desc="What is added to every code")
@@ -88,7 +90,12 @@ class QuantizedGemm(OnTensorCores):
         super().__init__(origin)
         self.bits, self.offset = bits, offset
 
-    def define(self, operands: Operands) -> Expr:
+    def has_room_for_epilogue(self, operands: Operands) -> bool:
+        """Its sums fill whole vectors in each row."""
+        y = operands[RESULT]
+        return y.dtype in ("int32", "float32") and sizes.plain(y.shape[-1] % 16) == 0
+
+    def sums(self, operands: Operands) -> Expr:
         x, w, each = operands["_x"], operands["_w"], 32 // self.bits
         (*rows, n), (block, word, number) = output_axes(len(operands[RESULT].shape)), reduction_axes(3)
         value = x[(*rows, block, word * each + number)]

@@ -17,6 +17,7 @@ from transforms.fusion.tabulate_bytes import TabulateBytes
 from transforms.layout.split_column_sums import SplitColumnSums
 from transforms.lifting.passes import StatementPass
 from transforms.placement.append_in_place import AppendInPlace
+from transforms.placement.attach_epilogues import AttachEpilogues
 from transforms.placement.offload import StayOnHost
 from transforms.placement.summarize_masks import SummarizeMasks
 from transforms.sharding.shard import Planner
@@ -79,6 +80,7 @@ def default_passes(
         on_gpu and SummarizeMasks(),
         transforms.ExpandStages(),
         transforms.SelectExpansions(),
+        not on_gpu and AttachEpilogues(),
         transforms.Sequence(),
         not (unit.is_placed and on_gpu) and transforms.PlanMemory(weights),
     ]

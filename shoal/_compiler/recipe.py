@@ -15,6 +15,7 @@ from libnodes.errors import InputError
 from transforms.base import GraphPass
 from transforms.fusion.keep_quantized import KeepQuantized
 from transforms.lifting.passes import StatementPass
+from transforms.placement.attach_epilogues import AttachEpilogues
 from transforms.placement.choices import ChooseExpansions, ScheduleMaps
 
 VERSION = 1
@@ -28,7 +29,7 @@ def optional_passes() -> list[str]:
     needed = (transforms.FoldConstants, transforms.LowerPrecision)
     return [
         kind.__name__
-        for kind in (*kinds, transforms.OverlapTransfers)
+        for kind in (*kinds, transforms.OverlapTransfers, AttachEpilogues)
         if kind not in needed and not kind.__subclasses__()
     ]
 

@@ -3,17 +3,20 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from tests.fuzz.graph_drawing import Drawing, need
+from tests.fuzz.graph_drawing import need
+from tests.fuzz.graph_quantized import QuantizedSteps
 
 _FAR = 2**63 - 1
 
 
-class Steps(Drawing):
+class Steps(QuantizedSteps):
     def draw(self):
         steps = [self.unary, self.binary, self.binary, self.move, self.cut, self.cut, self.reduce, self.product]
         steps += [self.product, self.window, self.normalize, self.attend, self.resize, self.by_size, self.by_size]
-        steps += [self.index, self.compare, self.fill, self.in_other_type, self.contract, self.control]
+        steps += [self.index, self.compare, self.fill, self.in_other_type, self.contract, self.control, self.quantized]
         steps += {"tensor": [self.product] * 5, "spatial": [self.window] * 5}.get(self.way, [])
+        if self.chance(0.12):
+            return self.graph(steps, [self.quantized])
         # Few tensors suit a window, so an input that may is likely to get one.
         return self.graph(steps, [self.window] * (self.rank("a") > 2 and self.chance(0.5)))
 

@@ -95,7 +95,9 @@ class _Site:
 
     def narrow_filters(self) -> bool:
         channels = self.graph.shape(self.inputs["_x"])[1]
-        if not self.is_narrow or not sizes.same(channels, self.shape[1]) or not (found := self._values()):
+        is_depthwise = self.shape[1] == 1 and sizes.same(channels, self.shape[0])
+        has_kernel = is_depthwise or sizes.same(channels, self.shape[1])
+        if not self.is_narrow or not has_kernel or not (found := self._values()):
             return False
         whole, scales = found
         if scales is not None:
@@ -103,7 +105,7 @@ class _Site:
             if (scales != scales[:, :1]).any() or whole[0].size > _MOST_TERMS:
                 return False
         x = self._whole("_x", "int16")
-        if more := -whole.shape[1] % _CHANNELS:
+        if not is_depthwise and (more := -whole.shape[1] % _CHANNELS):
             x, whole = self._widened(x, more), np.pad(whole, [(0, more * (dim == 1)) for dim in range(whole.ndim)])
         inputs = {"_x": x, "_w": self._constant(whole)}
         return self._replace(self._bare(), inputs, "int32", None if scales is None else scales[:, 0])

@@ -73,12 +73,12 @@ std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
 }
 
 // The same for `depthwise`.
-std::shared_ptr<void> packed_by_tap(const Problem& p, const Tensor& w) {
-  const std::shared_ptr<float> result(static_cast<float*>(allocate(p.packed_filters() * p.taps() * sizeof(float))), release);
-  std::fill_n(result.get(), p.packed_filters() * p.taps(), 0.f);
+template <class Factor> std::shared_ptr<void> packed_by_tap(const Problem& p, const Tensor& w) {
+  const std::shared_ptr<Factor> result(static_cast<Factor*>(allocate(tap_pitch(p) * p.taps() * sizeof(Factor))), release);
+  std::fill_n(result.get(), tap_pitch(p) * p.taps(), 0);
   Tensor rows = row_major(w);
-  for (int d = 2; d < rows.rank; ++d) rows.strides[d] *= p.packed_filters();
-  rows.data = result.get(), rows.type = Type::float32, rows.strides[0] = 1;
+  for (int d = 2; d < rows.rank; ++d) rows.strides[d] *= tap_pitch(p);
+  rows.data = result.get(), rows.type = std::is_integral_v<Factor> ? Type::int16 : Type::float32, rows.strides[0] = 1;
   copy(nullptr, w, rows);
   return result;
 }
@@ -174,19 +174,23 @@ template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, cons
 
 template <class Terms>
 void convolve(Plans& plans, const Window& window, const Options& options, const Tensor& given_x, const Tensor& given_w,
-              const Tensor& bias, const Tensor& residual, const Tensor& given_y) {
+              const Tensor& bias, const Tensor& residual, const Tensor& given_y, const Epilogue& then) {
   Scratch& scratch = plans.scratch;
   const Tensor x = as_volume(scratch.stage(nullptr, Scratch::x, given_x, channels_last(given_x))), w = as_volume(given_w);
   const Tensor result = scratch.room(Scratch::y, given_y, channels_last(given_y)), y = as_volume(result);
   const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
   const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
+  constexpr bool is_exact = std::is_same_v<Terms, Pairs>;
+  const bool is_dense = w.shape[1] == x.shape[1] && !(is_exact && x.shape[1] == 1);
   const Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
                   floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
-                  x.shape[0], x.shape[1] / (x.type == Type::int16 ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
+                  x.shape[0], x.shape[1] / (is_exact && is_dense ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
                   as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
-                  clips || rectifies ? Options() : options};
-  if (w.shape[1] == x.shape[1]) dense<Terms>(plans, p, x, w, y);
-  else depthwise(p, static_cast<const float*>(kept(plans, w, Form::depthwise, [&] { return packed_by_tap(p, w); })));
+                  clips || rectifies ? Options() : options, then, &scratch};
+  using Channels = std::conditional_t<is_exact, IntegerChannels, FloatChannels>;
+  using Factor = typename Channels::Factor;
+  if (is_dense) dense<Terms>(plans, p, x, w, y);
+  else depthwise<Channels>(p, static_cast<const Factor*>(kept(plans, w, Form::depthwise, [&] { return packed_by_tap<Factor>(p, w); })));
   if (y.data != given_y.data) copy(nullptr, result, given_y);
 }
 
@@ -196,13 +200,13 @@ Plans* create() { return new Plans; }
 void destroy(Plans* plans) { delete plans; }
 
 void conv(Plans& plans, const Window& window, const Options& options, const Tensor& x, const Tensor& w, const Tensor& bias,
-          const Tensor& residual, const Tensor& y) {
-  if (element_count(x) == 0 || element_count(y) == 0) return finish(nullptr, options, {}, bias, 1, residual, y);
+          const Tensor& residual, const Tensor& y, const Epilogue& then) {
+  if (element_count(x) == 0 || element_count(y) == 0) return without_terms(plans, options, bias, 1, residual, y, then);
   const auto run = w.type == Type::int16      ? convolve<Pairs>
                    : w.type == Type::float16  ? convolve<Halves<false>>
                    : w.type == Type::bfloat16 ? convolve<Halves<true>>
                                               : convolve<Floats>;
-  run(plans, window, options, x, w, bias, residual, y);
+  run(plans, window, options, x, w, bias, residual, y, then);
 }
 
 }  // namespace shoal::tiled

@@ -31,10 +31,11 @@ inline void find_windows(const Problem& p, uint64_t first, int64_t count, const 
   const int64_t* strides = p.window.strides;
   uint64_t image = first;
   int64_t column = take(image, p.columns), row = take(image, p.rows), layer = take(image, p.layers);
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t line = (image * p.depth + layer * strides[0]) * p.height + row * strides[1];
-    starts[i] = p.x + (line * p.width + column * strides[2]) * p.channels;
-    if (++column == p.columns) column = 0, ++row;
+  for (const int64_t step = strides[2] * p.channels; count > 0; column = 0) {
+    const int64_t line = (image * p.depth + layer * strides[0]) * p.height + row * strides[1], taken = std::min(count, p.columns - column);
+    const float* start = p.x + line * p.width * p.channels + column * step;
+    for (int64_t i = 0; i < taken; ++i, start += step) *starts++ = start;
+    count -= taken, ++row;
     if (row == p.rows) row = 0, ++layer;
     if (layer == p.layers) layer = 0, ++image;
   }
@@ -51,7 +52,7 @@ template <class Terms> void direct(const Problem& p, const typename Terms::Packe
   const bool streams = lines * strides[0] * strides[1] * strides[2] == 1 && p.filters <= p.channels &&
                        terms * p.filters <= cached_weights;
   const int64_t most = std::clamp<int64_t>(cached_input / (streams ? 2 : 1) / p.channels, 60, most_pixels);
-  share_out(p, p.pixels(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+  share_out(p, p.pixels(), most, [&](const Problem& p, int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
     const int64_t share = count * p.channels / (end - begin);
     find_windows(p, first, count, starts);
@@ -103,7 +104,7 @@ inline bool is_much_padding(const Problem& p) {
 // Adds each position of the kernel to the results for which it lies inside the input, a line at a time.
 template <class Terms> void tap_by_tap(const Problem& p, const typename Terms::Packed* weights) {
   const int64_t part = ceil_div(p.channels, ceil_div(p.channels, cached_weights / panel));
-  share_out(p, p.pixels(), most_pixels, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+  share_out(p, p.pixels(), most_pixels, [&](const Problem& p, int64_t first, int64_t count, int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; apply_curve(p, first, count, n++)) {
       const auto add = [&](Tile t, int64_t pixel, int64_t pixels, const float* x) {
         t.result = p.y + pixel * p.filters + n * panel, t.pitch = p.filters;
@@ -138,7 +139,7 @@ inline void in_bytes(const Problem& p, int start, const float* weights, Scratch&
   const int64_t pairs = p.taps() * p.channels, terms = pairs / 2;
   const int64_t most = std::clamp<int64_t>(cached_input / 2 / terms, 60, most_pixels);
   float* memory = static_cast<float*>(scratch.get(Scratch::workspace, omp_get_max_threads() * most * terms * sizeof(float)));
-  share_out(p, p.pixels(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+  share_out(p, p.pixels(), most, [&](const Problem& p, int64_t first, int64_t count, int64_t begin, int64_t end) {
     const float* starts[most_pixels];
     find_windows(p, first, count, starts);
     ByteRows x(start, memory + omp_get_thread_num() * most * terms, count, pairs);

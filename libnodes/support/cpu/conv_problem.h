@@ -5,8 +5,7 @@
 
 #include <numeric>
 
-#include "micro_kernel.h"
-#include "tiled.h"
+#include "sums.h"
 
 #pragma GCC visibility push(hidden)
 namespace shoal::tiled::convolution {
@@ -23,7 +22,14 @@ struct Problem {
   Window window;
   float low, high;
   Options curve;  // an activation that does more than clamp
+  Epilogue then;
+  Scratch* scratch;
 
+  Sums sums(int64_t most) const { return {then, y, pixels(), filters, most, *scratch}; }
+  Problem writing_to(float* origin) const {
+    Problem p = *this;
+    return p.y = origin, p;
+  }
   int64_t pixels() const { return batch * layers * rows * columns; }
   int64_t taps() const { return window.kernel[0] * window.kernel[1] * window.kernel[2]; }
   bool is_small() const { return pixels() * filters * channels * taps() < 1 << 20; }
@@ -56,8 +62,9 @@ inline void apply_curve(const Problem& p, int64_t first, int64_t count, int64_t 
   if (p.curve.activation != none) apply_curve_as<leaky_relu, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish>(p, first, count, n);
 }
 
-// Calls `work(first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
-template <class Work> void share_out(const Problem& p, int64_t items, int64_t most, Work work) {
+// Calls `work(problem, first item, count, first panel, end panel)` on all threads, for at most `most` items at a time.
+// The problem that it gets says where its sums go.
+template <class Work> void share_out(const Problem& p, int64_t items, int64_t most, Work work, bool are_pixels = true) {
   const int64_t threads = p.is_small() ? 1 : omp_get_max_threads(), panels = p.panels();
   int64_t blocks = ceil_div(items, most);
   // Splitting the panels shares out the weights, which is better when they are the larger part.
@@ -65,12 +72,15 @@ template <class Work> void share_out(const Problem& p, int64_t items, int64_t mo
   if (items * groups < most_rows * threads) groups = std::min(panels, threads);  // too few items to give each a tile
   const int64_t rest = threads / groups;
   blocks = std::min(ceil_div(blocks, rest) * rest, items);
+  const Sums sums = p.sums(are_pixels && groups == 1 ? most : 0);
 #pragma omp parallel for collapse(2) if (threads > 1)
   for (int64_t block = 0; block < blocks; ++block)
     for (int64_t group = 0; group < groups; ++group) {
-      const int64_t first = items * block / blocks;
-      work(first, items * (block + 1) / blocks - first, panels * group / groups, panels * (group + 1) / groups);
+      const int64_t first = items * block / blocks, count = items * (block + 1) / blocks - first;
+      work(p.writing_to(sums.origin(first)), first, count, panels * group / groups, panels * (group + 1) / groups);
+      sums.after_block(first, count);
     }
+  sums.after_all();
 }
 
 }  // namespace shoal::tiled::convolution

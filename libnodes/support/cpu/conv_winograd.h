@@ -11,7 +11,7 @@ namespace shoal::tiled::convolution {
 template <class Terms> class Winograd {
   static constexpr bool is_exact = std::is_same_v<Terms, Pairs>;
   using Factors = std::conditional_t<is_exact, Shorts, Vector>;
-  using Sums = std::conditional_t<is_exact, Words, Vector>;
+  using Totals = std::conditional_t<is_exact, Words, Vector>;
 
  public:
   explicit Winograd(const Problem& p) : p_(p), across_(ceil_div(p.columns, 2)), down_(ceil_div(p.rows, 2)) {}
@@ -39,18 +39,18 @@ template <class Terms> class Winograd {
     const int64_t in_step = most * p_.channels + lanes, out_step = most * panel + lanes;  // off the same cache set
     const int64_t room = 16 * (in_step + out_step);
     float* memory = static_cast<float*>(scratch.get(Scratch::workspace, omp_get_max_threads() * room * sizeof(float)));
-    share_out(p_, patches(), most, [&](int64_t first, int64_t count, int64_t begin, int64_t end) {
+    share_out(p_, patches(), most, [&](const Problem& own, int64_t first, int64_t count, int64_t begin, int64_t end) {
       float *points = memory + omp_get_thread_num() * room, *products = points + 16 * in_step;
       for (int64_t i = 0; i < count; ++i) spread(first + i, points + i * p_.channels, in_step);
       for (int64_t n = begin; n < end; ++n) {
         for (int point = 0; point < 16; ++point) {
-          const float* own = weights + (n * panel * 16 + point * p_.packed_width_of(n)) * p_.channels;
-          const Tile t{1, p_.channels, 0, own, nullptr, nullptr, products + point * out_step, panel, -INFINITY, INFINITY};
+          const float* factors = weights + (n * panel * 16 + point * p_.packed_width_of(n)) * p_.channels;
+          const Tile t{1, p_.channels, 0, factors, nullptr, nullptr, products + point * out_step, panel, -INFINITY, INFINITY};
           multiply_rows<Terms>(t, count, p_.packed_width_of(n), [start = points + point * in_step, step = p_.channels](int64_t i) { return start + i * step; });
         }
-        for (int64_t i = 0; i < count; ++i) gather(first + i, products + i * panel, out_step, n);
+        for (int64_t i = 0; i < count; ++i) gather(own, first + i, products + i * panel, out_step, n);
       }
-    });
+    }, false);
   }
 
  private:
@@ -80,13 +80,13 @@ template <class Terms> class Winograd {
     }
   }
 
-  void gather(uint64_t patch, const float* products, int64_t step, int64_t n) const {
-    const Problem p = p_;
+  void gather(const Problem& given, uint64_t patch, const float* products, int64_t step, int64_t n) const {
+    const Problem p = given;
     const int64_t left = 2 * take(patch, across_), top = 2 * take(patch, down_);
     for (int c = 0, width = p.width_of(n); c < width; c += lanes) {
-      Sums v[2][4];
+      Totals v[2][4];
       for (int j = 0; j < 4; ++j) {
-        const auto point = [&](int i) { return Sums(at(products + (4 * i + j) * step + c)); };
+        const auto point = [&](int i) { return Totals(at(products + (4 * i + j) * step + c)); };
         v[0][j] = point(0) + point(1) + point(2), v[1][j] = point(1) - point(2) - point(3);
       }
       for (int i = 0; i < 2; ++i)

@@ -96,7 +96,10 @@ struct Pairs : Floats {
   static Vector step(Vector sums, const float* value, Vector weights) {
     int32_t pair;
     std::memcpy(&pair, value, sizeof pair);
-    const Integers a = pair - Integers{}, b = Integers(weights);
+    return step(sums, Vector(pair - Integers{}), weights);
+  }
+  static Vector step(Vector sums, Vector values, Vector weights) {
+    const Integers a = Integers(values), b = Integers(weights);
 #if defined(__AVX512VNNI__)
     return Vector(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #elif defined(__AVX512BW__)

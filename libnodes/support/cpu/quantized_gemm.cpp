@@ -3,7 +3,7 @@
 #include <omp.h>
 
 #include "bytes.h"
-#include "tiled.h"
+#include "sums.h"
 
 namespace shoal::tiled {
 namespace {
@@ -13,6 +13,8 @@ template <class T> using Lanes [[gnu::vector_size(lanes * sizeof(T))]] = T;
 constexpr int64_t most_streamed_rows = 3, streamed_columns = 1024, unpacked_terms = 256;
 // So many rows share an unpacked panel. Their part of the input stays in the L2 cache.
 constexpr int64_t rows_at_once = 384, fewest_rows_in_bytes = 8;
+// Before an epilogue their sums stay there too, if enough rows are then left to pay for the unpacking.
+constexpr int64_t cached_sums = 96 << 10, fewest_rows_at_once = 96;
 
 // `x` and `y` are gapless. An element of `x` is a float or a pair of int16, and rows of `y` fill whole vectors.
 struct Problem {
@@ -22,6 +24,7 @@ struct Problem {
   int offset;
   Tensor w, offsets, scales;
   Plans& plans;
+  Epilogue then;
 
   int64_t columns() const { return w.shape[2]; }
   const uint32_t* words(int64_t block, int64_t word) const {
@@ -190,10 +193,14 @@ template <class Terms, int bits> struct Kernel {
 
   static void multiply(const Problem& p) {
     const int64_t threads = p.rows * p.length * p.columns() < 1 << 16 ? 1 : omp_get_max_threads();
-    const int64_t panels = ceil_div(p.columns(), panel), sides = std::min(panels, threads);
+    const int64_t panels = ceil_div(p.columns(), panel), cached = cached_sums / p.pitch;
+    const bool keeps_sums = p.then && cached >= fewest_rows_at_once && p.rows >= threads * fewest_rows_at_once;
+    const int64_t most = keeps_sums ? std::min({cached, rows_at_once, ceil_div(p.rows, threads)}) : rows_at_once;
+    const int64_t sides = keeps_sums ? 1 : std::min(panels, threads);
     const bool streams = p.rows <= most_streamed_rows;
     const int64_t groups = streams ? ceil_div(ceil_div(p.columns(), streamed_columns), sides) * sides : sides;
-    const int64_t blocks = std::max(ceil_div(p.rows, rows_at_once), streams ? 1 : std::min(threads / sides, p.rows));
+    const int64_t blocks = std::max(ceil_div(p.rows, most), streams ? 1 : std::min(threads / sides, p.rows));
+    const Sums sums(p.then, p.y, p.rows, p.pitch, groups == 1 ? most : 0, p.plans.scratch);
     const auto start = window_for(p);
     constexpr int64_t room = rows_at_once * unpacked_terms;
     float* memory = start ? static_cast<float*>(p.plans.scratch.get(Scratch::workspace, threads * room * sizeof(float))) : nullptr;
@@ -202,10 +209,14 @@ template <class Terms, int bits> struct Kernel {
       for (int64_t block = 0; block < blocks; ++block) {
         const int64_t begin = panels * group / groups * panel, end = std::min(panels * (group + 1) / groups * panel, p.columns());
         const int64_t first = p.rows * block / blocks, count = p.rows * (block + 1) / blocks - first;
-        if (streams) stream(p, begin, end);
-        else if (start) in_bytes(p, *start, memory + omp_get_thread_num() * room, first, count, begin, end);
-        else in_panels(p, first, count, begin, end);
+        Problem own = p;
+        own.y = sums.origin(first);
+        if (streams) stream(own, begin, end);
+        else if (start) in_bytes(own, *start, memory + omp_get_thread_num() * room, first, count, begin, end);
+        else in_panels(own, first, count, begin, end);
+        sums.after_block(first, count);
       }
+    sums.after_all();
   }
 };
 
@@ -216,8 +227,8 @@ template <class Terms> void multiply(const Problem& p, int bits) {
 }  // namespace
 
 void quantized_gemm(Plans& plans, int bits, int offset, const Tensor& given_x, const Tensor& w, const Tensor& offsets,
-                    const Tensor& scales, const Tensor& given_y) {
-  if (element_count(given_x) == 0 || element_count(given_y) == 0) return finish(nullptr, {}, {}, {}, 0, {}, given_y);
+                    const Tensor& scales, const Tensor& given_y, const Epilogue& then) {
+  if (element_count(given_x) == 0 || element_count(given_y) == 0) return without_terms(plans, {}, {}, given_y.rank - 1, {}, given_y, then);
   const bool is_exact = given_x.type == Type::int16;
   const int64_t columns = w.shape[2], rows = element_count(given_y) / columns;
   Tensor x = row_major(given_x), y = given_y;
@@ -226,7 +237,7 @@ void quantized_gemm(Plans& plans, int bits, int offset, const Tensor& given_x, c
   const int64_t pitch = y.shape[y.rank - 1] = rounded_up(columns, lanes);
   y = pitch == columns ? plans.scratch.room(Scratch::y, given_y, row_major(y)) : plans.scratch.spare(Scratch::y, y);
   y.shape[y.rank - 1] = columns;
-  const Problem p{static_cast<float*>(x.data), static_cast<float*>(y.data), rows, element_count(x) / rows / (1 + is_exact), pitch, offset, w, offsets, scales, plans};
+  const Problem p{static_cast<float*>(x.data), static_cast<float*>(y.data), rows, element_count(x) / rows / (1 + is_exact), pitch, offset, w, offsets, scales, plans, then};
   (is_exact ? multiply<Pairs> : multiply<Floats>)(p, bits);
   if (y.data != given_y.data) copy(nullptr, y, given_y);
 }

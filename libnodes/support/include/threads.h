@@ -22,6 +22,11 @@ template <class T, int count, class Fold> SHOAL_INLINE T fold_halves(T (&values)
   return values[0];
 }
 
+// Repeats the first `period` of the `values`, until there are as many as are `wanted` or fit.
+template <class T, int count> SHOAL_INLINE void repeat(T (&values)[count], int period, int64_t wanted) {
+  for (int at = period; at < count && at < wanted; at += period) __builtin_memcpy(values + at, values, period * sizeof(T));
+}
+
 #else
 #define SHOAL_EACH_LANE(count) _Pragma("unroll") for (int _lane = 0; _lane < count; ++_lane)
 

@@ -94,14 +94,32 @@ namespace tiled {
 struct Plans;
 Plans* create();
 void destroy(Plans*);
-// For constant filters, in one group or, as floats, depthwise. All is float32, or the factors are int16 and the result is int32.
+
+// What a program makes of a kernel's sums. Those are gapless and channels-last, and `y` only has their shape and type.
+// It is called on any thread, with the address of row 0 and the range of the rows that are there.
+struct Epilogue {
+  const void* state = nullptr;
+  void (*call)(const void* state, const void* origin, int64_t top, int64_t bottom) = nullptr;
+
+  Epilogue() = default;
+  // It runs a copy of `function`. Once that is inlined, no store can change what it has captured.
+#define SHOAL_EPILOGUE __attribute__((always_inline))
+  template <class Function> explicit Epilogue(const Function& function)
+      : state(&function), call([](const void* own, const void* origin, int64_t top, int64_t bottom) {
+          Function(*static_cast<const Function*>(own))(origin, top, bottom);
+        }) {}
+  explicit operator bool() const { return call; }
+  void operator()(const void* origin, int64_t top, int64_t bottom) const { call(state, origin, top, bottom); }
+};
+
+// For constant filters, in one group or depthwise. All is float32, or the factors are int16 and the result is int32.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
-          const Tensor& residual, const Tensor& y);
+          const Tensor& residual, const Tensor& y, const Epilogue& = {});
 // For one constant matrix, which keeps its type.
 void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual,
           const Tensor& y);
 void quantized_gemm(Plans&, int bits, int offset, const Tensor& x, const Tensor& w, const Tensor& offsets,
-                    const Tensor& scales, const Tensor& y);
+                    const Tensor& scales, const Tensor& y, const Epilogue& = {});
 void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
 void recurrence(Plans&, const Recurrent&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& start,
                 const Tensor& running, const Tensor& y);

@@ -122,7 +122,7 @@ def convolutions():
         (6, 32, 7, 3, "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 2, 0]", ("int16", 16)),
         (300, 8, 3, 1, "group = 1", ("int16", 16)),
         (3, 8, 9, 7, "group = 1", ("int16", 16)),
-        (8, 8, 5, 3, "group = 8", ("float32", 32)),
+        (16, 8, 5, 3, "group = 8", ("float32", 32)),
     ]:
         q = integers(np.uint8, filters, channels // (8 if "8" in attributes else 1), kernel, kernel)
         text = f"y# = ConvInteger<{attributes}>(x#, q#, a#, z#)"
@@ -212,6 +212,26 @@ def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero,
             results = zip(program.run(feed).items(), ReferenceEvaluator(model).run(None, feed), strict=True)
             for (name, found), expected in results:
                 assert_close(found, expected, 1e-5 * (found.dtype == np.float32), name)
+
+
+def test_depthwise_sums_of_integers_are_exact(vector_width):
+    cases = Cases()
+    for channels, space, kernel, attributes in [
+        (1, (12, 12), (9, 9), "pads = [1, 1, 1, 1]"),
+        (33, (6, 17), (3, 3), "pads = [1, 0, 1, 2], strides = [2, 2]"),
+        (48, (7, 7), (5, 5), "pads = [2, 2, 2, 2]"),
+        (7, (8, 30), (7, 7), "pads = [3, 3, 3, 3]"),
+        (70, (250,), (4,), "dilations = [3], strides = [2], pads = [5, 0]"),
+        (18, (3, 4, 11), (2, 3, 5), "strides = [1, 1, 2], pads = [0, 1, 2, 1, 1, 2]"),
+    ]:
+        text = f"y# = ConvInteger<group = {channels}, {attributes}>(x#, q#, a#, z#)"
+        weights = {"q": integers(np.uint8, channels, 1, *kernel), "a": np.int8(127), "z": np.uint8(2)}
+        cases.add(("int8", channels, *space), "int32", text, ("int16", 16), **weights)
+    with shoal.compile(cases.model(), devices="cpu") as program:
+        assert forms(program) == cases.wanted
+        nodes = (node for node, _ in program.sdfg.all_nodes_recursive() if isinstance(node, Conv))
+        assert {node.implementation for node in nodes} == {"tiled"}
+        cases.check(program, (1, 2))
 
 
 def test_a_convolution_of_integers_that_no_byte_spans_is_exact(vector_width):
