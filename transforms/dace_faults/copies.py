@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dace
+import networkx as nx
 import numpy as np
 from dace import Memlet, data, subsets
 from dace.properties import CodeBlock
@@ -174,7 +175,7 @@ def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> nodes.Ta
     def memlet(node: nodes.AccessNode, subset: subsets.Range, indices: Sequence[Size]) -> Memlet:
         return Memlet(data=node.data, subset=subsets.Range.from_indices(element(subset, indices)))
 
-    source, target = _ends(state, edge)
+    (source, target), waited_for = _ends(state, edge), _earlier_writes(state, edge)
     value, result = memlet(source, read, [at[dim] for dim in places]), memlet(target, written, at)
     result.wcr, result.wcr_nonatomic = edge.data.wcr, edge.data.wcr_nonatomic
     tasklet = state.add_tasklet("copy", {"__inp": None}, {"__out": None}, "__out = __inp", debuginfo=target.debuginfo)
@@ -182,4 +183,19 @@ def _to_map(state: dace.SDFGState, edge: Any, places: Sequence[int]) -> nodes.Ta
     state.add_memlet_path(edge.src, *scope[:1], tasklet, src_conn=edge.src_conn, dst_conn="__inp", memlet=value)
     state.add_memlet_path(tasklet, *scope[1:], edge.dst, src_conn="__out", dst_conn=edge.dst_conn, memlet=result)
     state.remove_edge(edge)
+    for earlier in waited_for:
+        state.add_nedge(earlier, scope[0] if scope else tasklet, Memlet())
     return tasklet
+
+
+def _earlier_writes(state: dace.SDFGState, edge: Any) -> list[nodes.AccessNode]:
+    """The written values of its target's array that a copy follows only since it is made at that target."""
+    if state.in_degree(edge.dst) < 2 or not views.is_copy(state, edge):
+        return []
+    before = nx.ancestors(state.nx, edge.dst) - nx.ancestors(state.nx, edge.src) - {edge.src}
+    return [
+        node
+        for node in state.scope_children()[state.entry_node(edge.dst)]
+        if node in before and isinstance(node, nodes.AccessNode) and state.in_degree(node)
+        if views.root(state, node)[1] == views.root(state, edge.dst)[1]
+    ]
