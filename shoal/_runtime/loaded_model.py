@@ -62,6 +62,9 @@ class LoadedModel:
         room.close()  # this sequence changes its old state
         return results
 
+    def close(self) -> None:
+        self._placer.close()
+
     def _call_for(self, inputs: Mapping[str, Any]) -> Call:
         return self._call(tuple([inputs[name].shape for name in self.signature.inputs]), *self._capacities.values())
 

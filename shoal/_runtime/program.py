@@ -258,7 +258,7 @@ class Program(Closing):
             build = self._untied[form][1] if form.untied else self._build
             self._builds[key] = build(values, form.overridden)
             if len(self._builds) > _KEPT_BUILDS:
-                self._builds.popitem(last=False)[1].ranks.close()
+                self._builds.popitem(last=False)[1].close()
         self._builds.move_to_end(key)
         return self._builds[key]
 
@@ -267,7 +267,7 @@ class Program(Closing):
         del self._build  # it may hold the model
         self._untied.clear()
         while self._builds:
-            self._builds.popitem()[1].ranks.close()
+            self._builds.popitem()[1].close()
 
 
 def _check_outputs(names: Sequence[str], known: Collection[str]) -> None:

@@ -152,7 +152,7 @@ class SdfgProgram(Closing):
         saved.write(Path(path), self._build, self._devices, defaults)
 
     def _release(self) -> None:
-        self._executor.close()
+        self._placer.close()
 
 
 def _under(renamed: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:

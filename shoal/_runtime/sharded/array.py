@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import os
+import weakref
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,8 @@ class Array(OnRanks):
         self._version = next(_VERSIONS)
         self._user: Hashable = None
         self._was_written = self._is_exposed = False
+        #: Hands its first memory on when it is dropped.
+        self._recycling: weakref.finalize | None = None
 
     @property
     def _storage(self) -> Storage:
@@ -56,6 +59,7 @@ class Array(OnRanks):
         Their ``data`` may be changed between calls, until a program that lays the array out in another way takes it.
         """
         storage, self._is_exposed = self._storage, True
+        self._stop_recycling()  # the views may outlast it
         return [Shard(piece.rank, boxes.slices(home), storage.view(piece, home)) for piece, home in storage.reachable()]
 
     @property
@@ -103,6 +107,7 @@ class Array(OnRanks):
             storage.copy_to(moved := Storage(distribution, peers))
             storage = self._current = moved
             self._is_exposed = False
+            self._stop_recycling()
         if has_moved or self._is_exposed or (user != self._user and (writes or self._was_written)):
             self._version = next(_VERSIONS)
         self._user, self._was_written = user, writes
@@ -114,6 +119,11 @@ class Array(OnRanks):
 
     def _lose(self, reason: str) -> None:
         self._current = reason
+        self._stop_recycling()
+
+    def _stop_recycling(self) -> None:
+        if self._recycling:
+            self._recycling.detach()
 
 
 def _sign(indices: range) -> int:

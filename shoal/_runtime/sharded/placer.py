@@ -15,6 +15,7 @@ from shoal._runtime.ranks.executor import Executor, Held
 from shoal._runtime.sharded.array import Array
 from shoal._runtime.sharded.distribution import Distribution
 from shoal._runtime.sharded.sources import Source
+from shoal._runtime.sharded.spares import Spares
 from shoal._runtime.sharded.storage import Storage
 
 _NUMBERS = itertools.count()
@@ -25,6 +26,12 @@ class Placer:
         self._build, self._gpus, self._executor = build, [device.gpu for device in devices], executor
         self._number = next(_NUMBERS)
         self._wanted = functools.lru_cache(256)(functools.partial(_wanted, build, self._gpus))
+        self._spares = Spares()
+
+    def close(self) -> None:
+        """Also closes the executor."""
+        self._spares = Spares()
+        self._executor.close()
 
     def put(self, name: str, layout: Layout, symbols: Mapping[str, int], source: Source) -> Array:
         """If ``symbols`` do not tell the shards, the array is split evenly until its first call."""
@@ -47,7 +54,7 @@ class Placer:
             return new_arrays(call, list(names), given)
         large = (name for name in names if call.layouts[name].size > call.layouts[name].dtype.itemsize)
         wanted = {name: self._wanted(call, name) or Distribution.even(call.layouts[name], self._gpus) for name in large}
-        kept = {name: Array(Storage(found, self._executor.peers)) for name, found in wanted.items()}
+        kept = {name: self._spares.array(name, found, self._executor.peers) for name, found in wanted.items()}
         return new_arrays(call, [name for name in names if name not in kept], {}) | kept
 
     def run(self, call: Call, arrays: Mapping[str, Any], values: Mapping[str, np.generic]) -> None:

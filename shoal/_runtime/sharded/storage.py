@@ -27,6 +27,10 @@ class Storage:
         self.distribution, self.peers = distribution, peers
         self.blocks = peers.allocate(distribution.sizes, distribution.gpus)
         self._most = max(_SLAB // distribution.dtype.itemsize, 1)
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        """From here on, its values count as unwritten."""
         for rank, block in self.blocks.items() if checking.mode() is not checking.Mode.OFF else ():
             for start in range(0, block.memory.size, _SLAB):
                 with self._touching(rank):

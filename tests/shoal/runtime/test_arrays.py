@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import weakref
 from pathlib import Path
 
 import dace
@@ -96,6 +97,32 @@ def test_a_function_is_asked_for_each_element_once_and_the_shards_are_the_array(
             data[...] *= 3
         arrays["f"] *= 3
     assert_equal(kept, arrays)
+
+
+def test_a_result_takes_the_memory_of_a_dropped_one_and_of_no_other(devices):
+    @dace.program
+    def doubled(u: dace.float64[N, M]):
+        return u * 2
+
+    with shoal.compile(doubled, devices=devices) as program:
+        u = program.put("u", x := np.arange(35.0).reshape(7, 5))
+        first, second = program(u), program(u)
+        memory = weakref.ref(first._storage)
+        del first
+        third = program(second)
+        assert third._storage is memory()
+        shards = third.shards  # which must stay as they are
+        del third
+        y = second
+        for _ in range(4):
+            y = program(y)
+        assert [data.tolist() for _, _, data in shards] == [(4 * x[index]).tolist() for _, index, _ in shards]
+        assert (second[...].tolist(), y[...].tolist()) == ((2 * x).tolist(), (32 * x).tolist())
+        assert program(program.put("u", x[:3]))[...].tolist() == (2 * x[:3]).tolist()
+        memories = [weakref.ref(array._storage) for array in (y, second)]
+        del y
+    del second
+    assert [memory() for memory in memories] == [None, None]
 
 
 def test_indices_are_numpy_s(program):

@@ -1,5 +1,9 @@
 """A rank sees its own part of the launcher's memory, whatever the size of its pages."""
 
+import os
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -17,3 +21,21 @@ def test_a_part_keeps_its_values_and_shares_its_changes(start, size):
     part += 1
     expected[start : start + size] += 1
     np.testing.assert_array_equal(segment.bytes, expected)
+
+
+def bytes_in_huge_pages():
+    return 1024 * int(re.search(r"ShmemPmdMapped: *(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])
+
+
+def test_a_large_part_gets_huge_pages():
+    policy, version = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled"), os.uname().release
+    if (
+        tuple(map(int, re.findall(r"\d+", version)[:2])) < (6, 1)
+        or not policy.exists()
+        or "[deny]" in policy.read_text()
+    ):
+        pytest.skip("this kernel gives shared memory no huge pages")
+    segment, before = HostSegment(5 * HUGE_PAGE), bytes_in_huge_pages()
+    part = map_file(segment.file, 4096, 4 * HUGE_PAGE)
+    part += 1
+    assert bytes_in_huge_pages() - before == 3 * HUGE_PAGE
