@@ -16,6 +16,9 @@ from libnodes.nodes.contraction import Contraction
 from libnodes.nodes.conv_gradients import ConvInputGradient, ConvWeightGradient
 from libnodes.nodes.window import Windowed
 
+#: For ``tiled``, each of several groups of integers must have a multiple of this many filters.
+GROUP_FILTERS = 16
+
 
 class _VendorConv(VendorExpansion):
     function = "conv"
@@ -44,11 +47,14 @@ class ExpandConvTiled(_VendorConv):
     def limit(cls, node: "Conv", operands: Operands) -> str | None:
         x, w = operands["_x"], operands["_w"]
         is_depthwise = w.shape[1] == 1 and sizes.same(x.shape[1], w.shape[0])
-        is_paired = is_depthwise or sizes.plain(x.shape[1] % 2) == 0
-        if x.dtype == "int16" and (not is_paired or node.activation != "none"):
+        is_exact = x.dtype == "int16"
+        if is_exact and ((not is_depthwise and sizes.plain(w.shape[1] % 2) != 0) or node.activation != "none"):
             return "integers need an even number of channels, and no activation"
         if not sizes.same(x.shape[1], w.shape[1]) and not is_depthwise:
-            return "it is grouped, and not depthwise"
+            if not is_exact:
+                return "it is grouped, and not depthwise"
+            if sizes.plain(sizes.floor_div(w.shape[0] * w.shape[1], x.shape[1]) % GROUP_FILTERS) != 0:
+                return f"the filters in each of its groups are no multiple of {GROUP_FILTERS}"
         return super().limit(node, operands) if w.constant else "its filters are not constants"
 
 

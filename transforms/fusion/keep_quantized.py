@@ -11,6 +11,7 @@ from libnodes.expression import Expr, cast, load
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import axes_in, output_axes
 from libnodes.nodes.contraction import Contraction
+from libnodes.nodes.conv import GROUP_FILTERS
 from libnodes.nodes.quantized_gemm import BITS, QuantizedGemm, place_in_word
 from libnodes.operator import set_constant
 from transforms.base import GraphPass
@@ -22,6 +23,8 @@ from transforms.graph import Access, Graph
 _LONGEST_BLOCK = 128
 #: An instruction for bytes takes this many channels at a time.
 _CHANNELS = 4
+#: Bytes are about three times as fast as floats, so more groups than this are joined only if they are tiny.
+_MOST_JOINED = 2
 #: No sum of this many products overflows int32, or is rounded in float32.
 _MOST_TERMS, _MOST_FLOAT_TERMS = 2**31 // LARGEST**2, 2**24 // LARGEST**2
 
@@ -95,16 +98,18 @@ class _Site:
 
     def narrow_filters(self) -> bool:
         channels = self.graph.shape(self.inputs["_x"])[1]
-        is_depthwise = self.shape[1] == 1 and sizes.same(channels, self.shape[0])
-        has_kernel = is_depthwise or sizes.same(channels, self.shape[1])
-        if not self.is_narrow or not has_kernel or not (found := self._values()):
+        if not self.is_narrow or not sizes.is_static(channels) or not (found := self._values()):
             return False
         whole, scales = found
         if scales is not None:
             scales = scales.repeat(len(whole) // len(scales), 0).reshape(len(whole), -1)
             if (scales != scales[:, :1]).any() or whole[0].size > _MOST_TERMS:
                 return False
-        x = self._whole("_x", "int16")
+        groups = int(channels) // whole.shape[1]
+        is_depthwise = groups == len(whole) == channels
+        if not (joined := 1 if is_depthwise else _groups_to_join(groups, len(whole) // groups, whole.shape[1])):
+            return False
+        x, whole = self._whole("_x", "int16"), _in_wider_groups(whole, groups, joined)
         if not is_depthwise and (more := -whole.shape[1] % _CHANNELS):
             x, whole = self._widened(x, more), np.pad(whole, [(0, more * (dim == 1)) for dim in range(whole.ndim)])
         inputs = {"_x": x, "_w": self._constant(whole)}
@@ -168,6 +173,21 @@ class _Site:
             graph.add_compute(body, arrays, y, node.origin)
         graph.remove(self.node)
         return True
+
+
+def _groups_to_join(groups: int, filters: int, channels: int) -> int | None:
+    """The fewest that together fill the kernel's vectors, unless their zeros would cost more than integers save."""
+    for count in (count for count in range(1, groups + 1) if groups % count == 0):
+        if count == groups or (count * filters % GROUP_FILTERS == 0 and count * channels % _CHANNELS == 0):
+            return count if count <= _MOST_JOINED or count * channels <= GROUP_FILTERS else None
+    return None
+
+
+def _in_wider_groups(whole: np.ndarray, groups: int, joined: int) -> np.ndarray:
+    """Each filter gets zeros for the channels of the groups that its own is ``joined`` with."""
+    parts = whole.reshape(groups // joined, joined, len(whole) // groups, 1, *whole.shape[1:])
+    is_own = np.eye(joined, dtype=whole.dtype).reshape(joined, 1, joined, *[1] * (whole.ndim - 1))
+    return (parts * is_own).reshape(len(whole), -1, *whole.shape[2:])
 
 
 def _is_uniform(scale: Expr | None) -> bool:

@@ -32,24 +32,24 @@ template <class Pack> const void* kept(Plans& plans, const Tensor& w, Form form,
 
 // The weights, a panel of filters after another, with a row for each term.
 template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tensor& w, bool for_winograd) {
-  const int64_t taps = for_winograd ? 16 : p.taps(), terms = taps * p.channels;
+  const int64_t taps = for_winograd ? 16 : p.taps(), channels = p.group_channels(), terms = taps * channels;
   using Packed = typename Terms::Packed;
   const std::shared_ptr<Packed> result(static_cast<Packed*>(allocate(p.packed_filters() * terms * sizeof(Packed))), release);
 #pragma omp parallel for collapse(2)
   for (int64_t n = 0; n < p.panels(); ++n)
     for (int64_t term = 0; term < terms; ++term)
-      for (int i = 0, tap = term / p.channels; i < p.packed_width_of(n); ++i) {
+      for (int i = 0, tap = term / channels, first = p.first_of(n), width = p.packed_width_of(n); i < width; ++i) {
         using Factor = typename Terms::Factor;
         constexpr int each = sizeof(Packed) / sizeof(Factor);
         Factor values[each] = {};
-        for (int j = 0; j < each && n * panel + i < w.shape[0]; ++j) {
-          const Factor* filter = static_cast<Factor*>(w.data) + (n * panel + i) * w.strides[0] + (term % p.channels * each + j) * w.strides[1];
+        for (int j = 0; j < each && first + i < w.shape[0]; ++j) {
+          const Factor* filter = static_cast<Factor*>(w.data) + (first + i) * w.strides[0] + (term % channels * each + j) * w.strides[1];
           const auto weight = [&](int line, int column) {
             return filter[line / w.shape[3] * w.strides[2] + line % w.shape[3] * w.strides[3] + column * w.strides[4]];
           };
           values[j] = for_winograd ? Winograd<Terms>::weight(tap, weight) : weight(tap / w.shape[4], tap % w.shape[4]);
         }
-        std::memcpy(result.get() + n * panel * terms + term * p.packed_width_of(n) + i, values, sizeof values);
+        std::memcpy(result.get() + first * terms + term * width + i, values, sizeof values);
       }
   return result;
 }
@@ -57,10 +57,11 @@ template <class Terms> std::shared_ptr<void> packed(const Problem& p, const Tens
 // The same in bytes, and then the total of each filter. Nothing if a weight does not fit.
 std::shared_ptr<void> packed_bytes(const Problem& p, const Tensor& w) {
   const auto wide = packed<Pairs>(p, w, false);
-  const int64_t terms = p.taps() * p.channels / 2;
+  const int64_t terms = p.taps() * p.group_channels() / 2;
   const std::shared_ptr<float> result(static_cast<float*>(allocate(p.packed_filters() * (terms + 1) * sizeof(float))), release);
-  for (int64_t filter = 0; filter < p.filters; filter += lanes) {
-    const int64_t first = filter / panel * panel, width = p.packed_width_of(filter / panel);
+  for (int64_t filter = 0, n = 0; filter < p.filters; filter += lanes) {
+    n += filter >= p.first_of(n) + p.width_of(n);
+    const int64_t first = p.first_of(n), width = p.packed_width_of(n);
     const float* from = static_cast<float*>(wide.get()) + first * 2 * terms + filter - first;
     Vector totals{};
     for (int64_t term = 0; term < terms; ++term, from += 2 * width) {
@@ -123,7 +124,7 @@ bool in_whole_bytes(Problem p, std::array<int64_t, 3> extents, const float* weig
     uint8_t *const own = reinterpret_cast<uint8_t*>(bytes), start = all.low;
 #pragma omp parallel for simd if (parallel : !p.is_small())
     for (int64_t i = 0; i < count; ++i) own[i] -= start;
-    const float* totals = weights + p.packed_filters() * p.taps() * p.channels;
+    const float* totals = weights + p.packed_filters() * p.taps() * p.group_channels();
     for (size_t n = 0; n < bias.size(); n += lanes) at(&bias[n]) = Vector(Words(at(totals + n)) * int(all.low));
     p.bias = bias.data();
   }
@@ -152,16 +153,16 @@ template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, cons
   const Winograd<Terms> winograd(p);
   using Packed = typename Terms::Packed;
   constexpr bool is_wide = std::is_same_v<Packed, float>;
-  const bool pays = is_wide && winograd.pays(), skips = !pays && is_much_padding(p);
+  const bool pays = is_wide && winograd.pays(), skips = !pays && p.groups == 1 && is_much_padding(p);
   const auto weights = [&] {
     return static_cast<const Packed*>(kept(plans, w, pays ? Form::winograd : Form::direct, [&] { return packed<Terms>(p, w, pays); }));
   };
   const auto as_bytes = [&] { return static_cast<const float*>(kept(plans, w, Form::bytes, [&] { return packed_bytes(p, w); })); };
   const auto extents = padded_extents(p, x, y);
   const bool may_narrow = std::is_same_v<Terms, Pairs> && !skips;
-  if (may_narrow && window_width == 255 && p.channels % 2 == 0)
+  if (may_narrow && window_width == 255 && p.group_channels() % 2 == 0)
     if (const float* bytes = as_bytes(); bytes && in_whole_bytes(p, extents, bytes, plans.scratch)) return;
-  const bool may_clamp = may_narrow && window_width == 128 && !pays && p.channels % ByteRows::unit == 0;
+  const bool may_clamp = may_narrow && window_width == 128 && !pays && p.groups == 1 && p.channels % ByteRows::unit == 0;
   const auto start = may_clamp ? ByteRows::window_for(p.x, element_count(x) / 2) : std::nullopt;
   const float* bytes = start ? as_bytes() : nullptr;
   if (!pays && !skips && extents != std::array{p.depth, p.height, p.width})
@@ -181,12 +182,12 @@ void convolve(Plans& plans, const Window& window, const Options& options, const 
   const auto floats = [](const Tensor& t) { return static_cast<float*>(t.data); };
   const bool clips = options.activation == Activation::clip, rectifies = options.activation == Activation::relu;
   constexpr bool is_exact = std::is_same_v<Terms, Pairs>;
-  const bool is_dense = w.shape[1] == x.shape[1] && !(is_exact && x.shape[1] == 1);
+  const bool is_dense = w.shape[1] > 1 || (!is_exact && x.shape[1] == 1);
   const Problem p{floats(x), floats(scratch.stage(nullptr, Scratch::bias, bias, row_major(bias))),
                   floats(scratch.stage(nullptr, Scratch::residual, residual, channels_last(residual))), floats(y),
                   x.shape[0], x.shape[1] / (is_exact && is_dense ? 2 : 1), x.shape[2], x.shape[3], x.shape[4], y.shape[1], y.shape[2], y.shape[3], y.shape[4],
                   as_volume(window), clips ? float(options.alpha) : rectifies ? 0 : -INFINITY, clips ? float(options.beta) : INFINITY,
-                  clips || rectifies ? Options() : options, then, &scratch};
+                  clips || rectifies ? Options() : options, then, &scratch, is_dense ? x.shape[1] / w.shape[1] : 1};
   using Channels = std::conditional_t<is_exact, IntegerChannels, FloatChannels>;
   using Factor = typename Channels::Factor;
   if (is_dense) dense<Terms>(plans, p, x, w, y);

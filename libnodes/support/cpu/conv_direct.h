@@ -14,7 +14,7 @@ struct Runs {
   int64_t length, count = 1, gap = 0;
   std::vector<int64_t> sheets{0};  // where each starts
 
-  explicit Runs(const Problem& p) : length(p.channels) {
+  explicit Runs(const Problem& p) : length(p.group_channels()) {
     const int64_t pitches[] = {p.height * p.width * p.channels, p.width * p.channels, p.channels};
     for (int d = 2; d >= 0; --d) {
       const int64_t taps = p.window.kernel[d], step = p.window.dilations[d] * pitches[d], inner = sheets.size();
@@ -56,24 +56,26 @@ template <class Terms> void direct(const Problem& p, const typename Terms::Packe
     const float* starts[most_pixels];
     const int64_t share = count * p.channels / (end - begin);
     find_windows(p, first, count, starts);
-    for (int64_t n = begin; n < end; apply_curve(p, first, count, n++))
+    for (int64_t n = begin; n < end; apply_curve(p, first, count, n++)) {
+      const int64_t filter = p.first_of(n), width = p.width_of(n), channel = p.groups == 1 ? 0 : p.group_of(n) * p.group_channels();
       for (int64_t line = 0, taken; line < lines; line += taken) {
-        const int64_t run = line % runs.count, origin = runs.sheets[line / runs.count] + run * runs.gap;
+        const int64_t run = line % runs.count, origin = channel + runs.sheets[line / runs.count] + run * runs.gap;
         taken = std::min(lines_at_once, runs.count - run);
         for (int64_t k = 0; k < length; k += part) {
-          const int64_t place = first * p.filters + n * panel;
+          const int64_t place = first * p.filters + filter;
           Tile t{taken, std::min(part, length - k), runs.gap};
-          t.weights = weights + n * panel * terms + (line * length + k) * p.packed_width_of(n);
+          t.weights = weights + filter * terms + (line * length + k) * rounded_up(width, lanes);
           t.result = p.y + place, t.pitch = p.filters;
           t.addend = line + k > 0 ? t.result : p.residual ? p.residual + place : nullptr;
           const bool is_last = line + t.runs == lines && k + t.length == length;
-          t.bias = is_last && p.bias ? p.bias + n * panel : nullptr;
+          t.bias = is_last && p.bias ? p.bias + filter : nullptr;
           t.low = is_last ? p.low : -INFINITY, t.high = is_last ? p.high : INFINITY;
           if (streams) t.wanted = reinterpret_cast<const char*>(starts[0] + count * p.channels + (n - begin) * share);
           const auto start = [&starts, offset = origin + k](int64_t i) { return starts[i] + offset; };
-          multiply_rows<Terms>(t, count, p.width_of(n), start, share);
+          multiply_rows<Terms>(t, count, width, start, share);
         }
       }
+    }
   });
 }
 

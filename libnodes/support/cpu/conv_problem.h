@@ -24,6 +24,7 @@ struct Problem {
   Options curve;  // an activation that does more than clamp
   Epilogue then;
   Scratch* scratch;
+  int64_t groups;  // only `direct` takes several, and the filters of each then fill whole vectors
 
   Sums sums(int64_t most) const { return {then, y, pixels(), filters, most, *scratch}; }
   Problem writing_to(float* origin) const {
@@ -32,9 +33,12 @@ struct Problem {
   }
   int64_t pixels() const { return batch * layers * rows * columns; }
   int64_t taps() const { return window.kernel[0] * window.kernel[1] * window.kernel[2]; }
-  bool is_small() const { return pixels() * filters * channels * taps() < 1 << 20; }
-  int64_t panels() const { return ceil_div(filters, panel); }
-  int width_of(int64_t p) const { return std::min<int64_t>(panel, filters - p * panel); }
+  int64_t group_channels() const { return channels / groups; }
+  bool is_small() const { return pixels() * filters * group_channels() * taps() < 1 << 20; }
+  int64_t panels() const { return groups * ceil_div(filters / groups, panel); }
+  int64_t group_of(int64_t p) const { return groups == 1 ? 0 : p / (panels() / groups); }
+  int64_t first_of(int64_t p) const { return groups == 1 ? p * panel : group_of(p) * (filters / groups) + p % (panels() / groups) * panel; }
+  int width_of(int64_t p) const { return std::min<int64_t>(panel, (groups == 1 ? filters : (group_of(p) + 1) * (filters / groups)) - first_of(p)); }
   // Packed weights fill whole vectors, with zeros where there is no filter.
   int64_t packed_filters() const { return rounded_up(filters, lanes); }
   int packed_width_of(int64_t p) const { return rounded_up(width_of(p), lanes); }
@@ -46,7 +50,7 @@ template <Activation kind, Activation... others> void apply_curve_as(const Probl
     if (p.curve.activation != kind) return apply_curve_as<others...>(p, first, count, n);
   const Options known{kind, p.curve.alpha};
   const int width = p.width_of(n);
-  for (float *row = p.y + first * p.filters + n * panel, *end = row + count * p.filters; row < end; row += p.filters)
+  for (float *row = p.y + first * p.filters + p.first_of(n), *end = row + count * p.filters; row < end; row += p.filters)
     for (int c = 0; c < width; c += lanes) {
       float values[lanes];
       at(values) = read(row + c, width - c);
@@ -68,16 +72,16 @@ template <class Work> void share_out(const Problem& p, int64_t items, int64_t mo
   const int64_t threads = p.is_small() ? 1 : omp_get_max_threads(), panels = p.panels();
   int64_t blocks = ceil_div(items, most);
   // Splitting the panels shares out the weights, which is better when they are the larger part.
-  int64_t groups = blocks >= 4 * threads ? 1 : std::gcd(panels, threads);
-  if (items * groups < most_rows * threads) groups = std::min(panels, threads);  // too few items to give each a tile
-  const int64_t rest = threads / groups;
+  int64_t sides = blocks >= 4 * threads ? 1 : std::gcd(panels, threads);
+  if (items * sides < most_rows * threads) sides = std::min(panels, threads);  // too few items to give each a tile
+  const int64_t rest = threads / sides;
   blocks = std::min(ceil_div(blocks, rest) * rest, items);
-  const Sums sums = p.sums(are_pixels && groups == 1 ? most : 0);
+  const Sums sums = p.sums(are_pixels && sides == 1 ? most : 0);
 #pragma omp parallel for collapse(2) if (threads > 1)
   for (int64_t block = 0; block < blocks; ++block)
-    for (int64_t group = 0; group < groups; ++group) {
+    for (int64_t side = 0; side < sides; ++side) {
       const int64_t first = items * block / blocks, count = items * (block + 1) / blocks - first;
-      work(p.writing_to(sums.origin(first)), first, count, panels * group / groups, panels * (group + 1) / groups);
+      work(p.writing_to(sums.origin(first)), first, count, panels * side / sides, panels * (side + 1) / sides);
       sums.after_block(first, count);
     }
   sums.after_all();

@@ -112,7 +112,8 @@ struct Epilogue {
   void operator()(const void* origin, int64_t top, int64_t bottom) const { call(state, origin, top, bottom); }
 };
 
-// For constant filters, in one group or depthwise. All is float32, or the factors are int16 and the result is int32.
+// For constant filters, in one group or depthwise. Integers may have groups of whole vectors of filters.
+// All is float32, or the factors are int16 and the result is int32.
 void conv(Plans&, const Window&, const Options&, const Tensor& x, const Tensor& w, const Tensor& bias,
           const Tensor& residual, const Tensor& y, const Epilogue& = {});
 // For one constant matrix, which keeps its type.

@@ -122,7 +122,7 @@ def convolutions():
         (6, 32, 7, 3, "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 2, 0]", ("int16", 16)),
         (300, 8, 3, 1, "group = 1", ("int16", 16)),
         (3, 8, 9, 7, "group = 1", ("int16", 16)),
-        (16, 8, 5, 3, "group = 8", ("float32", 32)),
+        (48, 8, 5, 3, "group = 8", ("float32", 32)),  # too many groups to join
     ]:
         q = integers(np.uint8, filters, channels // (8 if "8" in attributes else 1), kernel, kernel)
         text = f"y# = ConvInteger<{attributes}>(x#, q#, a#, z#)"
@@ -214,8 +214,18 @@ def test_products_of_bytes_are_exact_with_outliers_and_the_largest_weights(zero,
                 assert_close(found, expected, 1e-5 * (found.dtype == np.float32), name)
 
 
-def test_depthwise_sums_of_integers_are_exact(vector_width):
+def test_grouped_sums_of_integers_are_exact(vector_width):
     cases = Cases()
+    for dtype, groups, shape, attributes in [
+        (np.int8, 3, (240, 12, 3, 3), "pads = [1, 1, 1, 1]"),  # several panels in each
+        (np.uint8, 3, (48, 20, 1, 1), "strides = [2, 1]"),  # which no signed byte holds
+        (np.int8, 8, (32, 4, 3, 3), "pads = [9, 9, 9, 9], dilations = [9, 9]"),  # joined by fours
+        (np.int8, 4, (96, 6, 2, 3), "pads = [0, 1, 1, 0]"),  # in pairs
+        (np.int8, 16, (32, 1, 3, 3), "pads = [1, 1, 1, 1]"),  # two filters for each channel
+        (np.int8, 2, (10, 5, 3, 3), "pads = [0, 0, 0, 0]"),  # into one
+    ]:
+        text, q = f"y# = ConvInteger<group = {groups}, {attributes}>(x#, q#, a#)", integers(dtype, *shape)
+        cases.add(("uint8", groups * shape[1], 9, 13), "int32", text, ("int16", 16), q=q, a=np.uint8(77))
     for channels, space, kernel, attributes in [
         (1, (12, 12), (9, 9), "pads = [1, 1, 1, 1]"),
         (33, (6, 17), (3, 3), "pads = [1, 0, 1, 2], strides = [2, 2]"),
