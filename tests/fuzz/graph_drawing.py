@@ -30,6 +30,8 @@ class Drawing:
         self.seed, self.way, self.ranks, self.first_dim = seed, way, ranks, int(keeps_batch)
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.pick, self.chance = self.rng.choice, lambda share: self.rng.random() < share
+        #: Whether the input is an image with enough channels and pixels for each form of the libraries' kernels.
+        self.is_wide = self.chance(0.08)
         self.nodes, self.weights, self.values = [], {}, [{} for _ in batches]
         declared, calls = self._input_shape(batches, keeps_batch)
         self.inputs = dict.fromkeys("ab", declared)
@@ -39,11 +41,17 @@ class Drawing:
 
     def size(self, smallest=1):
         """Mostly near the number of ranks, where shares are empty or have one element."""
+        if self.is_wide:
+            return self.pick([5, 16, 24, 32, 48, 70, 80])
         ranks = self.ranks
         near = [1, 2, ranks - 1, ranks, ranks + 1, ranks + 1, 2 * ranks - 1, 2 * ranks, 2 * ranks + 1]
         return max(self.pick([8, 13, 16, 19]) if self.chance(0.12) else self.pick(near), smallest)
 
     def _input_shape(self, batches, keeps_batch):
+        if self.is_wide:
+            sides = [self.pick([7, 12, 13, 14, 17]) for _ in range(self.pick([1, 2, 2, 2]))]
+            shape = (self.pick([24, 32, 48, 64, 66, 96]), *sides)
+            return (BATCH, *shape), [(batch, *shape) for batch in batches]
         has_batch = keeps_batch or self.way in ("data", "auto") or self.chance(0.4)
         dims = [(BATCH, batches)] if has_batch else []
         for dim in range(len(dims), self.pick([3, 4] if self.way == "spatial" else [1 + has_batch, 2, 2, 3, 3, 4])):
@@ -108,7 +116,7 @@ class Drawing:
             except (ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.RuntimeException, ort.NotImplemented):
                 raise UnfitError from None
             for x in map(values.get, results):
-                need(x.size <= _MOST_ELEMENTS and x.ndim <= 5)
+                need(x.size <= _MOST_ELEMENTS * (8 if self.is_wide else 1) and x.ndim <= 5)
                 need(x.dtype.kind != "f" or np.abs(x).max(initial=0) <= _LARGEST_VALUE)
         self.nodes.append(node)
         is_exact = all(n in self.exact or n in self.weights or self.values[0][n].dtype.kind != "f" for n in names if n)

@@ -53,8 +53,11 @@ class QuantizedSteps(Drawing):
 
     def _convolution(self, x):
         channels, kernel = self.fixed(x, 1), [self.pick([1, 1, 2, 3, 3, 5]) for _ in range(self.rank(x) - 2)]
-        group = self.pick([1, channels, self.pick([n for n in range(1, channels + 1) if channels % n == 0])])
+        kernel = self.pick([kernel, kernel[:1] * len(kernel), [3] * len(kernel)])
+        group = self.pick([1, channels, self.pick([n for n in range(1, 9) if channels % n == 0])])
         filters = self._width(channels) if group == 1 else self.pick([channels, channels, 2 * channels, 16 * group])
-        pads = [n // 2 for n in kernel] + [(n - 1) // 2 for n in kernel]
+        gaps = [self.pick([1, 1, 1, 2, 6])] * len(kernel)
+        pads = [((n - 1) * gaps[0] + end) // 2 for end in (0, 1) for n in kernel]
         operands = [self._weights([filters, channels // group, *kernel], 0), self._bias(filters)][: self.pick([1, 2])]
-        return self.add("Conv", x, *operands, group=group, pads=pads, strides=[self.pick([1, 1, 2]) for _ in kernel])
+        strides = [self.pick([1, 1, 1, 2]) for _ in kernel]
+        return self.add("Conv", x, *operands, group=group, pads=pads, strides=strides, dilations=gaps)

@@ -15,7 +15,10 @@ class Steps(QuantizedSteps):
         steps += [self.product, self.window, self.normalize, self.attend, self.resize, self.by_size, self.by_size]
         steps += [self.index, self.compare, self.fill, self.in_other_type, self.contract, self.control, self.quantized]
         steps += {"tensor": [self.product] * 5, "spatial": [self.window] * 5}.get(self.way, [])
-        if self.chance(0.12):
+        if self.is_wide:
+            steps = [self.unary, self.binary, self.window, self.window, self.normalize, self.reduce, self.product]
+            return self.graph(steps, [self.pick([self.window, self.quantized])])
+        if self.chance(0.1):
             return self.graph(steps, [self.quantized])
         # Few tensors suit a window, so an input that may is likely to get one.
         return self.graph(steps, [self.window] * (self.rank("a") > 2 and self.chance(0.5)))

@@ -19,7 +19,7 @@ template <class Terms> class Winograd {
   // With few patches, reading the larger weights costs more than the products save.
   bool pays() const {
     const Window& w = p_.window;
-    if (p_.depth * p_.layers * w.kernel[0] != 1 || w.pads[0] != 0) return false;
+    if (p_.groups * p_.depth * p_.layers * w.kernel[0] != 1 || w.pads[0] != 0) return false;
     for (int d = 1; d < 3; ++d)
       if (w.kernel[d] != 3 || w.strides[d] != 1 || w.dilations[d] != 1) return false;
     constexpr int most_channels = is_exact ? INT32_MAX / (4 * 18 * 255 * 255) : 1024;

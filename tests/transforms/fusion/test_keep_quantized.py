@@ -219,6 +219,9 @@ def test_grouped_sums_of_integers_are_exact(vector_width):
     for dtype, groups, shape, attributes in [
         (np.int8, 3, (240, 12, 3, 3), "pads = [1, 1, 1, 1]"),  # several panels in each
         (np.uint8, 3, (48, 20, 1, 1), "strides = [2, 1]"),  # which no signed byte holds
+        (np.uint8, 2, (32, 48, 3, 3), "pads = [1, 1, 1, 1]"),  # as one group, it would take Winograd's form
+        (np.int8, 2, (32, 48, 3, 3), "pads = [9, 9, 9, 9], dilations = [9, 9]"),  # or skip its padding
+        (np.int8, 2, (32, 48, 1, 1), "pads = [0, 0, 0, 0]"),  # or be clamped to bytes
         (np.int8, 8, (32, 4, 3, 3), "pads = [9, 9, 9, 9], dilations = [9, 9]"),  # joined by fours
         (np.int8, 4, (96, 6, 2, 3), "pads = [0, 1, 1, 0]"),  # in pairs
         (np.int8, 16, (32, 1, 3, 3), "pads = [1, 1, 1, 1]"),  # two filters for each channel
