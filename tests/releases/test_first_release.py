@@ -32,6 +32,23 @@ UPSAMPLING = parse(
     }""",
     **randoms(0, w=(4, 4, 3, 3), scale=(4,), shift=(4,), spread=(4, 4, 4, 4)),
 )
+#: The model of the plans ``plan-1-quantized-*.json``. Its sums are exact.
+QUANTIZED = parse(
+    """(float[n, 3, 6, 6] x) => (float[n, 32, 6, 6] y) {
+        xq = QuantizeLinear(x, step) xd = DequantizeLinear(xq, step) u = DequantizeLinear(p, small)
+        [first] a = Conv <pads = [1, 1, 1, 1]> (xd, u)
+        aq = QuantizeLinear(a, step) ad = DequantizeLinear(aq, step) v = DequantizeLinear(q, small)
+        [depthwise] b = Conv <pads = [1, 1, 1, 1], group = 16> (ad, v)
+        bq = QuantizeLinear(b, step) bd = DequantizeLinear(bq, step) w = DequantizeLinear(r, small)
+        [grouped] y = Conv <group = 4> (bd, w)
+    }""",
+    step=np.float32(2**-5),
+    small=np.float32(2**-8),
+    **{
+        name: (20 * x).astype(np.int8)
+        for name, x in randoms(0, p=(16, 3, 3, 3), q=(16, 1, 3, 3), r=(32, 4, 1, 1)).items()
+    },
+)
 #: The model of ``operators-1.sdfgz``.
 OPERATORS = parse(
     """(float[n, 2, length] x, float[4, 2, 3] w, float[4, 4] m, float[4] g) => (float[n, 1, ?, 4] y) {
@@ -143,11 +160,13 @@ def test_the_graph_of_split_maps_runs():
 
 
 @pytest.mark.parametrize("strategy", ["data", pytest.param("pipeline", marks=pytest.mark.slow)])
-def test_a_plan_is_carried_over_where_the_model_now_has_other_operators(strategy):
-    plan, given = shoal.Plan.load(FIXTURES / f"plan-1-upsampling-{strategy}.json"), randoms(1, x=(5, 4, 6, 6))
+@pytest.mark.parametrize(("name", "channels"), [("upsampling", 4), ("quantized", 3)])
+def test_a_plan_is_carried_over_where_the_model_now_has_other_operators(name, channels, strategy):
+    plan, given = shoal.Plan.load(FIXTURES / f"plan-1-{name}-{strategy}.json"), randoms(1, x=(5, channels, 6, 6))
+    model = {"upsampling": UPSAMPLING, "quantized": QUANTIZED}[name]
     with pytest.warns(UserWarning, match="another version of Shoal"):
-        program = shoal.compile(UPSAMPLING, devices=["cpu"] * 2, parallel=plan)
+        program = shoal.compile(model, devices=["cpu"] * 2, parallel=plan)
     with program:
-        assert_close(program.run(given)["y"], onnx_runtime(UPSAMPLING, given)["y"])
+        assert_close(program.run(given)["y"], onnx_runtime(model, given)["y"])
         assert (program.plan.mesh, program.plan.whole) == (plan.mesh, [])
         assert {at.column for _, at in program.plan.operators} == {at.column for _, at in plan.operators}

@@ -7,6 +7,7 @@
 
 #include "conv_depthwise.h"
 #include "conv_direct.h"
+#include "conv_few_filters.h"
 #include "conv_winograd.h"
 
 namespace shoal::tiled {
@@ -14,7 +15,7 @@ namespace {
 
 using namespace convolution;
 
-enum class Form { direct, winograd, bytes, depthwise };
+enum class Form { direct, winograd, bytes, depthwise, few_filters };
 
 // What `pack` makes of the weights `w`. Programs' instances share it.
 template <class Pack> const void* kept(Plans& plans, const Tensor& w, Form form, Pack pack) {
@@ -80,6 +81,15 @@ template <class Factor> std::shared_ptr<void> packed_by_tap(const Problem& p, co
   Tensor rows = row_major(w);
   for (int d = 2; d < rows.rank; ++d) rows.strides[d] *= tap_pitch(p);
   rows.data = result.get(), rows.type = std::is_integral_v<Factor> ? Type::int16 : Type::float32, rows.strides[0] = 1;
+  copy(nullptr, w, rows);
+  return result;
+}
+
+// The same for `few_filters`.
+std::shared_ptr<void> packed_by_filter(const Tensor& w) {
+  const std::shared_ptr<void> result(allocate(element_count(w) * sizeof(float)), release);
+  Tensor rows = channels_last(w);
+  rows.data = result.get(), rows.type = Type::float32;
   copy(nullptr, w, rows);
   return result;
 }
@@ -153,7 +163,8 @@ template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, cons
   const Winograd<Terms> winograd(p);
   using Packed = typename Terms::Packed;
   constexpr bool is_wide = std::is_same_v<Packed, float>;
-  const bool pays = is_wide && winograd.pays(), skips = !pays && p.groups == 1 && is_much_padding(p);
+  const bool is_few = std::is_same_v<Terms, Floats> && has_few_filters(p);
+  const bool pays = is_wide && !is_few && winograd.pays(), skips = !pays && !is_few && p.groups == 1 && is_much_padding(p);
   const auto weights = [&] {
     return static_cast<const Packed*>(kept(plans, w, pays ? Form::winograd : Form::direct, [&] { return packed<Terms>(p, w, pays); }));
   };
@@ -168,6 +179,7 @@ template <class Terms> void dense(Plans& plans, Problem p, const Tensor& x, cons
   if (!pays && !skips && extents != std::array{p.depth, p.height, p.width})
     pad(p, extents, p.channels, plans.scratch, [count = p.width * p.channels](const float* from, float* to) { return std::copy_n(from, count, to); });
   if (bytes) in_bytes(p, *start, bytes, plans.scratch);
+  else if (is_few) few_filters(p, static_cast<const float*>(kept(plans, w, Form::few_filters, [&] { return packed_by_filter(w); })));
   else if (skips) tap_by_tap<Terms>(p, weights());
   else if (!pays) direct<Terms>(p, weights());
   else if constexpr (is_wide) winograd.run(weights(), plans.scratch);

@@ -121,3 +121,15 @@ def test_joined_and_padded_rows_of_any_length_match_numpy(device):
         padded = cases.apply("Pad", np.pad, parts[2], (name, pads.reshape(2, 3).T))
         cases.expect(padded, f"padded by {pads}, with rows of {length}")
     cases.check(Compute, device, "pure")
+
+
+def test_narrow_rows_with_a_factor_for_each_column_match_numpy(device):
+    """A CPU runs several of them as one, in blocks that end anywhere."""
+    cases = Cases(seed=1)
+    for shape in ([700, 3], [5, 24], [3, 130, 24], [90, 100], [2, 3, 4, 17], [11, 144]):
+        for op_type, function in {"Mul": np.multiply, "PRelu": lambda x, slope: np.where(x < 0, x * slope, x)}.items():
+            cases.begin("float32", "float32", "float16", "float64")
+            y = cases.apply(op_type, function, cases.random(shape), cases.random(shape[-1:]))
+            other = cases.random(cases.pick(shape, shape[-1:], [*shape[:-1], 1]))
+            cases.expect(cases.apply("Add", np.add, y, other), f"{op_type} {shape}")
+    cases.check(Compute, device, "pure")

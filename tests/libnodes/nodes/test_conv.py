@@ -41,7 +41,7 @@ def test_drawn_convolutions_match_numpy(device, expansion, lays_out):
 
 def test_tiled_convolutions_match_numpy(vector_width):
     cases = Cases(seed=4)
-    for n in range(52):
+    for n in range(60):
         space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3) if n % 4 else 2)
         attributes |= {"group": 1}
         if n % 4 == 0:  # large enough for Winograd's form
@@ -55,7 +55,7 @@ def test_tiled_convolutions_match_numpy(vector_width):
             gaps = [*cases.integers(1, 7, rank), cases.pick(16, 24, 33)]
             pads = [gap + cases.pick(0, 0, 2) for gap in gaps * 2]
             attributes = {"strides": cases.integers(1, 2, rank + 1), "dilations": gaps, "pads": pads, "group": 1}
-        channels, filters = cases.pick(3, 32, 37, 48, 208, 600), cases.pick(1, 16, 29, 48, 64, 144)
+        channels, filters = cases.pick(3, 32, 37, 48, 208, 600), cases.pick(1, 2, 3, 4, 16, 29, 48, 64, 64, 144)
         x = cases.random([cases.pick(1, 3), channels, *space])
         w = cases.random([filters, channels, *kernel], True, (channels * np.prod(kernel)) ** -0.5)
         y = cases.apply("Conv", partial(references.conv, **attributes), x, w, cases.random([filters]), **attributes)
