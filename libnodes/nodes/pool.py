@@ -53,6 +53,7 @@ class _VendorPool(VendorExpansion):
 @dace.library.expansion
 class ExpandPoolTiled(_VendorPool):
     environments = [Tiled]
+    types = (*_VendorPool.types, "int8", "uint8")
 
     @classmethod
     def limit(cls, node: "Pool", operands: Operands) -> str | None:

@@ -16,7 +16,7 @@ from tests.libnodes.references import ACTIVATIONS
 from tests.models import assert_close
 
 #: As shares of the largest output. Halves are rounded once or twice, after accumulation in float32.
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2, "int8": 0, "uint8": 0}
 TOLERANCES |= {"tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2}  # where the operands are rounded too
 
 

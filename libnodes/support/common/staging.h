@@ -46,6 +46,8 @@ template <class Half, class BFloat, class Use> SHOAL_INLINE void with_data(const
     case Type::float32: return use(static_cast<float*>(t.data));
     case Type::float64: return use(static_cast<double*>(t.data));
 #ifndef __CUDACC__  // only the CPU's kernels take integers
+    case Type::int8: return use(static_cast<int8_t*>(t.data));
+    case Type::uint8: return use(static_cast<uint8_t*>(t.data));
     case Type::int16: return use(static_cast<int16_t*>(t.data));
     case Type::int32: return use(static_cast<int32_t*>(t.data));
 #endif

@@ -15,6 +15,7 @@ namespace shoal {
 inline bool present(const Tensor& t) { return t.rank > 0; }
 inline bool is_complex(Type type) { return type == Type::complex64 || type == Type::complex128; }
 inline size_t element_bytes(Type type) {
+  if (type == Type::int8 || type == Type::uint8) return 1;
   if (type == Type::float16 || type == Type::bfloat16 || type == Type::int16) return 2;
   return type == Type::complex128 ? 16 : type == Type::float64 || type == Type::complex64 ? 8 : 4;
 }

@@ -14,7 +14,7 @@ namespace shoal {
 
 constexpr int max_rank = 8;
 
-enum class Type { float16, bfloat16, float32, float64, complex64, complex128, int16, int32, uint32 };
+enum class Type { float16, bfloat16, float32, float64, complex64, complex128, int16, int32, uint32, int8, uint8 };
 enum class Activation { none, relu, leaky_relu, clip, sigmoid, tanh, gelu, gelu_tanh, swish, hard_swish };
 enum class Gradient { input, weights };
 enum class Pooling { max, average, average_with_padding };
@@ -121,7 +121,7 @@ void gemm(Plans&, const Options&, const Tensor& x, const Tensor& w, const Tensor
           const Tensor& y);
 void quantized_gemm(Plans&, int bits, int offset, const Tensor& x, const Tensor& w, const Tensor& offsets,
                     const Tensor& scales, const Tensor& y, const Epilogue& = {});
-void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only
+void pool(Plans&, const Window&, Pooling, const Tensor& x, const Tensor& y);  // for the maximum only, of floats or bytes
 void recurrence(Plans&, const Recurrent&, const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& start,
                 const Tensor& running, const Tensor& y);
 }  // namespace tiled

@@ -49,6 +49,19 @@ def test_tiled_maxima_match_numpy():
     cases.check(Pool, "cpu", "tiled")
 
 
+@pytest.mark.parametrize("lays_out", [True, False])
+def test_tiled_maxima_of_bytes_match_numpy(lays_out):
+    cases = Cases(seed=3)
+    for _ in range(16):
+        cases.begin("int8", "uint8")
+        space, kernel, attributes = cases.window(cases.pick(1, 2, 2, 3), fits_padding=True)
+        attributes["kernel_shape"] = kernel
+        values = cases.rng.integers(0, 256, [cases.pick(1, 2), cases.pick(1, 3, 70), *space]).astype(cases.dtype)
+        x = cases.given(values, False)
+        cases.expect(cases.apply("MaxPool", partial(references.max_pool, **attributes), x, **attributes), attributes)
+    cases.check(Pool, "cpu", "tiled", lays_out)
+
+
 def test_a_maximum_keeps_infinities_and_nan(device):
     graph = "(float[1, 1, 6] x) => (float[1, 1, 3] y) { y = MaxPool <kernel_shape = [2], strides = [2]> (x) }"
     with shoal.compile(parse(graph), devices=device) as program:
