@@ -78,6 +78,32 @@ def test_tiled_products_match_numpy(lays_out):
     cases.check(Gemm, "cpu", "tiled", lays_out)
 
 
+@pytest.mark.parametrize("dtype", [dace.float64, dace.complex128])
+def test_threads_share_a_matmul_by_rows_columns_terms_or_matrices(dtype):
+    B, M, K, N = map(dace.symbol, "BMKN")
+
+    @dace.program
+    def products(a: dtype[M, K], b: dtype[K, N], c: dtype[N, K], x: dtype[B, M, K], y: dtype[B, K, N]):
+        return a @ b, a @ c.T, a @ a.T, b.T @ b, a[0] @ b, a @ b[:, 0], x @ y
+
+    def values(*shape):
+        real, imaginary = np.random.default_rng(sum(shape)).standard_normal((2, *shape))
+        return real + 1j * imaginary if dtype == dace.complex128 else real.copy()
+
+    for threads in (3, 4):
+        with shoal.compile(products, devices="cpu", threads=threads) as program:
+            for batch, m, k, n in [
+                (2, 97, 61, 130),
+                (1, 5, 70001, 3),
+                (17, 30, 31, 29),
+                (3, 2, 9, 2100),
+                (1, 700, 401, 2),
+            ]:
+                given = values(m, k), values(k, n), values(n, k), values(batch, m, k), values(batch, k, n)
+                for found, expected in zip(program(*given), products.f(*given), strict=True):
+                    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12 * np.abs(expected).max())
+
+
 def test_fp16_weights_are_widened_in_registers_whatever_their_values():
     cases = Cases(seed=0)
     cases.begin("float16")
