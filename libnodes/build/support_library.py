@@ -44,7 +44,7 @@ class SupportLibrary:
 
     @property
     def name(self) -> str:
-        return self.vendor.name if self.vendor else f"the {self.namespace} kernels"
+        return self.vendor.name if self.vendor else f"Shoal's {self.namespace} library"
 
     @property
     def on_gpu(self) -> bool:

@@ -61,5 +61,5 @@ def _alike_in_all_rows(formula: Expr, axis: str, row: str) -> list[Expr]:
         if axis in names and row not in names and part.op != "index":
             found.append(part)
         elif row in names:
-            reached.update(part.args[:1] if part.op == "select" else part.args)
+            reached.update(part.args[:1] if part.op in ("select", "check") else part.args)
     return found
