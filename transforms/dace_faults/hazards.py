@@ -50,6 +50,22 @@ def refuse_unordered_writes(sdfg: dace.SDFG, is_parsed: bool) -> None:
         )
 
 
+def refuse_early_reads(sdfg: dace.SDFG) -> None:
+    """A map that seemed to read nothing of a write may be given the value before it. Only their lines tell."""
+    for state in (state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()):
+        reads = [read for read in _uses(state, writes=False) if read.is_misjudged]
+        for read, write in itertools.product(reads, _uses(state, writes=True) if reads else ()):
+            if not _overwrites(state, write, read) or _are_ordered(state, read, write):
+                continue
+            earlier, later = write.node.debuginfo, state.entry_node(read.node).map.debuginfo
+            if earlier and later and earlier.filename == later.filename and 0 < earlier.start_line < later.start_line:
+                raise InputError(
+                    f"DaCe's simplification lets the map in line {later.start_line} read {read.access.data} before the "
+                    f"write in line {earlier.start_line}. Pass the program itself, or the graph from "
+                    "to_sdfg(simplify=False)."
+                )
+
+
 def unordered_writes(sdfg: dace.SDFG, is_parsed: bool = True) -> Iterator[str]:
     """The arrays with two writes of which nothing tells the first, since simplification took them for disjoint."""
     for state in (state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()):

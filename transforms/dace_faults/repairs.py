@@ -83,6 +83,7 @@ def adopt(sdfg: dace.SDFG) -> dace.SDFG:
     stored_divisions.refuse_rounded(own, source)
     fourier.refuse_lost(own, source)
     hazards.refuse_unordered_writes(own, bool(source.functions))
+    hazards.refuse_early_reads(own)
     return own
 
 

@@ -147,3 +147,39 @@ def test_a_result_that_dace_declares_as_a_view_may_be_sliced():
         program(found)
     flipped_row(expected)
     np.testing.assert_array_equal(found, expected)
+
+
+def read_after_a_copy(a: dace.int32[8, 7], c: dace.int32[8, 7]):
+    a[0:] = a % 2
+    a[-1] = a[-2]
+    for i, j in dace.map[0:8:3, 0:6:3]:
+        c[i, j] = a[(i - 1) % 8, 6 - j] * a[i // 2, 1]
+
+
+def read_before_a_copy(a: dace.int32[8, 7], c: dace.int32[8, 7]):
+    a[0:] = a % 2
+    for i, j in dace.map[0:8:3, 0:6:3]:
+        c[i, j] = a[(i - 1) % 8, 6 - j] * a[i // 2, 1]
+    a[-1] = a[-2]
+
+
+def test_a_periodic_read_that_simplification_moved_before_a_write_is_refused():
+    """DaCe does that only for some spellings of this program, so the test moves the read itself."""
+    (state,) = (sdfg := dace.program(read_after_a_copy).to_sdfg()).states()
+    (copy,) = (edge for edge in state.edges() if str(edge.src) == str(edge.dst) == "a")
+    for edge in state.out_edges(copy.dst):
+        state.remove_edge(edge)
+        state.add_edge(copy.src, None, edge.dst, edge.dst_conn, edge.data)
+    with pytest.raises(shoal.Error, match="read a before the write in line"):
+        shoal.compile(sdfg, devices="cpu")
+    for function, source in [
+        (read_after_a_copy, dace.program(read_after_a_copy)),
+        (read_after_a_copy, dace.program(read_after_a_copy).to_sdfg(simplify=False)),
+        (read_before_a_copy, dace.program(read_before_a_copy).to_sdfg()),
+    ]:
+        found = [np.ones((8, 7), np.int32), np.zeros((8, 7), np.int32)]
+        found[0][-2] = 0
+        function(*(expected := [x.copy() for x in found]))
+        with shoal.compile(source, devices="cpu") as program:
+            program(*found)
+        np.testing.assert_equal(found, expected)
