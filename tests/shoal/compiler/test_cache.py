@@ -1,5 +1,7 @@
 """The cache among many processes, kills and a full disk, and memory over many calls."""
 
+import ctypes
+import gc
 import os
 import random
 import re
@@ -169,6 +171,9 @@ def test_the_entries_used_longest_ago_go_when_the_cache_is_full(tmp_path, monkey
 
 
 def used_bytes(device):
+    """What the process holds. The free holes in malloc's heap, of 20 MB or so, depend on what ran before."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     if device == "cpu":
         return np.array([host])
