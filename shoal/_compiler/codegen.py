@@ -69,6 +69,13 @@ def _generate(sdfg: dace.SDFG, has_short_loops: bool) -> tuple[list[CodeObject],
         objects = code_generation.generate_code(sdfg)
     except InvalidSDFGError as error:
         raise InputError(f"The SDFG is not valid: {error}") from error
+    except KeyError as error:
+        if not (undeclared := set(error.args) & (sdfg.free_symbols - sdfg.symbols.keys())):
+            raise
+        raise InputError(
+            f"The SDFG uses the symbol {min(undeclared)}, but neither declares nor assigns it. Declare it with "
+            "add_symbol. If DaCe's simplification removed it, pass the graph from to_sdfg(simplify=False)."
+        ) from error
     buffers = [name for name in ranges if name in sdfg.arrays]
     entry, uses_cuda = add_entry(sdfg, objects, buffers), any(code.language == "cu" for code in objects)
 

@@ -80,13 +80,14 @@ def _hide(code: CodeBlock, types: Mapping[str, dace.typeclass]) -> None:
 
 
 def _kept(sdfg: dace.SDFG) -> Iterator[ast.Compare]:
-    """The comparisons of the graph, without those in tasklets that have lost an operand."""
+    """The comparisons of the graph, without those that have lost an operand."""
     texts = [code.as_string for nested in sdfg.all_sdfgs_recursive() for code in _conditions(nested)]
     texts += [str(text) for edge in sdfg.all_interstate_edges(True) for text in edge.data.assignments.values()]
+    yield from (node for text in texts for node in _comparisons(ast.parse(text)))
     for tasklet, state in statements.tasklets(sdfg):
-        if tasklet.in_connectors or tasklet.free_symbols <= {*state.symbols_defined_at(tasklet), *state.sdfg.constants}:
-            texts.append(tasklet.code.as_string)
-    return (node for text in texts for node in _comparisons(ast.parse(text)))
+        if found := _comparisons(ast.parse(tasklet.code.as_string)):
+            lost = tasklet.free_symbols - {*state.symbols_defined_at(tasklet), *state.sdfg.constants}
+            yield from (node for node in found if not lost & statements.names_in(node))
 
 
 def _unread(sdfg: dace.SDFG) -> Iterator[tuple[Any, int]]:

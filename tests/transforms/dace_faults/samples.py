@@ -236,6 +236,11 @@ def compare_under_a_constant_condition(v: Row):
             v[0] = 100
 
 
+def update_by_a_comparison(v: Row):
+    v[1] = 0.5
+    v[0] += v[1] == 0.5
+
+
 def shift_and_scale(a: Matrix):
     a[: N - 1, : M - 2] = a[1:, : M - 2]
     a[:, :] *= a[N // 2, 0:]
@@ -342,7 +347,7 @@ REPAIRED = {
     "comparisons": [
         *(branch_on_a_fraction, compare_with_a_fraction_in_a_map, keep_a_comparison_in_a_branch),
         *(branch_on_nan, branch_on_infinity, compare_a_product_or_a_size, compare_a_new_value_or_a_size),
-        compare_under_a_constant_condition,
+        *(compare_under_a_constant_condition, update_by_a_comparison),
     ],
     "reversed_copies": [shift_and_scale, shift_both_ways_and_scale],
     "overlaps": [update_that_overlaps],

@@ -45,3 +45,12 @@ def test_a_symbol_of_the_same_name_outside_the_map_is_still_needed(place):
     elif place == "argument":
         sdfg.add_array("z", [dace.symbol("tile_i")], dace.float64)
     assert stray_symbols(sdfg) == set()
+
+
+@pytest.mark.parametrize(("span", "code"), [("0:K", "b = 1"), ("0:8", "b = K")])
+def test_a_symbol_that_is_not_declared_is_named(span, code):
+    sdfg = dace.SDFG("undeclared")
+    sdfg.add_array("y", [8], dace.float64)
+    sdfg.add_state().add_mapped_tasklet("set", {"i": span}, {}, code, {"b": dace.Memlet("y[i]")}, external_edges=True)
+    with pytest.raises(shoal.Error, match=r"uses the symbol K, .* add_symbol"):
+        shoal.compile(sdfg, devices="cpu")
