@@ -1,13 +1,12 @@
 """The base classes of Shoal's passes."""
 
-from collections import Counter
 from typing import Any
 
 import dace
 from dace.transformation import pass_pipeline
 
 from libnodes.build.settings import dace_settings
-from transforms.flow import read_by_control_flow
+from transforms.flow import count_uses
 from transforms.graph import Graph
 
 
@@ -47,8 +46,7 @@ class GraphPass(Pass):
     forbids = ("sequenced",)
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        uses = Counter(node.data for state in sdfg.states() for node in state.data_nodes())
-        uses.update(read_by_control_flow(sdfg))
+        uses = count_uses(sdfg)
         return sum(self.rewrite(Graph(state, uses)) for state in sdfg.states())
 
     def rewrite(self, graph: Graph) -> int:

@@ -1,6 +1,7 @@
 """Reads and changes an SDFG's control flow, and moves the work of a state into a line of new ones."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,6 +35,13 @@ def names_in_control_flow(sdfg: dace.SDFG) -> set[str]:
 
 def read_by_control_flow(sdfg: dace.SDFG) -> set[str]:
     return names_in_control_flow(sdfg) & sdfg.arrays.keys()
+
+
+def count_uses(sdfg: dace.SDFG) -> Counter[str]:
+    """The access nodes of each array, and one more if the control flow reads it."""
+    uses = Counter(node.data for state in sdfg.states() for node in state.data_nodes())
+    uses.update(read_by_control_flow(sdfg))
+    return uses
 
 
 def assigned_symbols(sdfg: dace.SDFG) -> dict[str, list[str | None]]:

@@ -11,7 +11,7 @@ from libnodes.codegen.whole_floats import in_floats
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Shape, Size
-from libnodes.formulas.space import RESULT, Operand, Operands, output_axes, places
+from libnodes.formulas.space import RESULT, Operand, Operands, places
 
 #: The formula loads the sums under this name.
 SUMS = "_sums"
@@ -42,11 +42,6 @@ class Sums:
         return {
             self.load.args[dim].value: self.operand.shape[dim] for dim in self.order if self.operand.shape[dim] != 1
         }
-
-
-def without_unit_axes(formula: Expr, shape: Shape) -> Expr:
-    axes = output_axes(len(shape))
-    return expression.rewrite(formula, {str(axis): 0 for axis, n in zip(axes, shape, strict=True) if n == 1})
 
 
 def suits(formula: Expr, sums: Sums, operands: Operands) -> bool:

@@ -28,7 +28,7 @@ from libnodes.environments import Primitives
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import RESULT, IterationSpace, Operands, output_axes
+from libnodes.formulas.space import RESULT, IterationSpace, Operands, output_axes, places, without_unit_axes
 from libnodes.operator import Expansion, Operator
 
 #: Below this many points, starting OpenMP threads costs more than it saves.
@@ -52,9 +52,7 @@ class Pure(Expansion):
         axes = output_axes(len(shape))
         # Loops follow the result's layout, so that the innermost one writes neighbouring elements.
         loops = {axes[dim]: shape[dim] for dim in sizes.memory_order(operands[RESULT].strides) if shape[dim] != 1}
-        fixed = {str(axis): 0 for axis in axes if axis not in loops}
-        formula = expression.rewrite(node.define(operands), fixed)
-        at = [axis if axis in loops else 0 for axis in axes]
+        formula, at = without_unit_axes(node.define(operands), shape), list(places(shape))
 
         is_in_kernel = is_devicelevel_gpu(sdfg, state, node)
         pinned: dict[str, Any] = {name: {0: 0} for name, operand in operands.items() if operand.by_value}

@@ -78,13 +78,14 @@ class VendorExpansion(Expansion):
 
     @classmethod
     def expansion(cls, node: Any, state: dace.SDFGState, sdfg: dace.SDFG) -> nodes.Tasklet:
-        library, operands = cls.environments[0].library, node.kernel_operands(node.operands(state))
+        library, given = cls.environments[0].library, node.operands(state)
+        operands = node.kernel_operands(given)
         arguments = [
             f"*__state->{library.field}",
             *(["__dace_current_stream"] if library.on_gpu else []),
             *cls.arguments(node, operands),
             *(tensor_cpp(operands.get(connector)) for connector in cls.tensors),
-            *node.more_arguments(node.operands(state)),
+            *node.more_arguments(given),
         ]
         code = f"shoal::{library.namespace}::{cls.function}(\n    " + ",\n    ".join(arguments) + ");"
         types = {name: dace.pointer(sdfg.arrays[edge.data.data].dtype) for name, edge in node.edges(state).items()}

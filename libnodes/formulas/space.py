@@ -23,6 +23,12 @@ def places(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(0 if extent == 1 else axis for axis, extent in zip(output_axes(len(shape)), shape, strict=True))
 
 
+def without_unit_axes(formula: Expr, shape: Sequence[Size]) -> Expr:
+    """``formula`` with a zero for each axis along which an array of ``shape`` has one element."""
+    axes = output_axes(len(shape))
+    return expression.rewrite(formula, {str(axis): 0 for axis, n in zip(axes, shape, strict=True) if n == 1})
+
+
 def reduction_axes(count: int, first: int = 0) -> list[Size]:
     return [sizes.symbol(f"_r{n}") for n in range(first, first + count)]
 

@@ -177,10 +177,9 @@ class _Site:
 
 def _groups_to_join(groups: int, filters: int, channels: int) -> int | None:
     """The fewest that together fill the kernel's vectors, unless their zeros would cost more than integers save."""
-    for count in (count for count in range(1, groups + 1) if groups % count == 0):
-        if count == groups or (count * filters % GROUP_FILTERS == 0 and count * channels % _CHANNELS == 0):
-            return count if count <= _MOST_JOINED or count * channels <= GROUP_FILTERS else None
-    return None
+    counts = (count for count in range(1, groups) if groups % count == 0)
+    count = next((n for n in counts if n * filters % GROUP_FILTERS == 0 and n * channels % _CHANNELS == 0), groups)
+    return count if count <= _MOST_JOINED or count * channels <= GROUP_FILTERS else None
 
 
 def _in_wider_groups(whole: np.ndarray, groups: int, joined: int) -> np.ndarray:

@@ -11,11 +11,11 @@ from libnodes.codegen import epilogues
 from libnodes.codegen.epilogues import SUMS, Sums
 from libnodes.expression import Expr
 from libnodes.formulas import sizes
-from libnodes.formulas.space import RESULT
+from libnodes.formulas.space import RESULT, without_unit_axes
 from libnodes.nodes.epilogue import EXTRA, WithEpilogue
 from transforms.base import Pass
 from transforms.dace_faults import views
-from transforms.flow import read_by_control_flow
+from transforms.flow import count_uses
 
 
 class AttachEpilogues(Pass):
@@ -27,8 +27,7 @@ class AttachEpilogues(Pass):
     forbids = ("sequenced", "in an arena")
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        uses = Counter(node.data for state in sdfg.states() for node in state.data_nodes())
-        uses.update(read_by_control_flow(sdfg))
+        uses = count_uses(sdfg)
         return sum(
             _attach(state, node, uses)
             for state in sdfg.states()
@@ -70,7 +69,7 @@ def _attach(state: dace.SDFGState, node: WithEpilogue, uses: Counter[str]) -> bo
     def renamed(load: Expr) -> Expr:
         return expression.load(names[load.value], load.args, load.dtype)
 
-    epilogue = epilogues.without_unit_axes(expression.rewrite(reader.body, on_load=renamed), others[RESULT].shape)
+    epilogue = without_unit_axes(expression.rewrite(reader.body, on_load=renamed), others[RESULT].shape)
     operands = {names.get(connector, connector): operand for connector, operand in others.items()}
     found = Sums.of(epilogue, others[RESULT].shape, node.channel_dim)
     if not found or not sizes.same_shape(found.operand.shape, own[RESULT].shape):
