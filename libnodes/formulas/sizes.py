@@ -65,8 +65,15 @@ def ceil_div(a: Size, b: Size) -> Size:
     return floor_div(a + b - 1, b)
 
 
-def without_carries(size: Size, extents: Mapping[Size, Size]) -> Size:
-    """``size`` with ``(n * i + j) // n`` as ``i``, given that the symbol ``j`` is below its entry n in ``extents``."""
+def within_extents(size: Size, extents: Mapping[Size, Size]) -> Size:
+    """``size`` in a shorter form, given that each symbol among the keys of ``extents`` is below its entry.
+
+    For ``j`` below n, ``(n * i + j) // n`` is ``i``, and ``min(j, n - 1)`` is ``j``.
+    """
+
+    def clamped(*parts: Size) -> Size:
+        ends = [extents[part] - 1 for part in parts if part in extents]
+        return sympy.Min(*(part for part in parts if part in extents or not any(same(part, end) for end in ends)))
 
     def divided(a: Size, b: Size) -> Size:
         terms = sympy.Add.make_args(sympy.expand(a))
@@ -76,7 +83,9 @@ def without_carries(size: Size, extents: Mapping[Size, Size]) -> Size:
         largest = rest.xreplace({symbol: extent - 1 for symbol, extent in extents.items()})
         return whole if fits and sympy.expand(b - largest).is_positive else symbolic.int_floor(a, b)
 
-    return size if is_static(size) else plain(sympy.sympify(size.replace(symbolic.int_floor, divided)))
+    if is_static(size):
+        return size
+    return plain(sympy.sympify(size.replace(symbolic.int_floor, divided)).replace(sympy.Min, clamped))
 
 
 def maximum(a: Size, b: Size) -> Size:

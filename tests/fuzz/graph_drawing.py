@@ -7,8 +7,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tests.fuzz.graph_cases import BATCH, Graph, Node, computed
 
-#: Larger values would amplify rounding errors, and larger tensors only take longer.
-_LARGEST_VALUE, _MOST_ELEMENTS = 60, 40_000
+#: Larger tensors only take longer.
+_MOST_ELEMENTS = 40_000
 #: What these give is the same to the bit everywhere, so it can be compared, rounded or sorted.
 _EXACT = {"Transpose", "Reshape", "Flatten", "Expand", "Slice", "Concat", "Gather", "Pad", "Tile", "Split", "Relu"}
 _EXACT |= {"Neg", "Abs", "Identity", "Squeeze", "Unsqueeze", "Trilu", "DepthToSpace", "SpaceToDepth"}
@@ -25,6 +25,9 @@ def need(condition):
 
 class Drawing:
     """``batches`` has the batch of each call. With ``keeps_batch``, no step mixes the samples."""
+
+    #: Larger values would amplify rounding errors.
+    largest_value = 60
 
     def __init__(self, seed, way, ranks, batches, keeps_batch):
         self.seed, self.way, self.ranks, self.first_dim = seed, way, ranks, int(keeps_batch)
@@ -117,7 +120,7 @@ class Drawing:
                 raise UnfitError from None
             for x in map(values.get, results):
                 need(x.size <= _MOST_ELEMENTS * (8 if self.is_wide else 1) and x.ndim <= 5)
-                need(x.dtype.kind != "f" or np.abs(x).max(initial=0) <= _LARGEST_VALUE)
+                need(x.dtype.kind != "f" or np.abs(x).max(initial=0) <= self.largest_value)
         self.nodes.append(node)
         is_exact = all(n in self.exact or n in self.weights or self.values[0][n].dtype.kind != "f" for n in names if n)
         (self.exact.update if op_type in _EXACT and is_exact else self.exact.difference_update)(results)

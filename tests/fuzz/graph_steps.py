@@ -3,13 +3,13 @@
 import numpy as np
 from onnx import TensorProto, helper
 
+from tests.fuzz.graph_attention import AttentionSteps
 from tests.fuzz.graph_drawing import need
-from tests.fuzz.graph_quantized import QuantizedSteps
 
 _FAR = 2**63 - 1
 
 
-class Steps(QuantizedSteps):
+class Steps(AttentionSteps):
     def draw(self):
         steps = [self.unary, self.binary, self.binary, self.move, self.cut, self.cut, self.reduce, self.product]
         steps += [self.product, self.window, self.normalize, self.attend, self.resize, self.by_size, self.by_size]
@@ -196,14 +196,6 @@ class Steps(QuantizedSteps):
             lambda: with_weights("InstanceNormalization", 1),
             spelled_out,
         )
-
-    def attend(self, x):
-        need((rank := self.rank(x)) > 1 + self.first_dim)
-        order = [*range(rank - 2), rank - 1, rank - 2]
-        scores = self.add("MatMul", x, self.add("Transpose", self.add("Tanh", x), perm=order))
-        for _ in range(self.rng.randrange(3)):
-            scores = self.binary(scores)
-        return self.add("MatMul", self.add("Softmax", scores, axis=self.pick([-1, -1, -2])), x)
 
     def resize(self, x):
         need(self.rank(x) == 4 and self.is_filled(x))

@@ -1,32 +1,37 @@
 """Finds attention where it is spelled out."""
 
-from dataclasses import dataclass, field
-from typing import TypeGuard
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import sympy
 from dace import properties, symbolic
 
-from libnodes import Attention, Compute, Gemm, Softmax, expression
-from libnodes.expression import Expr, select
+from libnodes import Attention, Compute, Gemm, Reshape, Softmax, expression
+from libnodes.expression import Expr, index
 from libnodes.formulas import dtypes, sizes
-from libnodes.formulas.sizes import Size
-from libnodes.formulas.space import output_axes
+from libnodes.formulas.sizes import Shape, Size
+from libnodes.formulas.space import output_axes, places
 from transforms.base import GraphPass
 from transforms.graph import Access, Graph
-from transforms.patterns.matching import Reader
+from transforms.patterns.matching import BoundedReader, Reader
+from transforms.patterns.scores import MOST_STEPS, Scores, is_plain, read_scores
 
-#: Adding any plausible score to a number below this leaves it as it is.
-_ABSORBING = -1e30
-_MOST_STEPS = 8
+#: Over the weights, the axes count batches, heads, queries and keys.
+_AXES = _BATCH, _HEAD, _QUERY, _KEY = output_axes(4)
+#: Stands for the column of a query, a key or a value.
+_COLUMN = output_axes(5)[4]
 
 
 @properties.make_properties
 class RecognizeAttention(GraphPass):
     """Turns matmul, scales, masks, softmax and matmul into one :class:`Attention` node.
 
-    Scales may be on the queries, the keys or the scores. A mask may be added, or chosen in place of a score if it is
-    the lowest float32 or thereabouts; the scores that such a mask hides are taken to be finite. Nothing else may use
-    the scores or the weights. Casts between float types may lie anywhere.
+    It follows one element of the weights back to the first matmul, so reshapes, transposes, broadcasts and casts may
+    lie anywhere. Scales may be on the queries, the keys or the scores. A mask may be added, or chosen in place of a
+    score if it is very low; the scores that such a mask hides are taken to be finite. Nothing else may use the scores
+    or the weights.
 
     Run it after :class:`RecognizeNorms` and before :class:`FoldScales`.
     """
@@ -39,7 +44,7 @@ class RecognizeAttention(GraphPass):
         self.shares_keys = shares_keys
 
     def rewrite(self, graph: Graph) -> int:
-        reader, matmuls = Reader(graph), filter(_is_plain, graph.operators())
+        reader, matmuls = Reader(graph), filter(is_plain, graph.operators())
         count = sum(_recognize(reader, node, self.shares_keys) for node in matmuls if node in graph)
         for node in graph.operators():
             if isinstance(node, Attention):
@@ -55,169 +60,100 @@ def _lay_out_for_joining(graph: Graph, node: Attention) -> None:
         graph.desc(result).strides = sizes.dense_strides(graph.shape(result), [0, 2, 1, 3])
 
 
-@dataclass
-class _Scores:
-    """``scale * matmul + the sum of masks``."""
+@dataclass(frozen=True)
+class _Match:
+    """A weight of the matmul ``node``, as a softmax of ``scores``."""
 
-    matmul: Gemm
-    scale: float = 1.0
-    masks: list[Expr] = field(default_factory=list)
-
-
-def _is_plain(node: object) -> TypeGuard[Gemm]:
-    return isinstance(node, Gemm) and node.activation == "none" and node.in_connectors.keys() == {"_x", "_w"}
+    node: Gemm
+    #: Whether the weights are its second factor, so that its result is transposed.
+    is_flipped: bool
+    #: The extent of each of the four axes.
+    shape: Shape
+    values: Expr
+    softmax: Softmax
+    zero_rows: str
+    scores: Scores
 
 
 def _recognize(reader: Reader, node: Gemm, shares_keys: bool) -> bool:
     graph = reader.graph
-    weights, values, result = graph.inputs(node)["_x"], graph.inputs(node)["_w"], graph.result(node)
-    shape, dtype = graph.shape(weights), graph.dtype(result)
-    if (
-        len(shape) not in (3, 4)
-        or dtype not in dtypes.FLOATS
-        or not sizes.same_shape(graph.shape(result)[:-2], shape[:-2])
-    ):
+    lead = graph.shape(graph.result(node))[:-2]
+    if graph.dtype(graph.result(node)) not in dtypes.FLOATS:
         return False
-    weight, zero_rows = reader.element(weights), "none"
-    if (guard := reader.opened(weight)).op == "select":
-        test, zero, weight = reader.opened(guard.args[0]), reader.opened(guard.args[1]), guard.args[2]
-        if (
-            test.op != "is_nan"
-            or not reader.is_same(test.args[0], weight)
-            or not (zero.is_constant and zero.value == 0)
-        ):
-            return False
-        zero_rows = "nan"
-    powers = reader.whole(reader.source(weight), weights)
-    softmax = powers and graph.writer(powers)
-    if not isinstance(softmax, Softmax) or softmax.logarithm or softmax.axis != len(shape) - 1:
-        return False
-    scores = _scores(reader, reader.element(graph.inputs(softmax)["_x"]), weights, _MOST_STEPS)
-    if scores is None or not _leads_only_to(graph, scores.matmul, node):
-        return False
-    queries, keys = graph.inputs(scores.matmul)["_x"], graph.inputs(scores.matmul)["_w"]
-    if not all(len(graph.shape(a)) == len(shape) for a in (queries, keys, values)):  # their sizes of 1 repeat
-        return False
-    if dtypes.widened(graph.dtype(queries)) != dtypes.widened(dtype):
-        return False
-    own = dtype if graph.dtype(queries) == dtype else dtypes.widened(dtype)  # casts may lie between the two matmuls
-
-    # Three dimensions are taken as a single head.
-    b, h, i, j = output_axes(4)
-    lead = [b, h] if len(shape) == 4 else [b]
-    lead_shape = shape[:-2] if len(shape) == 4 else (shape[0], 1)
-    depth, (queries_count, length), width = graph.shape(queries)[-1], shape[-2:], graph.shape(values)[-1]
-    scale, inputs = scores.scale, {}
-    for connector, access, at, extents in (
-        ("_q", queries, [i, j], [queries_count, depth]),
-        ("_k", keys, [j, i], [length, depth]),
-        ("_v", values, [i, j], [length, width]),
-    ):
-        element = reader.element(
-            access, [0 if n == 1 else a for a, n in zip([*lead, *at], graph.shape(access), strict=True)]
-        )
-        if connector != "_v":
-            element, factor = _unscaled(reader, element)
-            scale *= factor
-        whole = [*lead_shape, *extents]
-        inputs[connector] = (_uncopied(reader, element, dict(zip((b, h, i, j), whole, strict=True))), whole, own)
-    sharers = {_sharers(inputs[connector][0], lead_shape[1]) for connector in ("_k", "_v")}
-    if shares_keys and len(sharers) == 1 and (count := sharers.pop()) > 1:
-        for connector in ("_k", "_v"):
-            element, (batch, heads, *extents), _ = inputs[connector]
-            shared = {expression.index(sizes.floor_div(h, count)): expression.index(h)}
-            inputs[connector] = (expression.replaced(element, shared), [batch, heads // count, *extents], own)
-    limits = np.finfo(dtypes.widened(dtype))
-    if not float(limits.smallest_normal) <= abs(scale) <= float(limits.max):  # the kernels hold it in that type
-        return False
-    if scores.masks:
-        renamed = dict(zip(map(str, output_axes(len(shape))), [*lead, i, j], strict=True))
-        mask = expression.rewrite(sum(scores.masks[1:], scores.masks[0]), renamed)
-        full = zip((b, h, i, j), (*lead_shape, queries_count, length), strict=True)
-        mask_type = graph.dtype(reader.arrays[mask.value]) if mask.op == "load" else mask.dtype
-        inputs["_mask"] = (mask, [n if str(axis) in expression.symbols(mask) else 1 for axis, n in full], mask_type)
-    arrays = {connector: reader.as_array(*parts, result, node.origin) for connector, parts in inputs.items()}
-    attention = Attention(scale, zero_rows=zero_rows, origin=softmax.origin)
-    if len(shape) == 4 and own == dtype:
-        reader.replace(node, attention, arrays)
-    else:
-        made = graph.add(attention, arrays, graph.new_array(result, [*lead_shape, queries_count, width], own))
-        copy, names = Compute.over_arrays(reader.element(made, None if len(shape) == 4 else [b, 0, h, i]), node.origin)
-        reader.replace(node, copy, dict.fromkeys(names, made))
-    return True
+    for is_flipped in (False, True):
+        if found := _match(reader, node, is_flipped, sizes.product(lead[1:])):
+            if len(lead) == 1 and (heads := _heads_in_batch(found.scores, lead[0])) > 1:
+                found = _match(reader, node, is_flipped, heads) or found
+            return _leads_only_to(reader, found.scores, node) and _replace(reader, found, shares_keys)
+    return False
 
 
-def _unscaled(reader: Reader, element: Expr) -> tuple[Expr, float]:
-    """The element without its constant factor, and that factor."""
-    if (scaled := reader.split_constant(element, "mul")) is not None and _is_simple(scaled[0]):
-        return scaled
-    return element, 1.0
-
-
-def _uncopied(reader: Reader, element: Expr, extents: dict[Size, Size]) -> Expr:
-    """Skips the copies that round nothing, while the indices stay simple."""
-    for found in reader.copies(element):
-        if found.op == "load" and all(i.op == "index" for i in found.args):
-            dtype = _dtype(reader, found)
-            if _dtype(reader, element) not in (dtype, dtypes.widened(dtype)):
-                break
-            found = expression.load(found.value, (sizes.without_carries(i.value, extents) for i in found.args), dtype)
-            element = found if _is_simple(found) else element
-    return element
-
-
-def _sharers(element: Expr, heads: Size) -> int:
-    """How many neighbouring heads read the same ``element``."""
-    head = output_axes(2)[1]
-    if not sizes.is_static(heads):
-        return 1
-    indices = {i.value for i in element.args if str(head) in sizes.names(i.value)}
-    counts = [n for n in range(1, heads + 1) if heads % n == 0 and indices <= {sizes.floor_div(head, n)}]
-    return max(counts, default=1)
-
-
-def _dtype(reader: Reader, load: Expr) -> str:
-    return reader.graph.dtype(reader.arrays[load.value])
-
-
-def _is_simple(value: Expr) -> bool:
-    """Whether it is a load at axes and numbers. The number of the head may be divided."""
-
-    def is_plain(i: Size) -> bool:
-        is_group = isinstance(i, symbolic.int_floor) and i.args[0] == output_axes(2)[1] and i.args[1].is_Integer
-        return is_group or sizes.is_static(i) or i.is_Symbol
-
-    return value.op == "load" and all(i.op == "index" and is_plain(i.value) for i in value.args)
-
-
-def _scores(reader: Reader, value: Expr, like: Access, steps: int) -> _Scores | None:
-    matmul = reader.whole(reader.source(value), like)
-    if matmul is not None and _is_plain(node := reader.graph.writer(matmul)):
-        return _Scores(node)
-    if steps == 0:
+def _match(outer: Reader, node: Gemm, is_flipped: bool, heads: Size) -> _Match | None:
+    """The leading dimensions of the result are taken as batches of that many ``heads``."""
+    graph, order = outer.graph, -1 if is_flipped else 1
+    weights, values = (graph.inputs(node)[connector] for connector in ("_x", "_w")[::order])
+    lead, own = graph.shape(graph.result(node))[:-2], graph.shape(weights)
+    if not sizes.same_shape(own[:-2], lead) or len(graph.shape(values)) != len(own):
         return None
-    if (scaled := reader.split_constant(value, "mul")) and (found := _scores(reader, scaled[0], like, steps - 1)):
-        return _Scores(found.matmul, found.scale * scaled[1], [mask * scaled[1] for mask in found.masks])
-    value = reader.opened(value)
-    if value.op == "add":
-        for score, mask in (value.args, value.args[::-1]):
-            if found := _scores(reader, score, like, steps - 1):
-                return _Scores(found.matmul, found.scale, [*found.masks, mask])
-    if value.op == "select":
-        for position in (1, 2):
-            low = reader.opened(value.args[3 - position])
-            is_mask = low.is_constant and low.value <= _ABSORBING
-            if is_mask and (found := _scores(reader, value.args[position], like, steps - 1)):
-                kept = sum(found.masks[1:], found.masks[0]) if found.masks else expression.literal(0, low.dtype)
-                return _Scores(found.matmul, found.scale, [select(value.args[0], *(kept, low)[:: 3 - 2 * position])])
-    return None
+    # The weights have as many keys as the values, though a broadcast may have given their size another formula.
+    (queries, keys), length = own[-2:][::order], graph.shape(values)[-2:][::order][0]
+    shape = (lead[0] if len(lead) > 1 else sizes.floor_div(sizes.product(lead), heads), heads, queries, length)
+    reader, (b, h, i, j) = BoundedReader(outer, dict(zip(_AXES, shape, strict=True))), places(shape)
+    at = [b, *_digits(h, lead[1:])] if len(lead) > 1 else [b * heads + h] * len(lead)
+    weight, value = _factors(reader, node, [*at, *(i, _COLUMN)[::order]], j)[::order]
+    weight, zero_rows = _unguarded(reader, weight)
+    if not isinstance(softmax := reader.writer(weight := reader.source(weight)), Softmax) or softmax.logarithm:
+        return None
+    given, others = graph.inputs(softmax)["_x"], list(weight.args)
+    is_along_keys = others.pop(softmax.axis) is index(j) and not any(_depends(place, _KEY) for place in others)
+    if not is_along_keys or not sizes.same(graph.shape(given)[softmax.axis], keys):
+        return None
+    scores = read_scores(reader, reader.element(given, weight.args), j, keys)
+    return _Match(node, is_flipped, shape, value, softmax, zero_rows, scores) if scores else None
 
 
-def _leads_only_to(graph: Graph, first: Gemm, last: Gemm) -> bool:
-    """Whether nothing but ``last`` needs what follows from ``first``, so that nothing will be computed twice."""
-    front = {first}
-    for _ in range(3 * _MOST_STEPS):
-        if not all(graph.is_private(graph.result(node)) for node in front):
+def _digits(number: Size, shape: Sequence[Size]) -> list[Size]:
+    """The index of an element, from its row-major ``number``."""
+    quotients = [sizes.floor_div(number, step) for step in sizes.dense_strides(shape)]
+    return [own - above * n for above, own, n in zip([0, *quotients], quotients, shape, strict=False)]
+
+
+def _factors(reader: Reader, node: Gemm, at: Sequence[Size], term: Size) -> list[Expr]:
+    """Those of one ``term`` of the element ``at`` of a matmul whose operands have the rank of its result."""
+    found = []
+    for connector, last in (("_x", (at[-2], term)), ("_w", (term, at[-1]))):
+        access = reader.graph.inputs(node)[connector]
+        pairs = zip([*at[:-2], *last], reader.graph.shape(access), strict=True)
+        found.append(reader.element(access, [0 if extent == 1 else place for place, extent in pairs]))
+    return found
+
+
+def _depends(value: Expr, axis: Size) -> bool:
+    return str(axis) in expression.symbols(value)
+
+
+def _unguarded(reader: Reader, weight: Expr) -> tuple[Expr, str]:
+    """The weight before a choice of zero in place of NaN, and the ``zero_rows`` that stand for that."""
+    if (guard := reader.opened(weight)).op == "select":
+        test, zero = map(reader.opened, guard.args[:2])
+        if test.op == "is_nan" and reader.is_same(test.args[0], guard.args[2]) and zero.is_constant and zero.value == 0:
+            return guard.args[2], "nan"
+    return weight, "none"
+
+
+def _heads_in_batch(scores: Scores, batch: Size) -> int:
+    """How many neighbours in a ``batch`` of matmuls were the heads of one, where the mask was applied."""
+    indices = (sympy.sympify(i.value) for load in scores.loads() for i in load.args if i.op == "index")
+    divisions = (part.args for i in indices for part in i.atoms(symbolic.int_floor))
+    counts = {int(count) for number, count in divisions if number == _BATCH and count.is_Integer and count > 0}
+    return min((n for n in counts if sizes.same(sizes.floor_div(batch, n) * n, batch)), default=1)
+
+
+def _leads_only_to(reader: Reader, scores: Scores, last: Gemm) -> bool:
+    """Whether nothing but ``last`` needs what follows from the scores' matmul, so that nothing is computed twice."""
+    graph, front, kept = reader.graph, {scores.matmul}, {load.value for load in scores.loads()}
+    for _ in range(4 * MOST_STEPS):
+        if not all(graph.is_private(result) and result.data not in kept for result in map(graph.result, front)):
             return False
         front = {reader for node in front for reader in graph.readers(graph.result(node))} - {last}
         if not front:
@@ -225,3 +161,111 @@ def _leads_only_to(graph: Graph, first: Gemm, last: Gemm) -> bool:
         if any(isinstance(node, Gemm) for node in front):
             return False
     return False
+
+
+def _replace(reader: Reader, found: _Match, shares_keys: bool) -> bool:
+    graph, node, scores = reader.graph, found.node, found.scores
+    factors, result = list(graph.inputs(scores.matmul).values()), graph.result(node)
+    if any(len(graph.shape(access)) != len(scores.element.args) for access in factors):
+        return False
+    if len(graph.shape(result)) == 2 and any(map(graph.is_constant, [*factors, *graph.inputs(node).values()])):
+        return False  # those are layers with weights
+    first, dtype = graph.dtype(factors[0]), graph.dtype(result)
+    if dtypes.widened(first) != dtypes.widened(dtype) or (scores.factor is not None and first in dtypes.HALVES):
+        return False
+    own = dtype if first == dtype else dtypes.widened(dtype)  # casts may lie between the two matmuls
+    if not (operands := _operands(reader, found)):
+        return False
+    scale = scores.scale * math.prod(operand.scale for operand in operands.values())
+    limits = np.finfo(dtypes.widened(dtype))
+    if not float(limits.smallest_normal) <= abs(scale) <= float(limits.max):  # the kernels hold it in that type
+        return False
+    if shares_keys:
+        _share_keys(operands["_k"], operands["_v"])
+    arrays = {c: reader.as_array(x.element, x.shape, own, result, node.origin) for c, x in operands.items()}
+    if (mask := scores.mask) is not None:
+        shape = [extent if _depends(mask, axis) else 1 for axis, extent in zip(_AXES, found.shape, strict=True)]
+        stored = graph.dtype(reader.arrays[mask.value]) if mask.op == "load" else mask.dtype
+        arrays["_mask"] = reader.as_array(mask, shape, stored, result, node.origin)
+    attention = Attention(scale, zero_rows=found.zero_rows, origin=found.softmax.origin)
+    _write_result(reader, found, attention, arrays, own)
+    return True
+
+
+def _write_result(reader: Reader, found: _Match, attention: Attention, arrays: dict[str, Access], dtype: str) -> None:
+    graph, node, result = reader.graph, found.node, reader.graph.result(found.node)
+    shape, lead = [*found.shape[:3], graph.shape(arrays["_v"])[3]], graph.shape(result)[:-2]
+    if len(lead) == 2 and dtype == graph.dtype(result) and not found.is_flipped:
+        return reader.replace(node, attention, arrays)
+    made = graph.add(attention, arrays, graph.new_array(result, shape, dtype))
+    *at, row, column = output_axes(len(lead) + 2)
+    if len(lead) < 2 and shape[1] == 1:
+        at = [*at, 0, 0][:2]
+    elif len(lead) != 2:
+        made = graph.add(Reshape(node.origin), {"_x": made}, graph.new_array(result, [*lead, *shape[2:]], dtype))
+    element = reader.element(made, [*at, *((column, row) if found.is_flipped else (row, column))])
+    copy, names = Compute.over_arrays(element, node.origin)
+    reader.replace(node, copy, dict.fromkeys(names, made))
+
+
+@dataclass
+class _Operand:
+    """The queries, the keys or the values, without their constant ``scale``."""
+
+    element: Expr
+    shape: list[Size]
+    scale: float = 1.0
+
+
+def _operands(outer: Reader, found: _Match) -> dict[str, _Operand] | None:
+    graph, scores, (*lead, count, length) = outer.graph, found.scores, found.shape
+    queries, keys = _factors(outer, scores.matmul, [i.value for i in scores.element.args], _COLUMN)
+    if _depends(queries, _KEY) or _depends(keys, _QUERY):
+        queries, keys = keys, queries
+    if _depends(queries, _KEY) or _depends(keys, _QUERY):
+        return None
+    depth = graph.shape(graph.inputs(scores.matmul)["_x"])[-1]
+    width = graph.shape(graph.result(found.node))[-2 if found.is_flipped else -1]
+    operands = {}
+    for connector, element, shape in (
+        ("_q", queries, [*lead, count, depth]),
+        ("_k", keys, [*lead, length, depth]),
+        ("_v", found.values, [*lead, length, width]),
+    ):
+        reader = BoundedReader(outer, dict(zip(_AXES, shape, strict=True)))
+        element, scale = expression.rewrite(element, {str(_KEY): _AXES[2], str(_COLUMN): _AXES[3]}), 1.0
+        scaled = None if connector == "_v" else reader.split_constant(element, "mul")
+        if scaled and _is_simple(reader.uncopied(scaled[0], _is_simple)):
+            element, scale = scaled
+        operands[connector] = _Operand(reader.uncopied(element, _is_simple), shape, scale)
+    if scores.factor is not None:
+        operands["_q"].element *= scores.factor
+    return operands
+
+
+def _is_simple(value: Expr) -> bool:
+    """Whether it is a load at axes and numbers. The number of the head may be divided."""
+
+    def is_plain(i: Size) -> bool:
+        is_group = isinstance(i, symbolic.int_floor) and i.args[0] == _HEAD and i.args[1].is_Integer
+        return is_group or sizes.is_static(i) or i.is_Symbol
+
+    return value.op == "load" and all(i.op == "index" and is_plain(i.value) for i in value.args)
+
+
+def _share_keys(keys: _Operand, values: _Operand) -> None:
+    """Leaves one of each run of heads that read the same keys and the same values."""
+    heads = keys.shape[1]
+    if (count := _sharers(keys.element, heads)) > 1 and count == _sharers(values.element, heads):
+        for operand in (keys, values):
+            operand.element = expression.replaced(operand.element, {index(sizes.floor_div(_HEAD, count)): index(_HEAD)})
+            operand.shape[1] = heads // count
+
+
+def _sharers(element: Expr, heads: Size) -> int:
+    """How many neighbouring heads read the same ``element``."""
+    if not sizes.is_static(heads):
+        return 1
+    indices = {i.value for i in element.args if _depends(i, _HEAD)}
+    counts = [n for n in range(1, heads + 1) if heads % n == 0 and indices <= {sizes.floor_div(_HEAD, n)}]
+    return max(counts, default=1)

@@ -1,6 +1,6 @@
 """Reads formulas across operators, so that a pattern matches however it was cut into nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import ml_dtypes
 
@@ -113,6 +113,43 @@ class Reader:
             producers = {access: graph.writer(access) for access in graph.inputs(node).values()}
             graph.remove(node)
             unused += [p for a, p in producers.items() if p and graph.is_private(a) and not graph.readers(a)]
+
+
+class BoundedReader(Reader):
+    """Shortens the indices that reshapes and broadcasts leave, since each axis is below its entry in ``extents``."""
+
+    def __init__(self, reader: Reader, extents: Mapping[Size, Size]) -> None:
+        self.graph, self.arrays, self.extents = reader.graph, reader.arrays, extents
+
+    def step(self, value: Expr) -> Expr | None:
+        return None if (found := super().step(value)) is None else self.shortened(found)
+
+    def shortened(self, value: Expr) -> Expr:
+        indices = (part for part in expression.walk(value) if part.op == "index")
+        return expression.replaced(
+            value, {i: expression.index(sizes.within_extents(i.value, self.extents)) for i in indices}
+        )
+
+    def is_inside(self, load: Expr) -> bool:
+        """Whether each index is plainly inside the array."""
+        pairs = zip(load.args, self.graph.shape(self.arrays[load.value]), strict=True)
+        return all(i.op == "index" and (i.value == 0 or sizes.same(self.extents.get(i.value, -1), n)) for i, n in pairs)
+
+    def dtype(self, load: Expr) -> str:
+        return self.graph.dtype(self.arrays[load.value])
+
+    def uncopied(self, value: Expr, suits: Callable[[Expr], bool]) -> Expr:
+        """The earliest load that ``suits`` and that ``value`` is a copy of, with no rounding between them."""
+        if value.op != "load":
+            return value
+        earliest, dtype = value, self.dtype(value)
+        for found in (found for found in self.copies(value) if found.op == "load"):
+            if dtype not in (own := self.dtype(found), dtypes.widened(own)):
+                break
+            dtype = own
+            if all(i.op == "index" for i in found.args) and suits(found):
+                earliest = found
+        return earliest
 
 
 def is_near(found: float, wanted: float, dtype: str) -> bool:

@@ -13,6 +13,7 @@ from tests.sdfg_frontend.cases import Case, check, normal
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "root2": 2**0.5, "root_half": 0.5**0.5, "eps": 1e-3}
 NUMBERS |= {"c0": 0.7978845608, "c1": 0.044715, "minus_half": -0.5, "lowest": np.finfo("f").min, "mild": -3}
+NUMBERS |= {"low": -65504}
 WEIGHTS = {name: np.float32(value) for name, value in NUMBERS.items()}
 WEIGHTS |= {
     "gamma": normal(4),
@@ -20,6 +21,10 @@ WEIGHTS |= {
     "per_row": normal(4, 1),
     "flat": [-1, 4, 4],
     "full": [-1, 3, 4, 4],
+    "rows": [-1, 4],
+    "square": normal(4, 4),
+    "one_more_column": [0] * 7 + [1],
+    "one_more_row": [0] * 6 + [1, 0],
 }
 
 MASK = np.where(normal(2, 1, 4, 4) > 0.5, -np.inf, normal(2, 1, 4, 4)).astype("f")
@@ -79,6 +84,21 @@ SPELLINGS = [
         p = Softmax <axis = 2> (s)  y = MatMul(p, u)""",
         ["Attention", *["Reshape"] * 3, *["load"] * 4],
     ),
+    (f"{SCORES}  l = Transpose <perm = [0, 1, 3, 2]> (s) {WEIGH}", ["Attention"]),
+    (f"{SCORES}  a = Sub(s, mask)  n = Neg(a)  l = Sub(beta, n) {WEIGH}", ["Attention", "add"]),
+    (f"{SCORES}  m = ReduceMax <axes = [3]> (s)  l = Sub(s, m) {WEIGH}", ["Attention"]),
+    (f"{SCORES}  a = Mul(s, per_row)  l = Add(a, mask) {WEIGH}", ["Attention", "mul"]),
+    (f"{SCORES}  seen = Greater(mask, zero)  l = Where(seen, s, low) {WEIGH}", ["Attention", "less", "select"]),
+    (f"{SCORES}  a = Add(s, mask)  l = Max(a, lowest) {WEIGH}", ["Attention", "max"]),
+    (
+        f"{SCORES}  p = Softmax <axis = 3> (s)  w = Transpose <perm = [0, 1, 3, 2]> (p)  y = MatMul(v, w)",
+        ["Attention", *["load"] * 2],
+    ),
+    (
+        """q = Reshape(x, rows)  r = Reshape(k, rows)  t = Transpose(r)  s = MatMul(q, t)
+        p = Softmax <axis = 1> (s)  y = MatMul(p, r)""",
+        ["Attention", *["Reshape"] * 2, *["load"] * 4],
+    ),
 ]
 #: Each look-alike, and what it must not be taken for.
 LOOK_ALIKES = [
@@ -91,7 +111,17 @@ LOOK_ALIKES = [
     (f"{CENTER} {SPREAD}  r = Sqrt(a)  e = Add(r, eps)  y = Div(d, e)", "LayerNorm"),
     (f"{POWERS}  t = ReduceSum <axes = [3]> (e)  y = Div(e, t)", "Softmax"),
     (f"{POWERS}  t = ReduceSum <axes = [2]> (e)  y = Div(d, t)", "Softmax"),
-    (f"{SCORES}  l = Transpose <perm = [0, 1, 3, 2]> (s) {WEIGH}", "Attention"),
+    (f"{SCORES}  p = Softmax <axis = 3> (s)  w = Transpose <perm = [0, 1, 3, 2]> (p)  y = MatMul(w, v)", "Attention"),
+    (f"{SCORES}  m = ReduceMax <axes = [2]> (s)  l = Sub(s, m) {WEIGH}", "Attention"),
+    (f"{SCORES}  a = Add(s, mask)  l = Mul(a, per_row) {WEIGH}", "Attention"),
+    (f"{SCORES}  l = Div(per_row, s) {WEIGH}", "Attention"),
+    (f"{SCORES}  l = Max(s, mild) {WEIGH}", "Attention"),
+    (f"{SCORES}  seen = Greater(mask, zero)  a = Where(seen, s, low)  l = Add(a, x) {WEIGH}", "Attention"),
+    (
+        f"{SCORES}  l = Pad(s, one_more_column, lowest)  u = Pad(v, one_more_row) {WEIGH.replace('v)', 'u)')}",
+        "Attention",
+    ),
+    ("r = Reshape(x, rows)  s = MatMul(r, square)  p = Softmax <axis = 1> (s)  y = MatMul(p, square)", "Attention"),
     (f"{SCORES}  l = Mul(s, gamma) {WEIGH}", "Attention"),
     (f"{SCORES}  l = Mul(s, s) {WEIGH}", "Attention"),
     (f"{SCORES}  seen = Greater(mask, zero)  l = Where(seen, s, mild) {WEIGH}", "Attention"),
@@ -151,11 +181,53 @@ GROUPS = [(2, 2, "float", 2), (1, 1, "float", 1), (3, 3, "float16", 3), (2, 3, "
 
 @pytest.mark.parametrize(("keys", "values", "narrow", "read"), GROUPS)
 def test_attention_reads_repeated_keys_in_place_and_through_casts(keys, values, narrow, read):
-    sdfg = import_onnx(grouped(keys, values, narrow).model).sdfg
-    transforms.RecognizeAttention().apply_pass(sdfg, {})
-    (operands,) = (node.operands(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Attention))
-    assert [operands[name].shape[1] for name in ("_q", "_k", "_v")] == [6, read, read]
+    shapes = attention_operands(grouped(keys, values, narrow))
+    assert [shapes[name] for name in ("_q", "_k", "_v")] == [f"(n, {heads}, 5, 8)" for heads in (6, read, read)]
 
 
 def test_repeated_keys_give_the_same_results(device):
     check([grouped(*group[:3]) for group in GROUPS], device)
+
+
+def attention_operands(case):
+    sdfg = import_onnx(case.model).sdfg
+    transforms.RecognizeAttention().apply_pass(sdfg, {})
+    (operands,) = (node.operands(state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Attention))
+    return {name: str(operand.shape).replace("n_", "") for name, operand in operands.items()}
+
+
+def heads_in_the_batch():
+    """The matmuls take batches and heads as one dimension, and the mask takes them as two."""
+    body = """q = Reshape(x, flat)  f = Reshape(k, flat)  u = Reshape(v, flat)  t = Transpose <perm = [0, 2, 1]> (f)
+        s = MatMul(q, t)  g = Reshape(s, full)  a = Add(g, mask)  l = Reshape(a, flat)
+        p = Softmax <axis = 2> (l)  y = MatMul(p, u)"""
+    return Case(model(body), FEED), {"_k": "(n, 3, 4, 4)", "_mask": "(n, 1, 4, 4)"}
+
+
+def mask_of_another_open_size(length):
+    inputs = "float[2,3,s,4] x, float[2,3,t,4] k, float[2,3,t,4] v, float[2,1,1,total] mask"
+    feed = {"x": FEED["x"][:, :, :3], "k": FEED["k"], "v": FEED["v"], "mask": normal(2, 1, 1, length)}
+    made = parse(f"({inputs}) => (y) {{ {SCORES}  l = Add(s, mask) {WEIGH} }}")
+    return Case(made, feed), {"_k": "(2, 3, t, 4)", "_mask": "(2, 1, 1, t)"}
+
+
+def five_dimensions():
+    """Each of two heads of keys serves three of queries, and the mask is expanded to all of them."""
+    inputs = "float[n,2,3,5,8] x, float[n,2,1,7,8] k, float[n,2,1,7,8] v, float[7] mask"
+    body = """t = Transpose <perm = [0, 1, 2, 4, 3]> (k)  s = MatMul(x, t)  all = Shape(s)  m = Expand(mask, all)
+        l = Add(s, m)  p = Softmax <axis = 4> (l)  y = MatMul(p, v)"""
+    feed = {"x": normal(2, 2, 3, 5, 8), "mask": normal(7)} | {x: normal(2, 2, 1, 7, 8, seed=ord(x)) for x in "kv"}
+    shapes = {"_q": "(n, 6, 5, 8)", "_k": "(n, 2, 7, 8)", "_mask": "(1, 1, 1, 7)"}
+    return Case(parse(f"({inputs}) => (y) {{ {body} }}"), feed), shapes
+
+
+ARRANGEMENTS = [heads_in_the_batch(), mask_of_another_open_size(4), mask_of_another_open_size(1), five_dimensions()]
+
+
+@pytest.mark.parametrize(("case", "shapes"), ARRANGEMENTS)
+def test_attention_repeats_no_mask_and_no_key(case, shapes):
+    assert shapes.items() <= attention_operands(case).items()
+
+
+def test_other_arrangements_give_the_same_results(device):
+    check([case for case, _ in ARRANGEMENTS], device)
