@@ -1,6 +1,7 @@
 """Evaluates a formula over NumPy arrays. This folds constants and checks sizes; no operator runs through it."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,29 @@ def number(formula: Expr, symbols: Mapping[str, int]) -> Any:
     """The value of a ``formula`` of sizes alone."""
     with np.errstate(all="ignore"):
         return _Grid({}, {}, symbols).value(formula, np.True_).item()
+
+
+def most_held(formula: Expr, shape: tuple[int, ...]) -> int:
+    """A bound on the elements of any one array that :func:`evaluate` makes."""
+    known: dict[tuple[Expr, tuple], int] = {}
+
+    def held(node: Expr, extents: dict[str, int]) -> int:
+        if (key := (node, tuple(extents.items()))) not in known:
+            used, parts, inner = expression.symbols(node), node.args, extents
+            if node.op == "reduce":
+                inner = extents | dict(zip(*node.value[1:], strict=True))
+                parts = _factors(node) or parts
+            own = math.prod(n for axis, n in extents.items() if axis in used)
+            known[key] = max([own, *(held(part, inner) for part in parts)])
+        return known[key]
+
+    return held(formula, dict(zip(map(str, output_axes(len(shape))), shape, strict=True)))
+
+
+def _factors(node: Expr) -> tuple[Expr, ...]:
+    """Those of each term, if the reduction is a sum of products of real numbers."""
+    is_contraction = node.value[0] == "add" and node.args[0].op == "mul" and node.dtype in dtypes.FLOATS
+    return node.args[0].args if is_contraction else ()
 
 
 class _Grid:
@@ -95,8 +119,22 @@ class _Grid:
     def _reduce(self, node: Expr, needed: Any) -> np.ndarray:
         op, axes, extents = node.value
         inner = _Grid(self.extents | dict(zip(axes, extents, strict=True)), self.arrays)
-        body = inner.value(node.args[0], np.reshape(needed, np.shape(needed) + (1,) * len(axes)))
+        needed = np.reshape(needed, np.shape(needed) + (1,) * len(axes))
+        if factors := _factors(node):
+            return inner.contracted([inner.value(factor, needed) for factor in factors], len(axes))
+        body = inner.value(node.args[0], needed)
         body = np.broadcast_to(body, np.broadcast_shapes(body.shape, (1,) * len(self.extents) + extents))
         fold: Any = PRIMITIVES[op]
         fold = functools.partial(fold.reduce, initial=expression.identity(op, node.dtype).value)
         return fold(body, tuple(range(-len(axes), 0)), "float64" if node.dtype == "float32" else node.dtype)
+
+    def contracted(self, factors: list[np.ndarray], summed: int) -> np.ndarray:
+        """The sum of their product over that many last axes. NumPy takes it as a matmul, and never holds its terms."""
+        rank, arguments, shape = len(self.extents), list[Any](), np.broadcast_shapes(*(x.shape for x in factors))
+        shape = (1,) * (rank - len(shape)) + shape
+        for factor in factors:
+            dims = [dim for dim, n in enumerate(factor.shape, rank - factor.ndim) if n != 1]
+            arguments += [factor.squeeze().astype(np.float64), dims]
+        kept = [dim for dim in range(rank - summed) if shape[dim] != 1]
+        repeats = math.prod(list(self.extents.values())[-summed:]) // math.prod(shape[-summed:])
+        return np.einsum(*arguments, kept, optimize=True).reshape(shape[:-summed]) * repeats

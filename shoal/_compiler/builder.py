@@ -115,7 +115,7 @@ class Builder:
         default = pipeline.default_passes(unit, self.devices, device.is_gpu, self.precision, planner)
         if parallel.parallel == "annotated":  # they may name the matmul's whole result
             default = [step for step in default if not isinstance(step, SeparateProducts)]
-        chosen = self.recipe.applied_to(default)
+        chosen = self.recipe.applied_to(default, unit.sdfg)
         return pipeline.in_two_parts(list(self.passes(chosen)) if self.passes else chosen, default)
 
     def _apply(self, passes: Sequence[Pass], sdfg: dace.SDFG, report: Report) -> None:

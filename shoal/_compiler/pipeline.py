@@ -10,6 +10,7 @@ from libnodes.errors import InputError
 from shoal._compiler.sources import Unit
 from shoal._devices import Device
 from transforms.fusion.keep_quantized import KeepQuantized
+from transforms.fusion.read_gathered_matrices import ReadGatheredMatrices
 from transforms.fusion.separate_products import SeparateProducts
 from transforms.fusion.share_values import ShareValues
 from transforms.fusion.stack_sums import StackSums
@@ -52,6 +53,7 @@ def default_passes(
         *(sharding if training else []),
         training and AddBackwardPass(training, weights, precision, devices[0].architecture()),
         # Fuse. Queries, keys and values that are one matmul cannot be sharded by head.
+        not training and ReadGatheredMatrices(),
         transforms.FoldScales(weights, precision),
         transforms.FuseEpilogues(weights, precision),
         ranks == 1 and not training and transforms.MergeProducts(),

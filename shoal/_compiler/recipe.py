@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import dace
 from dace.transformation.pass_pipeline import Pass
 
 import transforms
@@ -74,7 +75,8 @@ class Recipe:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value}
         files.write_text(path, json.dumps({"version": VERSION, **fields}, indent=2, ensure_ascii=False) + "\n")
 
-    def applied_to(self, default: list[Pass]) -> list[Pass]:
+    def applied_to(self, default: list[Pass], sdfg: dace.SDFG) -> list[Pass]:
+        """The passes for ``sdfg``, which has met none yet."""
         passes = [step for step in default if type(step).__name__ not in self.skip]
         for step in passes:
             if isinstance(step, transforms.SplitStatements):
@@ -83,5 +85,5 @@ class Recipe:
                 step.spared = {*self.expansions, *self.block_sizes}
         if self.expansions or self.block_sizes:
             at = next(n for n, step in enumerate(passes) if isinstance(step, transforms.ExpandStages))
-            passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes))
+            passes.insert(at, ChooseExpansions(self.expansions, self.block_sizes, sdfg))
         return [ScheduleMaps(self.maps, self.fuse_maps), *passes] if self.maps or self.fuse_maps else passes

@@ -9,14 +9,20 @@ import numpy as np
 from libnodes import expression
 from libnodes.expression import Expr
 from libnodes.formulas import dtypes, sizes
-from libnodes.formulas.evaluate import evaluate
+from libnodes.formulas.evaluate import evaluate, most_held
 from libnodes.formulas.sizes import Shape
 from libnodes.formulas.space import IterationSpace
 from transforms.graph import Access, Graph
 from transforms.layout.lower_precision import stored_type
 
-#: NumPy holds every term of a reduction at once, so larger ones are left to the program.
-LARGEST_REDUCTION = 1 << 26
+#: What needs larger arrays or more terms is left to the program.
+_MOST_HELD, _MOST_TERMS = 1 << 26, 1 << 34
+
+
+def is_affordable(formula: Expr, shape: Shape, allowed: int) -> bool:
+    """Whether NumPy can work out ``formula`` while compiling. Arrays of ``allowed`` elements exist anyway."""
+    terms, room = IterationSpace.of(formula, shape).volume, max(allowed, _MOST_HELD)
+    return terms <= room or (terms <= _MOST_TERMS and most_held(formula, shape) <= room)
 
 
 @dataclass
@@ -59,6 +65,6 @@ class ConstantValues:
             return None
         arrays = {load.value: self._of(inputs[load.value], known) for load in expression.loads(body)}
         found = {name: array for name, array in arrays.items() if array is not None}
-        if len(found) < len(arrays) or space.volume > max([LARGEST_REDUCTION, *(a.size for a in found.values())]):
+        if len(found) < len(arrays) or not is_affordable(body, shape, max([0, *(a.size for a in found.values())])):
             return None
         return evaluate(body, shape, found)

@@ -9,9 +9,8 @@ from libnodes import Compute, Operator
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.evaluate import evaluate
-from libnodes.formulas.space import IterationSpace
 from transforms.base import GraphPass
-from transforms.fusion.constant_values import LARGEST_REDUCTION
+from transforms.fusion.constant_values import is_affordable
 from transforms.graph import Graph
 
 #: A result this much larger than its inputs is cheaper to recompute than to store and load.
@@ -62,8 +61,7 @@ class FoldConstants(GraphPass):
         result, formula = graph.result(node), node.formula(graph.state)
         arrays = {connector: self._weights[access.data] for connector, access in graph.inputs(node).items()}
         shape, dtype = graph.shape(result), graph.dtype(result)
-        size, volume = sizes.product(shape), IterationSpace.of(formula, shape).volume
-        if volume > max(size, LARGEST_REDUCTION):
+        if not is_affordable(formula, shape, size := sizes.product(shape)):
             return None
         growth = size - sum(array.size for array in arrays.values())
         fuses = all(isinstance(reader, Compute) for reader in graph.readers(result))

@@ -1,6 +1,7 @@
 """Applies choices that are given by name, as a recipe holds them."""
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -22,24 +23,31 @@ _SCHEDULES = ("Sequential", "CPU_Multicore", "GPU_Device")
 class ChooseExpansions(Pass):
     """Sets expansions, and the block sizes of generated GPU kernels. Keys are nodes' names, or classes such as Conv.
 
-    A choice for a class holds wherever it applies, and one for a node must apply. Run it after :class:`Offload`.
+    A choice for a class holds wherever it applies, and one for a node must apply. One that suits the ``imported`` graph
+    but no longer this one gets a warning, since later versions fuse more. Run it after :class:`Offload`.
     """
 
-    def __init__(self, expansions: Mapping[str, str], block_sizes: Mapping[str, int]) -> None:
-        self._expansions, self._block_sizes = expansions, block_sizes
+    def __init__(self, expansions: Mapping[str, str], block_sizes: Mapping[str, int], imported: dace.SDFG) -> None:
+        self._expansions, self._block_sizes, self._imported = expansions, block_sizes, _expansions_by_key(imported)
 
     def transform(self, sdfg: dace.SDFG) -> int:
-        found = [(node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator)]
-        for key in (*self._expansions, *self._block_sizes):
-            named = [node for node, _ in found if key in (node.origin, type(node).__name__)]
-            if not named:
-                raise InputError(f"The recipe names {key!r}, which is no node here. `shoal inspect` lists the nodes.")
-            known = list(dict.fromkeys(name for node in named for name in node.implementations))
-            if self._expansions.get(key, "pure") not in known:
-                raise InputError(f"{key!r} has no expansion {self._expansions[key]!r}. Use one of: {', '.join(known)}.")
+        known = _expansions_by_key(sdfg)
+        for key in dict.fromkeys([*self._expansions, *self._block_sizes]):
             if self._block_sizes.get(key, BLOCK_SIZES[0]) not in BLOCK_SIZES:
                 raise InputError(f"The block size of {key!r} must be one of {list(BLOCK_SIZES)}.")
-        for node, state in found:
+            if (wanted := self._expansions.get(key, "pure")) in known.get(key, ()):
+                continue
+            if wanted in self._imported.get(key, ()):
+                warnings.warn(
+                    f"The recipe's choice for {key!r} has no effect, since that is now a part of another node. "
+                    "Remove it, or tune again.",
+                    stacklevel=1,
+                )
+            elif key in known:
+                raise InputError(f"{key!r} has no expansion {wanted!r}. Use one of: {', '.join(known[key])}.")
+            else:
+                raise InputError(f"The recipe names {key!r}, which is no node here. `shoal inspect` lists the nodes.")
+        for node, state in _operators(sdfg):
             kind = type(node).__name__
             own, common = self._expansions.get(node.origin), self._expansions.get(kind)
             if own in node.implementations and len(node.implementations) > 1:  # a copy may bear the same name
@@ -48,6 +56,18 @@ class ChooseExpansions(Pass):
                 node.implementation = common
             node.block_size = int(self._block_sizes.get(node.origin, self._block_sizes.get(kind, node.block_size)))
         return len(self._expansions) + len(self._block_sizes)
+
+
+def _operators(sdfg: dace.SDFG) -> list[tuple[Operator, dace.SDFGState]]:
+    return [(node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, Operator)]
+
+
+def _expansions_by_key(sdfg: dace.SDFG) -> dict[str, dict[str, None]]:
+    found: dict[str, dict[str, None]] = {}
+    for node, _ in _operators(sdfg):
+        for key in (node.origin, type(node).__name__):
+            found.setdefault(key, {}).update(dict.fromkeys(node.implementations))
+    return found
 
 
 def named_maps(sdfg: dace.SDFG) -> dict[str, tuple[nodes.MapEntry, dace.SDFGState]]:

@@ -14,6 +14,7 @@ from sdfg_frontend.sample import residual_network
 from shoal._tools import subjects, tuning
 from tests.models import assert_close, parse, randoms
 from tests.releases import FIXTURES
+from tests.transforms.test_passes import run_and_compare
 
 N = dace.symbol("N")
 
@@ -167,3 +168,12 @@ def test_a_badly_edited_recipe_is_named(tmp_path, text, message):
     (tmp_path / "r.json").write_text(text)
     with pytest.raises(shoal.Error, match=message):
         shoal.compile(residual_network()[0], devices="cpu", recipe=tmp_path / "r.json")
+
+
+@pytest.mark.parametrize("key", ["scores", "mix", "Softmax"])
+def test_a_choice_for_a_node_that_was_fused_away_gets_a_warning(tmp_path, key):
+    model = parse("(float[2, 4, 4] x) => (y) { [scores] s = MatMul(x, x) p = Softmax(s) [mix] y = MatMul(p, x) }")
+    choice = {key: "rows" if key == "Softmax" else "oneDNN"}
+    (tmp_path / "r.json").write_text(json.dumps({"version": 1, "expansions": choice}))
+    with pytest.warns(UserWarning, match=f"choice for '{key}' has no effect"):
+        run_and_compare(model, randoms(0, x=(2, 4, 4)), recipe=tmp_path / "r.json", passes=list)

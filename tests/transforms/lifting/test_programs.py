@@ -155,7 +155,7 @@ def set_on_the_map(name, value):
         (doubled, set_on_the_map("collapse", 2)),
         (doubled, set_on_the_map("instrument", dace.InstrumentationType.Timer)),
         (doubled, lambda sdfg: sdfg.apply_transformations(MapTiling)),
-        (doubled, Recipe(maps={"_Mult__map": {"order": ["__i1", "__i0"]}}).applied_to([])[0].transform),
+        (doubled, Recipe(maps={"_Mult__map": {"order": ["__i1", "__i0"]}}).applied_to([], None)[0].transform),
         (nested_maps, lambda sdfg: sdfg.apply_transformations(MapInterchange)),
     ],
 )
