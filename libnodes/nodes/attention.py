@@ -29,7 +29,7 @@ class _InOnePass(VendorExpansion):
     @classmethod
     def arguments(cls, node: "Attention", operands: Operands) -> list[str]:
         scale, causal = emit.literal(node.scale, "float64"), emit.literal(node.causal, "bool")
-        return [f"{{{scale}, {causal}, shoal::ZeroRows::{node.zero_rows}}}"]
+        return [f"{{{scale}, {causal}, shoal::ZeroRows::{node.zero_rows}, {emit.literal(node.softcap, 'float64')}}}"]
 
 
 @dace.library.expansion
@@ -43,6 +43,8 @@ class ExpandAttentionFused(_InOnePass):
     def limit(cls, node: "Attention", operands: Operands) -> str | None:
         if re.search(r"\b[1-7]\d\b", dace.Config.get("compiler", "cuda", "cuda_arch")):
             return "it needs a GPU of compute capability 8.0 or higher"
+        if node.softcap:
+            return "its scores are capped"
         if not is_fusable(operands["_q"].shape[3], operands["_v"].shape[3]):
             return "the size of a head is not a known multiple of 8 up to 128"
         if "_mask" in operands and operands["_mask"].dtype not in ("float32", operands[RESULT].dtype):
@@ -80,6 +82,11 @@ class Attention(Staged):
 
     scale = properties.Property(dtype=float, default=1.0)
     causal = properties.Property(dtype=bool, default=False, desc="Whether query i sees only the keys up to i")
+    softcap = properties.Property(
+        dtype=float,
+        default=0.0,
+        desc="A c other than zero turns a score s into c * tanh(s / c) before the mask",
+    )
     zero_rows = properties.Property(
         dtype=str,
         default="none",
@@ -89,10 +96,12 @@ class Attention(Staged):
 
     def __init__(self, scale: float, causal: bool = False, zero_rows: str = "none", origin: str = "") -> None:
         super().__init__(origin)
-        self.scale, self.causal, self.zero_rows = float(scale), causal, zero_rows
+        self.scale, self.causal, self.zero_rows, self.softcap = float(scale), causal, zero_rows, 0.0
 
     def _score(self, operands: Operands, product: Expr, at: tuple) -> Expr:
         score = product * self.scale
+        if self.softcap:
+            score = call("tanh", score / self.softcap) * self.softcap
         if mask := operands.get("_mask"):
             score += cast(mask[tuple(0 if n == 1 else i for i, n in zip(at, mask.shape, strict=True))], score.dtype)
         return select(index(at[3]) <= at[2], score, -math.inf) if self.causal else score
@@ -163,6 +172,8 @@ class Attention(Staged):
 
     def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         """The weights are computed again, so that only one layer's are in memory at a time."""
+        if self.softcap:
+            return super().gradient(operands, dy, s)
         q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
         is_alike = is_fusable(q.shape[3]) and q.shape[3] == v.shape[3]
         if s.fused_dtype and is_alike and q.dtype in ("float32", s.fused_dtype) and "_mask" not in s.wanted:

@@ -36,11 +36,24 @@ def import_onnx(
     :param override: Inputs that have an initializer, but are to stay inputs. The others become constants.
     :raises shoal.Error: If the model is damaged or invalid, or uses operators or types that Shoal lacks.
     """
+    return imported(source, shapes or {}, values or {}, override, is_carried=False)
+
+
+def imported(
+    source: loading.Source,
+    shapes: Mapping[str, Any],
+    values: Mapping[str, Any],
+    override: Collection[str],
+    is_carried: bool,
+) -> Model:
+    """:func:`import_onnx`, with :attr:`Builder.is_carried`."""
     model = loading.load(source)
     limits.check_graph(model)
     check_operators(model)
     with dace_settings():
-        return Importer(model).run(shapes or {}, values or {}, override)
+        importer = Importer(model)
+        importer.builder.is_carried = is_carried
+        return importer.run(shapes, values, override)
 
 
 class Importer:

@@ -60,7 +60,8 @@ def attention(
     scale = 1 / math.sqrt(known.static(g, depth) or 1) if scale is None else scale
     shape, wide = [batch, heads, count, length], dtypes.widened(q.dtype)
     past = 0 if past_keys is None else past_keys.shape[2]
-    is_plain = not softcap and not any(g.wanted[3:]) and k.size != 0 and q.size != 0 and v.dtype == q.dtype
+    is_plain = not (softcap and g.is_training) and not any(g.wanted[3:]) and 0 not in (k.size, q.size)
+    is_plain &= v.dtype == q.dtype
     is_triangle = bool(is_causal) and is_plain and past == 0 and lengths is None
     reach = -1 if is_triangle else 0 if is_causal else right_window_size
     bias = _bias(g, shape, wide, mask, lengths, past, left_window_size, reach)
@@ -68,6 +69,7 @@ def attention(
     if is_plain:
         inputs = {"_q": q, "_k": k, "_v": v} | ({} if bias is None else {"_mask": bias})
         node = Attention(scale, is_triangle, "none" if bias is None else "masked", g.name)
+        node.softcap = float(softcap)
         y = g.add(node, inputs, [*shape[:3], v.shape[3]], q.dtype)
     else:
         y, stages = _in_stages(g, q, k, v, bias, scale, softcap)

@@ -16,8 +16,9 @@ from libnodes import Operator
 from libnodes.build import cache
 from libnodes.errors import InputError
 from libnodes.formulas.sizes import Size
-from sdfg_frontend import Model, import_onnx
+from sdfg_frontend import Model
 from sdfg_frontend.importing import registry
+from sdfg_frontend.importing.importer import imported
 from sdfg_frontend.importing.inputs import UNTIED
 from sdfg_frontend.model import Port, Signature, ValuesNeededError
 from sdfg_frontend.reading import loading
@@ -109,7 +110,7 @@ class ModelSource:
             signature = dataclasses.replace(given.signature, defaults=())  # those are constants by now
             model = Model(copy.deepcopy(given.sdfg), dict(given.weights), signature, given.arrays)
         else:
-            model = import_onnx(given, shapes=self.shapes, values=self.values, override=self.override)
+            model = imported(given, self.shapes or {}, self.values, self.override, is_carried=bool(self.carry))
         weights.check(model.sdfg, model.weights)
         signature, ports = model.signature, [*model.inputs.values(), *model.outputs.values()]
         if ranks > 1 and (signature.reports or signature.capacities):

@@ -205,7 +205,10 @@ class Head {
 
   // Scales and masks the scores of a query, up to the end of a vector, and gives the largest.
   float adjust(const Query& own, float* row, int64_t begin, int64_t end) const {
-    const float scale = p_.scoring.scale, *mask = p_.mask.shape[3] > 1 ? own.mask : nullptr;
+    const float cap = p_.scoring.softcap, inner = cap ? p_.scoring.scale / p_.scoring.softcap : 0;
+#pragma omp simd simdlen(lanes)
+    for (int64_t n = begin; n < (cap ? end : begin); ++n) row[n] = elementary::tanh(row[n] * inner);
+    const float scale = cap ? cap : p_.scoring.scale, *mask = p_.mask.shape[3] > 1 ? own.mask : nullptr;
     const Vector same = (own.mask && !mask ? own.mask[0] : 0.f) - Vector{};
     Vector largest = -INFINITY - Vector{};
     int64_t n = begin;

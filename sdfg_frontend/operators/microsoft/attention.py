@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from libnodes import expression
-from libnodes.expression import Expr, cast, equal, index, select, within
+from libnodes.expression import Expr, cast, equal, select
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from sdfg_frontend.importing import known
-from sdfg_frontend.importing.builder import Builder, repeated
+from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.attention import attention, join_heads, rotary_embedding, split_heads
 from sdfg_frontend.operators.matmuls import matmul
@@ -182,93 +182,3 @@ def multi_head_attention(
         k, v, before = concat(g, past_keys, k, axis=2), concat(g, past_values, v, axis=2), past_keys.shape[2]
     g.require(not unidirectional or equal(before + q.shape[2], k.shape[2]), "it needs a new key for each query")
     return _attend(g, (q, k, v), padding, score_bias, before, unidirectional, scale, mask_filter_value), k, v
-
-
-@microsoft("GroupQueryAttention")
-def group_query_attention(
-    g: Builder,
-    queries: Tensor,
-    keys: Tensor | None,
-    values: Tensor | None,
-    past_keys: Tensor | None,
-    past_values: Tensor | None,
-    lasts: Tensor,
-    longest: Tensor,
-    cosines: Tensor | None = None,
-    sines: Tensor | None = None,
-    positions: Tensor | None = None,
-    score_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    local_window_size: int = -1,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    smooth_softmax: int = -1,
-) -> tuple[Tensor, ...]:
-    """``lasts`` has the place of each sequence's last token, and ``longest`` the length of the longest sequence.
-
-    The new keys go where a sequence's past ends. In a first prompt, shorter sequences are padded on the right.
-    """
-    require_floats(g, queries, keys, values, past_keys, past_values, cosines, sines, score_bias, sinks)
-    g.require(queries.rank == 3, "its queries need three dimensions")
-    g.require((keys is None) == (values is None), "it needs both keys and values, or neither")
-    g.require((past_keys is None) == (past_values is None), "it needs both past keys and past values, or neither")
-    counts = [num_heads, kv_num_heads, kv_num_heads]
-    g.require(min(counts) > 0, "it needs at least one head of each kind")
-    widths = [n * sizes.floor_div(queries.shape[2], sum(counts)) for n in counts]
-    given = [queries, keys, values] if keys and values else pieces(g, queries, 2, widths)
-    q, k, v = (split_heads(g, x, n) for x, n in zip(given, counts, strict=True))
-    batch, _, count, depth = q.shape
-    ends, total = g.reshape(lasts, [batch]), g.size(cast(longest.item(), "int64"))
-    held = past_keys.shape[2] if past_keys and past_keys.rank == 4 else 0
-    length = g.shortened(sizes.maximum(total, held))
-
-    def end_of(b: Expr) -> Expr:
-        return cast(ends[b], "int64") + 1
-
-    def first_of(b: Expr) -> Expr:
-        first = select(equal(total, count), 0, end_of(b) - count)
-        is_valid = within(first, 0, held + 1) & within(end_of(b), 1, total + 1) & (index(count) <= total)
-        return g.check(is_valid, first, "the length of a sequence does not fit its past and its new tokens")
-
-    firsts = g.compute([batch], first_of)
-    if do_rotary:
-        g.require(bool(cosines and sines and cosines.rank == 2), "do_rotary needs tables of cosines and sines")
-        assert cosines and sines
-        # ONNX Runtime gives padding the position 1.
-        rows = positions or g.compute([batch, count], lambda b, t: select(firsts[b] + t < end_of(b), firsts[b] + t, 1))
-        options = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * known.static(g, cosines.shape[1])}
-        q, k = (rotary_embedding(g, x, cosines, sines, rows, **options) for x in (q, k))
-
-    def cached(past: Tensor | None, new: Tensor) -> Tensor:
-        g.require_shape(new, [batch, kv_num_heads, count, depth], "the tensor of keys or values")
-        g.require_shape(past or new, [batch, kv_num_heads, held if past else count, depth], "its past")
-
-        def element(b: Expr, h: Expr, t: Expr, d: Expr) -> Expr:
-            later = select(within(t - firsts[b], 0, count), new[b, h, t - firsts[b], d], 0)
-            return select(t < firsts[b], past[b, h, t, d], later) if past else later
-
-        return g.compute([batch, kv_num_heads, length, depth], element, new.dtype)
-
-    k, v = cached(past_keys, k), cached(past_values, v)
-    has_sink, zero = bool(sinks) or smooth_softmax == 1, expression.literal(0, dtypes.widened(q.dtype))
-    if score_bias:
-        g.require_broadcast(score_bias, [batch, num_heads, count, total])
-    g.require_shape(sinks or ends, [num_heads if sinks else batch], "its list of sinks")
-
-    def bias(b: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
-        is_seen = (j <= firsts[b] + i) & (j < end_of(b))
-        is_seen &= firsts[b] + i - j < local_window_size if local_window_size >= 0 else expression.TRUE
-        given = repeated(score_bias, [batch, num_heads, count, total], (b, h, i, j)) if score_bias else zero
-        value = select(is_seen, given, -math.inf)
-        return select(j < length, value, sinks[h] if sinks else zero) if has_sink else value
-
-    # A sink is one more key, which is zero, as its value is.
-    sink = [g.full([batch, kv_num_heads, 1, depth], 0, q.dtype)] * has_sink
-    mask = g.compute([batch, num_heads if sinks or score_bias else 1, count, length + len(sink)], bias)
-    all_keys, all_values = (concat(g, x, *sink, axis=2) if sink else x for x in (k, v))
-    return join_heads(g, attention(g, q, all_keys, all_values, mask, scale=scale or None, softcap=softcap)[0]), k, v

@@ -46,9 +46,11 @@ def matmul_in_blocks(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Tensor:
     """``accuracy_level`` allows less than the input's precision, which Shoal keeps."""
     require_floats(g, x, scales, bias)
+    g.require(not weight_prepacked, "its weights are laid out for ONNX Runtime's kernels. Build it without prepacking")
     g.require(bits in (2, 4, 8) and weights.dtype == "uint8", "it needs bytes of 2, 4 or 8-bit weights")
     g.require(block_size > 0 and block_size % 8 == 0, f"it cannot have blocks of {block_size}")
     blocks = sizes.ceil_div(K, block_size)
