@@ -31,6 +31,7 @@ from libnodes.nodes.pool import Pool
 from libnodes.nodes.quantized_gemm import QuantizedGemm  # noqa: F401
 from libnodes.nodes.recurrence import Recurrence  # noqa: F401
 from libnodes.nodes.reshape import Reshape
+from libnodes.nodes.routed_gemm import RoutedGemm  # noqa: F401
 from libnodes.nodes.routine import Routine
 from libnodes.nodes.segments import SegmentReduce  # noqa: F401
 from libnodes.nodes.softmax import Softmax

@@ -98,7 +98,9 @@ class Tiled(VendorEnvironment):
 
 @dace.library.environment
 class Rows(VendorEnvironment):
-    library = SupportLibrary("rows", None, ("cpu/attention.cpp", "cpu/rows.cpp", "cpu/softmax.cpp", *_ON_CPU))
+    library = SupportLibrary(
+        "rows", None, ("cpu/attention.cpp", "cpu/routed_gemm.cpp", "cpu/rows.cpp", "cpu/softmax.cpp", *_ON_CPU)
+    )
 
 
 @dace.library.environment

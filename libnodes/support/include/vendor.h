@@ -89,6 +89,7 @@ void attention(Plans&, const Scoring&, const Tensor& q, const Tensor& k, const T
                const Tensor& y);
 void layer_norm(Plans&, const Normalization&, const Tensor& x, const Tensor& scale, const Tensor& bias, const Tensor& y);
 void softmax(Plans&, int axis, bool logarithm, const Tensor& x, const Tensor& y);
+void routed_gemm(Plans&, const Tensor& x, const Tensor& w, const Tensor& routes, const Tensor& y);
 }  // namespace rows
 
 namespace tiled {

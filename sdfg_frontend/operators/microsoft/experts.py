@@ -3,7 +3,8 @@
 import math
 
 from libnodes.expression import Expr, call, cast, equal, index, select
-from libnodes.formulas import sizes
+from libnodes.formulas import dtypes, sizes
+from libnodes.nodes.routed_gemm import RoutedGemm
 from sdfg_frontend.importing.builder import Builder
 from sdfg_frontend.importing.tensor import Tensor
 from sdfg_frontend.operators.microsoft.domain import microsoft, require_floats
@@ -59,16 +60,13 @@ def mixture(
     source = logits if normalize_routing_weights else softmax(g, logits, 1)
     shares = g.compute([tokens, k], lambda t, j: source[t, chosen[t, j]])
     shares = softmax(g, shares, 1) if normalize_routing_weights else shares
+    routes = g.elementwise(lambda e: e, chosen, dtype="int32")
 
     def layer(given: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         g.require_shape(bias or weights, weights.shape[: 2 if bias else 3], "a bias")
-
-        def element(t: Expr, j: Expr, n: Expr) -> Expr:
-            e = chosen[t, j]
-            total = g.reduce("add", weights.shape[2:], lambda i: given[t, j, i] * weights[e, n, i])
-            return total + bias[e, n] if bias else total
-
-        return g.compute([tokens, k, weights.shape[1]], element)
+        inputs, shape = {"_x": given, "_w": weights, "_routes": routes}, [tokens, k, weights.shape[1]]
+        total = g.add(RoutedGemm(g.name), inputs, shape, dtypes.widened(x.dtype))
+        return g.compute(shape, lambda t, j, n: total[t, j, n] + bias[chosen[t, j], n]) if bias else total
 
     hidden = layer(g.reshape(rows, [tokens, 1, width]), up, up_bias)
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import shoal
 from sdfg_frontend import import_onnx
@@ -17,6 +18,13 @@ from tests.sdfg_frontend.batches import Batch
 from tests.sdfg_frontend.cases import Constant, assert_same, check, node, normal, oracle
 
 op = functools.partial(node, domain="com.microsoft")
+
+
+def needs(op_type, attribute):
+    """Skips a test if ONNX Runtime is too old to be its oracle."""
+    schemas = (schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft")
+    is_known = any(schema.name == op_type and attribute in schema.attributes for schema in schemas)
+    return pytest.mark.skipif(not is_known, reason=f"needs an ONNX Runtime whose {op_type} has {attribute}")
 
 
 def integers(*shape, dtype=np.uint8, seed=0, below=None):
@@ -104,9 +112,18 @@ def groups():
     yield grouped(1, 5, [5, 2], 6, *tables, do_rotary=1, rotary_interleaved=1)
     yield grouped(3, 5, [7], 8, *tables, do_rotary=1, local_window_size=3)
     yield grouped(1, 10, [4, 6], 7, scale=0.1, softcap=1.5)
+    yield grouped(37, 0, [36], 37, softcap=0.7, local_window_size=20)
     yield grouped(1, 5, [5, 5], 6, *tables, np.int64([[9], [2]]), normal(2, 1, 1, 6), do_rotary=1)
     yield grouped(2, 3, [4], 5, None, None, None, None, normal(4))
     yield grouped(2, 3, [4], 5, smooth_softmax=1)
+
+
+def recent():
+    x, w = normal(2, 5, 3), normal(5, 1, 4)
+    yield op("CausalConvWithState", x, w, outputs=2)
+    yield op("CausalConvWithState", x, Constant(w), normal(5), normal(2, 5, 3, seed=1), activation="silu", outputs=2)
+    yield op("CausalConvWithState", x[..., :1], w[..., :3], None, normal(2, 5, 4), dilation=2, outputs=2)
+    yield grouped(3, 2, [4], 5, causal=0)
 
 
 def blocks():
@@ -172,6 +189,12 @@ def test_they_agree_with_onnx_runtime(family, device):
     check(family(), device)
 
 
+@needs("CausalConvWithState", "dilation")
+@needs("GroupQueryAttention", "causal")
+def test_recent_ones_agree_with_onnx_runtime(device):
+    check(recent(), device)
+
+
 @pytest.mark.slow
 def test_quantized_results_are_within_one_step_and_mostly_equal(device):
     cases = list(map(with_opset_attribute, quantized()))
@@ -187,7 +210,7 @@ def test_quantized_results_are_within_one_step_and_mostly_equal(device):
 
 def test_each_is_tested_and_named_in_the_manual():
     lowered = {name for domain, name in registry.LOWERINGS if domain == "com.microsoft"}
-    cases = itertools.chain(*(family() for family in (*FAMILIES, quantized)))
+    cases = itertools.chain(*(family() for family in (*FAMILIES, recent, quantized)))
     assert lowered <= {case.model.graph.node[0].op_type for case in cases}
     page = (Path(__file__).parents[3] / "docs" / "operators.md").read_text()
     assert lowered <= set(
@@ -214,6 +237,13 @@ def test_weights_of_four_bits(dtype, device):
         (op("SkipLayerNormalization", normal(3), normal(3), normal(3), outputs=2), "its mean"),
         (op("FusedGemm", normal(2, 2), normal(2, 2), activation="Abs"), "its activation 'Abs'"),
         (op("MatMulNBits", normal(3, 32), integers(5, 2, 7), normal(10), K=32, N=5, block_size=16), "does not fit"),
+        (
+            op(
+                "MatMulNBits", normal(3, 16), integers(5, 1, 8), normal(5), K=16, N=5, block_size=16, weight_prepacked=1
+            ),
+            "prepacking",
+        ),
+        (op("CausalConvWithState", normal(1, 2, 3), normal(2, 1, 2), state_window=2), "no window of states"),
         (grouped(1, 5, [5], 6, k_quant_type="PER_TENSOR"), "k_quant_type"),
         (grouped(1, 5, [5], 6, do_rotary=1), "needs tables"),
     ],

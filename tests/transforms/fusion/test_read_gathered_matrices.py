@@ -1,5 +1,7 @@
 """A vector is multiplied by the matrix that an index chooses, where that lies."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,23 +10,23 @@ from libnodes import Gemm
 from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.transforms.test_passes import operators, transformed
 
-WEIGHTS = randoms(0, w=(5, 70, 70)) | {"first": [1], "last": [2]}
+WEIGHTS = randoms(0, w=(5, 9, 70), wide=(5, 70, 9)) | {"first": [1], "last": [2]}
 GATHER = "m = Gather(w, ids)"
 FLIP = "t = Transpose<perm = [0, 2, 1]>(m)"
 #: Each body, and whether its matmul goes.
 BODIES = [
     (f"{GATHER} v = Unsqueeze(x, last) y = MatMul(m, v)", True),
-    (f"{GATHER} v = Unsqueeze(x, first) y = MatMul(v, m)", True),
+    ("m = Gather(wide, ids) v = Unsqueeze(x, first) y = MatMul(v, m)", True),
     (f"{GATHER} {FLIP} v = Unsqueeze(x, first) y = MatMul(v, t)", True),
     ("i = Unsqueeze(ids, first) m = GatherND(w, i) v = Unsqueeze(x, last) y = MatMul(m, v)", True),
     (f"{GATHER} h = Cast<to = 10>(m) r = Cast<to = 1>(h) v = Unsqueeze(x, last) y = MatMul(r, v)", False),
     ("m = Gather<axis = 1>(w, ids) s = ReduceSum(x, first) v = Transpose(s) y = MatMul(v, m)", False),
-    (f"{GATHER} y = MatMul(m, m)", False),
+    (f"{GATHER} {FLIP} y = MatMul(m, t)", False),
 ]
 
 
 def model(body):
-    used = {name: value for name, value in WEIGHTS.items() if name == "w" or name in body}
+    used = {name: value for name, value in WEIGHTS.items() if name in re.findall(r"\w+", body)}
     return parse(f"(float[n, 70] x, int64[n] ids) => (y) {{ {body} }}", **used)
 
 
