@@ -172,10 +172,8 @@ class Attention(Staged):
 
     def gradient(self, operands: Operands, dy: Operand, s: Backward) -> dict[str, Expr]:
         """The weights are computed again, so that only one layer's are in memory at a time."""
-        if self.softcap:
-            return super().gradient(operands, dy, s)
         q, k, v = (operands[name] for name in ("_q", "_k", "_v"))
-        is_alike = is_fusable(q.shape[3]) and q.shape[3] == v.shape[3]
+        is_alike = is_fusable(q.shape[3]) and q.shape[3] == v.shape[3] and not self.softcap
         if s.fused_dtype and is_alike and q.dtype in ("float32", s.fused_dtype) and "_mask" not in s.wanted:
             return self._fused_gradient(operands, dy, s)
         queries, keys, weights, values = self._factors(operands, s)
@@ -194,6 +192,10 @@ class Attention(Staged):
         found = s.through(
             self._score(operands, expression.literal(0, own.dtype), (b, h, row, column)), operands, d_scores
         )
+        if self.softcap:
+            capped = call("tanh", s.whole(matmul(queries, keys)) * (self.scale / self.softcap))
+            slope = s.whole(d_scores) * (1 - capped * capped)
+            d_scores = s.compute(weights.shape, lambda *_: slope)
         if "_q" in s.wanted:
             found["_q"] = s.whole(matmul(d_scores, transposed(keys, s))) * self.scale
         if "_k" in s.wanted:

@@ -60,8 +60,7 @@ def attention(
     scale = 1 / math.sqrt(known.static(g, depth) or 1) if scale is None else scale
     shape, wide = [batch, heads, count, length], dtypes.widened(q.dtype)
     past = 0 if past_keys is None else past_keys.shape[2]
-    is_plain = not (softcap and g.is_training) and not any(g.wanted[3:]) and 0 not in (k.size, q.size)
-    is_plain &= v.dtype == q.dtype
+    is_plain = not any(g.wanted[3:]) and k.size != 0 and q.size != 0 and v.dtype == q.dtype
     is_triangle = bool(is_causal) and is_plain and past == 0 and lengths is None
     reach = -1 if is_triangle else 0 if is_causal else right_window_size
     bias = _bias(g, shape, wide, mask, lengths, past, left_window_size, reach)

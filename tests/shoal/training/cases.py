@@ -123,6 +123,10 @@ LAYERS = {
         "y = Attention<is_causal=1>(q, k, v, m)",
         {"q": (1, 4, 3, 2), "k": (1, 2, 3, 2), "v": (1, 2, 3, 3), "m": (3, 3)},
     ),
+    "Attention with capped scores": (
+        "y = Attention<softcap=0.6>(q, k, v, m)",
+        {"q": (1, 2, 3, 2), "k": (1, 1, 3, 2), "v": (1, 1, 3, 2), "m": (3, 3)},
+    ),
     "Attention with a hidden row": (
         "y = Attention(q, k, v, m)",
         {"q": (1, 1, 2, 2), "k": (1, 1, 2, 2), "v": (1, 1, 2, 2), "m": fixed([[True, True], [False, False]])},
