@@ -1,5 +1,6 @@
 """State that a model carries from one call to the next."""
 
+import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from libnodes.errors import InputError
 from libnodes.formulas import dtypes, sizes
+from libnodes.formulas.sizes import Shape
 from sdfg_frontend.model import Port, Signature
 from shoal._devices import Device
 from shoal._gpus import selected
@@ -43,8 +45,10 @@ class Session(Closing):
         self._run, self._put, self._signature, self._carry = run, put, signature, carry
         self._devices, self._lock = devices, CallLock(devices)
         self._step, self._held = step, dict[str, Any]()
+        given = (port for name, port in signature.inputs.items() if name not in carry.values())
+        others = frozenset(sizes.names(*(n for port in given for n in port.shape)))
         self._growing = {
-            name: _growing(signature, signature.inputs[name], signature.outputs[output], carry)
+            name: _growing(signature.inputs[name].shape, signature.outputs[output].shape, others)
             for output, name in carry.items()
         }
         self._room = Room(capacity, {output: self._growing[name] for output, name in carry.items()})
@@ -117,16 +121,14 @@ class Session(Closing):
         self._room.close()
 
 
-def _growing(signature: Signature, before: Port, after: Port, carry: Mapping[str, str]) -> list[int]:
-    """The open dimensions that a call changes, unless the other inputs alone decide them."""
-    others = sizes.names(
-        *(n for name, port in signature.inputs.items() if name not in carry.values() for n in port.shape)
-    )
-    return [
+@functools.lru_cache(64)  # comparing sizes is slow, and a decoder's layers all have the same
+def _growing(before: Shape, after: Shape, others: frozenset[str]) -> tuple[int, ...]:
+    """The open dimensions that a call changes, unless ``others``, the sizes of the other inputs, decide them alone."""
+    return tuple(
         dim
-        for dim, (old, new) in enumerate(zip(before.shape, after.shape, strict=True))
+        for dim, (old, new) in enumerate(zip(before, after, strict=True))
         if not sizes.names(old) <= others and not sizes.same(old, new) and not sizes.names(new) <= others
-    ]
+    )
 
 
 def _first_shape(name: str, before: Port, after: Port, growing: Sequence[int], known: Mapping[str, int]) -> list[int]:

@@ -16,14 +16,6 @@ inline bool has_few_filters(const Problem& p) {
   return 3 * p.filters * (ceil_div(runs.length, lanes) * lines + 8) < 2 * runs.length * lines;
 }
 
-inline float sum_of_lanes(Vector v) {
-  Integers places;
-  for (int i = 0; i < lanes; ++i) places[i] = i;
-#pragma GCC unroll 4
-  for (int half = lanes / 2; half > 0; half /= 2) v += __builtin_shuffle(v, places ^ half);
-  return v[0];
-}
-
 // `p` has no padding, and `weights` are channels-last.
 template <int filters = most_few_filters> void few_filters(const Problem& p, const float* weights) {
   if constexpr (filters > 1)
@@ -53,7 +45,7 @@ template <int filters = most_few_filters> void few_filters(const Problem& p, con
       for (int i = 0; i < tile * filters; ++i) {
         if (pixel + i / filters >= count) break;
         const int64_t place = (first + pixel) * filters + i;
-        const float sum = sum_of_lanes(sums[i / filters][i % filters]) + (p.bias ? p.bias[i % filters] : 0) + (p.residual ? p.residual[place] : 0);
+        const float sum = fold_lanes(sums[i / filters][i % filters], std::plus()) + (p.bias ? p.bias[i % filters] : 0) + (p.residual ? p.residual[place] : 0);
         p.y[place] = sum < p.low ? p.low : sum > p.high ? p.high : sum;
       }
     }

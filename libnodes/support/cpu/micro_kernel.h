@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #ifdef __AVX__
 #include <immintrin.h>
 #endif
@@ -45,6 +46,17 @@ inline Vector read(const float* from, int count) {
 }
 inline void write(float* to, int count, Vector v) { count >= lanes ? void(at(to) = v) : void(std::memcpy(to, &v, count * sizeof(float))); }
 #endif
+
+template <int count> using Lanes [[gnu::vector_size(count * sizeof(float))]] = float;
+
+template <int count = lanes, class Fold> float fold_lanes(Lanes<count> v, Fold fold) {
+  if constexpr (count == 2) return fold(v[0], v[1]);
+  else {
+    Lanes<count / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return fold_lanes<count / 2>(fold(halves[0], halves[1]), fold);
+  }
+}
 
 // Comparisons with NaN are false, so it passes through.
 inline Vector clamp(Vector v, float low, float high) {

@@ -10,18 +10,7 @@ struct Plans {
   Scratch scratch;
 };
 
-using tiled::at, tiled::lanes, tiled::Vector;
-
-template <int count> using Floats [[gnu::vector_size(count * sizeof(float))]] = float;
-
-template <int count = lanes, class Fold> float fold_lanes(Floats<count> v, Fold fold) {
-  if constexpr (count == 2) return fold(v[0], v[1]);
-  else {
-    Floats<count / 2> halves[2];
-    std::memcpy(halves, &v, sizeof v);
-    return fold_lanes<count / 2>(fold(halves[0], halves[1]), fold);
-  }
-}
+using tiled::at, tiled::fold_lanes, tiled::lanes, tiled::Vector;
 
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 

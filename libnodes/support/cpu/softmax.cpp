@@ -1,5 +1,4 @@
 // Softmax on the CPU, a row at a time so that it stays in cache, and each exponential is computed once.
-#include <functional>
 #include <utility>
 
 #include "rows.h"
@@ -23,12 +22,21 @@ float largest(const float* x, int64_t width) {
   return fold_lanes(larger(even, odd), larger);
 }
 
-SHOAL_INLINE Vector exp(Vector x) {
+// Powers are kept that many binary places too large, so that none is subnormal until it is divided by their sum.
+constexpr int headroom = 32;
+
+// For an `x` that is not positive.
+SHOAL_INLINE Vector raised_exp(Vector x) {
   float values[lanes];
-  at(values) = x;
+  const auto vanishes = x < -104.f;
+  at(values) = vanishes ? Vector{} : x;
 #pragma omp simd simdlen(lanes)
-  for (int i = 0; i < lanes; ++i) values[i] = op::exp(values[i]);
-  return at(values);
+  for (int i = 0; i < lanes; ++i) {
+    int32_t power;
+    const float series = elementary::split_exp(values[i], power);
+    values[i] = series * elementary::two_to_the(uint32_t(power) + headroom);
+  }
+  return vanishes ? Vector{} : at(values);
 }
 
 // Gives `visit` each vector of a row, with its place and its length. Long sums are continued as doubles by `flush`.
@@ -46,7 +54,7 @@ void shares(const float* x, float* y, int64_t width) {
   const float shift = largest(x, width);
   Vector sums{};
   double total = 0;
-  along(x, width, [&](Vector v, int64_t n, int count) { v = exp(v - shift), sums += v, tiled::write(y + n, count, v); }, [&] { total += taken(sums); });
+  along(x, width, [&](Vector v, int64_t n, int count) { v = raised_exp(v - shift), sums += v, tiled::write(y + n, count, v); }, [&] { total += taken(sums); });
   along(y, width, [&, factor = float(1 / total)](Vector v, int64_t n, int count) { tiled::write(y + n, count, v * factor); }, [] {});
 }
 
@@ -55,9 +63,9 @@ void logarithms(const float* x, float* y, int64_t width) {
   const float shift = largest(x, width);
   Vector sums{}, ones{};
   double total = 0, count_of_ones = 0;
-  const auto add = [&](Vector v, int64_t, int) { v -= shift, ones += v == 0 ? 1 + Vector{} : Vector{}, sums += v == 0 ? Vector{} : exp(v); };
+  const auto add = [&](Vector v, int64_t, int) { v -= shift, ones += v == 0 ? 1 + Vector{} : Vector{}, sums += v == 0 ? Vector{} : raised_exp(v); };
   along(x, width, add, [&] { total += taken(sums), count_of_ones += taken(ones); });
-  const float rest = std::log1p(float(count_of_ones - 1 + total));
+  const float rest = std::log1p(float(count_of_ones - 1 + std::ldexp(total, -headroom)));
   along(x, width, [&](Vector v, int64_t n, int count) { tiled::write(y + n, count, v - shift - rest); }, [] {});
 }
 

@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import os
 import platform
@@ -78,9 +79,13 @@ def test_tiled_products_match_numpy(lays_out):
     cases.check(Gemm, "cpu", "tiled", lays_out)
 
 
-@pytest.mark.parametrize("dtype", [dace.float64, dace.complex128])
+@pytest.mark.parametrize(
+    "dtype",
+    [dace.float64, dace.complex128, *(pytest.param(t, marks=pytest.mark.slow) for t in (dace.float32, dace.complex64))],
+)
 def test_threads_share_a_matmul_by_rows_columns_terms_or_matrices(dtype):
-    B, M, K, N = map(dace.symbol, "BMKN")
+    (B, M, K, N), own = map(dace.symbol, "BMKN"), dtype.as_numpy_dtype()
+    tolerance = 1e-12 if np.finfo(own).bits == 64 else 1e-4
 
     @dace.program
     def products(a: dtype[M, K], b: dtype[K, N], c: dtype[N, K], x: dtype[B, M, K], y: dtype[B, K, N]):
@@ -88,7 +93,7 @@ def test_threads_share_a_matmul_by_rows_columns_terms_or_matrices(dtype):
 
     def values(*shape):
         real, imaginary = np.random.default_rng(sum(shape)).standard_normal((2, *shape))
-        return real + 1j * imaginary if dtype == dace.complex128 else real.copy()
+        return (real + 1j * imaginary if own.kind == "c" else real).astype(own)
 
     for threads in (3, 4):
         with shoal.compile(products, devices="cpu", threads=threads) as program:
@@ -101,7 +106,22 @@ def test_threads_share_a_matmul_by_rows_columns_terms_or_matrices(dtype):
             ]:
                 given = values(m, k), values(k, n), values(n, k), values(batch, m, k), values(batch, k, n)
                 for found, expected in zip(program(*given), products.f(*given), strict=True):
-                    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-12 * np.abs(expected).max())
+                    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.slow
+def test_openblas_takes_its_own_threads_only_for_a_large_factorization():
+    N = dace.symbol("N")
+
+    @dace.program
+    def factor(a: dace.float32[N, N]):
+        return np.linalg.cholesky(a)
+
+    blas = ctypes.CDLL(str(toolchain.OPENBLAS.find().library))
+    with shoal.compile(factor, devices="cpu", threads=2) as program:
+        for n, threads in [(1800, 1), (1830, 2), (50, 1)]:  # it has n^3 / 6 multiply-adds
+            assert (program(4 * np.eye(n, dtype=np.float32)) == 2 * np.eye(n)).all()
+            assert blas.scipy_openblas_get_num_threads() == threads
 
 
 def test_fp16_weights_are_widened_in_registers_whatever_their_values():

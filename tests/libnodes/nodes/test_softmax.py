@@ -50,3 +50,9 @@ def test_rows_keep_infinities_nan_and_tiny_shares():
     expected[5, 0] = -36 * np.exp(-60)
     np.testing.assert_allclose(logarithms, expected, rtol=1e-6)
     np.testing.assert_allclose(shares, np.exp(expected), rtol=1e-6)
+
+
+def test_a_share_may_be_subnormal():
+    x = np.float32([[0, -90, -100, -103, -104.5, -1e4]])
+    with shoal.compile(parse("(float[1, 6] x) => (y) { y = Softmax(x) }"), devices="cpu") as program:
+        np.testing.assert_allclose(program.run({"x": x})["y"], np.exp(x.astype(float)), rtol=1e-6, atol=1e-45)

@@ -99,11 +99,12 @@ def test_a_function_is_asked_for_each_element_once_and_the_shards_are_the_array(
     assert_equal(kept, arrays)
 
 
-def test_a_result_takes_the_memory_of_a_dropped_one_and_of_no_other(devices):
-    @dace.program
-    def doubled(u: dace.float64[N, M]):
-        return u * 2
+@dace.program
+def doubled(u: dace.float64[N, M]):
+    return u * 2
 
+
+def test_a_result_takes_the_memory_of_a_dropped_one_and_of_no_other(devices):
     with shoal.compile(doubled, devices=devices) as program:
         u = program.put("u", x := np.arange(35.0).reshape(7, 5))
         first, second = program(u), program(u)
@@ -276,6 +277,9 @@ def under_mpiexec(folder, *devices):
         assert_close(program.put("u", path)[::-2, 3:], arrays["u"][::-2, 3:], 1e-13)
         with pytest.raises((shoal.Error, ZeroDivisionError)):  # one process fails, and none is left waiting
             program.put("u", lambda index: 1 / MPI.COMM_WORLD.rank, N=9)
+    with shoal.compile(doubled, devices=devices) as program:
+        memory = weakref.ref(program(program.put("u", np.ones((7, 5))))._storage)
+        assert memory() is None  # each process collects its garbage at its own time, so none keeps a spare
     same_training(devices)
     print("passed")
 
