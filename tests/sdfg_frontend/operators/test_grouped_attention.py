@@ -69,6 +69,14 @@ def test_onnx_runtime_keeps_the_same_rows():
         assert_close(windowed[0][:, :, : kept(total, room)], whole[0][:, :, -kept(total, room) :])
 
 
+@needs("GroupQueryAttention", "sliding_window_cache")
+def test_each_sequence_of_a_batch_drops_its_own_rows(device):
+    window = {"local_window_size": WINDOW, "sliding_window_cache": 1, "do_rotary": 1}
+    check(
+        [grouped(1, WINDOW, [9, 3, 5], 10, *TABLES, **window), grouped(7, WINDOW, [6, 6], 7, *TABLES, **window)], device
+    )
+
+
 def test_a_session_starts_empty_and_keeps_all_keys(device):
     with shoal.compile(decoder(True), devices=device, carry=True) as program, program.session() as session:
         for feed, total, y, _ in steps():

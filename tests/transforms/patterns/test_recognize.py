@@ -121,6 +121,11 @@ LOOK_ALIKES = [
         f"{SCORES}  l = Pad(s, one_more_column, lowest)  u = Pad(v, one_more_row) {WEIGH.replace('v)', 'u)')}",
         "Attention",
     ),
+    (
+        """q = Cast <to = 10> (x)  f = Cast <to = 10> (per_row)  s = MatMul(q, q)  l = Mul(s, f)
+        p = Softmax <axis = 3> (l)  o = MatMul(p, q)  z = Cast <to = 1> (o)  y = Mul(z, zero)""",
+        "Attention",  # the scaled queries might not fit 16 bits
+    ),
     ("r = Reshape(x, rows)  s = MatMul(r, square)  p = Softmax <axis = 1> (s)  y = MatMul(p, square)", "Attention"),
     (f"{SCORES}  l = Mul(s, gamma) {WEIGH}", "Attention"),
     (f"{SCORES}  l = Mul(s, s) {WEIGH}", "Attention"),
