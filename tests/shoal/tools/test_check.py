@@ -69,8 +69,12 @@ def test_a_wrong_fusion_is_traced_to_its_pass():
                     node.activation = "tanh"
             return 1
 
+    def sabotaged(passes):
+        at = 1 + [type(step) for step in passes].index(transforms.FuseEpilogues)
+        return [*passes[:at], Sabotage(), *passes[at:]]
+
     with pytest.raises(AssertionError, match=r"(?s)y: DIFFERS.*diverges: active \(Relu\).*the pass Sabotage"):
-        assert_matches(LAYERS, devices="cpu", passes=lambda passes: [*passes[:6], Sabotage(), *passes[6:]])
+        assert_matches(LAYERS, devices="cpu", passes=sabotaged)
 
 
 def test_wrong_expectations_and_bad_references_are_named(command):
