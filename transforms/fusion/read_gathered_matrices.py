@@ -1,6 +1,6 @@
 """Multiplies vectors by matrices that an index chooses, as a mixture of experts does, without copying the matrices."""
 
-from libnodes import Compute, Gemm, RoutedGemm, expression
+from libnodes import Gemm, RoutedGemm, expression
 from libnodes.expression import Expr, index
 from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.space import output_axes
@@ -39,8 +39,7 @@ def _rewrite(reader: Reader, node: Gemm, order: int) -> bool:
     }
     inputs = {connector: reader.as_array(*part, result, node.origin) for connector, part in parts.items()}
     made = graph.add(RoutedGemm(node.origin), inputs, graph.new_array(result, [shape[0], 1, own[0]], dtype))
-    copy, names = Compute.over_arrays(reader.element(made, [_BATCH, 0, _ROW if order == 1 else _TERM]), node.origin)
-    reader.replace(node, copy, dict.fromkeys(names, made))
+    reader.replace_by_formula(node, reader.element(made, [_BATCH, 0, _ROW if order == 1 else _TERM]))
     return True
 
 
@@ -59,5 +58,5 @@ def _gathered(reader: Reader, element: Expr) -> tuple[Access, list[Expr], Expr] 
         return None
     for check in checks:
         route = expression.check(check.args[0], route, check.value)
-    is_exact = len({graph.dtype(reader.arrays[step.value]) for step in (*copies, value)}) == 1
+    is_exact = len(set(map(reader.dtype, (*copies, value)))) == 1
     return (table, places, route) if is_exact and not sizes.names(_ROW, _TERM) & expression.symbols(route) else None

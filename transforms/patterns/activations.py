@@ -71,8 +71,7 @@ def _replace(reader: Reader, last: Operator, name: str, x: Access) -> None:
         made = reader.as_array(body, graph.shape(flat), graph.dtype(flat), flat, last.origin)
         reader.replace(last, Reshape(reshape.origin), {"_x": made})
     else:
-        new, arrays = Compute.over_arrays(expression.call(name, reader.element(x)), last.origin)
-        reader.replace(last, new, dict.fromkeys(arrays, x))
+        reader.replace_by_formula(last, expression.call(name, reader.element(x)))
 
 
 def _chain(graph: Graph, start: Access, forward: bool) -> Iterator[Access]:

@@ -185,7 +185,7 @@ def _replace(reader: Reader, found: _Match, shares_keys: bool) -> bool:
     arrays = {c: reader.as_array(x.element, x.shape, own, result, node.origin) for c, x in operands.items()}
     if (mask := scores.mask) is not None:
         shape = [extent if _depends(mask, axis) else 1 for axis, extent in zip(_AXES, found.shape, strict=True)]
-        stored = graph.dtype(reader.arrays[mask.value]) if mask.op == "load" else mask.dtype
+        stored = reader.dtype(mask) if mask.op == "load" else mask.dtype
         arrays["_mask"] = reader.as_array(mask, shape, stored, result, node.origin)
     attention = Attention(scale, zero_rows=found.zero_rows, origin=found.softmax.origin)
     _write_result(reader, found, attention, arrays, own)
@@ -204,8 +204,7 @@ def _write_result(reader: Reader, found: _Match, attention: Attention, arrays: d
     elif len(lead) != 2:
         made = graph.add(Reshape(node.origin), {"_x": made}, graph.new_array(result, [*lead, *shape[2:]], dtype))
     element = reader.element(made, [*at, *((column, row) if found.is_flipped else (row, column))])
-    copy, names = Compute.over_arrays(element, node.origin)
-    reader.replace(node, copy, dict.fromkeys(names, made))
+    reader.replace_by_formula(node, element)
 
 
 @dataclass

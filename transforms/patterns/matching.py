@@ -27,6 +27,10 @@ class Reader:
         self.arrays[access.data] = access
         return expression.load(access.data, self.axes(access) if at is None else at, self.graph.dtype(access))
 
+    def dtype(self, load: Expr) -> str:
+        """The type in which the element is stored."""
+        return self.graph.dtype(self.arrays[load.value])
+
     def writer(self, value: Expr) -> Operator | None:
         return self.graph.writer(self.arrays[value.value]) if value.op == "load" else None
 
@@ -114,6 +118,11 @@ class Reader:
             graph.remove(node)
             unused += [p for a, p in producers.items() if p and graph.is_private(a) and not graph.readers(a)]
 
+    def replace_by_formula(self, old: Operator, body: Expr) -> None:
+        """As :meth:`replace`, with a node for ``body``, whose loads name arrays."""
+        new, names = Compute.over_arrays(body, old.origin)
+        self.replace(old, new, {connector: self.arrays[name] for connector, name in names.items()})
+
 
 class BoundedReader(Reader):
     """Shortens the indices that reshapes and broadcasts leave, since each axis is below its entry in ``extents``."""
@@ -134,9 +143,6 @@ class BoundedReader(Reader):
         """Whether each index is plainly inside the array."""
         pairs = zip(load.args, self.graph.shape(self.arrays[load.value]), strict=True)
         return all(i.op == "index" and (i.value == 0 or sizes.same(self.extents.get(i.value, -1), n)) for i, n in pairs)
-
-    def dtype(self, load: Expr) -> str:
-        return self.graph.dtype(self.arrays[load.value])
 
     def uncopied(self, value: Expr, suits: Callable[[Expr], bool]) -> Expr:
         """The earliest load that ``suits`` and that ``value`` is a copy of, with no rounding between them."""

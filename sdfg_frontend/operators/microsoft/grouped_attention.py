@@ -30,13 +30,13 @@ class _Cache:
 
     def dropped(self, tokens: Expr) -> Expr:
         """The position in the first row, once a sequence has that many ``tokens``."""
-        if self.window is None:
-            return index(0)
+        assert self.window is not None
         run = self.held - self.window + 1
         return (call("max", tokens - self.held, 0) + (run - 1)) // run * run
 
-    def row(self, position: Expr, tokens: Expr) -> Expr:
-        return position if self.window is None else position - self.dropped(tokens)
+    def kept(self, tokens: Expr) -> Expr:
+        """How many of them it then holds."""
+        return tokens if self.window is None else tokens - self.dropped(tokens)
 
 
 @microsoft("GroupQueryAttention")
@@ -103,7 +103,7 @@ def group_query_attention(
 
     def first_of(b: Expr) -> Expr:
         first = select(equal(total, count), 0, end_of(b) - count)
-        is_valid = within(cache.row(first, first), 0, held + 1) & within(end_of(b), 1, total + 1)
+        is_valid = within(cache.kept(first), 0, held + 1) & within(end_of(b), 1, total + 1)
         problem = "the length of a sequence does not fit its past and its new tokens"
         return g.check(is_valid & (index(count) <= total), first, problem)
 
@@ -116,7 +116,7 @@ def group_query_attention(
         options = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * known.static(g, cosines.shape[1])}
         q, k = (rotary_embedding(g, x, cosines, sines, rows, **options) for x in (q, k))
 
-    starts = firsts if cache.window is None else g.compute([batch], lambda b: cache.row(firsts[b], firsts[b]))
+    starts = firsts if cache.window is None else g.compute([batch], lambda b: cache.kept(firsts[b]))
     k, v = (_joined(g, past, new, starts, cache) for past, new in ((past_keys, k), (past_values, v)))
     has_sink, zero = bool(sinks) or smooth_softmax == 1, expression.literal(0, dtypes.widened(q.dtype))
     if score_bias:
