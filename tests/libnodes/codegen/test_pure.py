@@ -8,7 +8,7 @@ import numpy as np
 import shoal
 from libnodes import Compute
 from tests.libnodes.cases import Cases
-from tests.models import assert_close, parse, randoms
+from tests.models import assert_close, onnx_runtime, parse, randoms
 
 
 def test_drawn_elementwise_operators_and_reductions_match_numpy(device):
@@ -159,6 +159,21 @@ def test_narrow_rows_with_a_factor_for_each_column_match_numpy(device):
             other = cases.random(cases.pick(shape, shape[-1:], [*shape[:-1], 1]))
             cases.expect(cases.apply("Add", np.add, y, other), f"{op_type} {shape}")
     cases.check(Compute, device, "pure")
+
+
+def test_sums_of_four_neighbours_for_each_of_them_match_numpy():
+    """Their indices are constant vectors, with which GCC 12 to 15 lose the mask of a gather instruction."""
+    weights = randoms(0, w=(48, 1, 2), scale=(48,), bias=(48,))
+    model = parse(
+        """(float[n, 48, 7] x) => (y) {
+        c = Conv<group = 48>(x, w)
+        y = GroupNormalization<num_groups = 12>(c, scale, bias)
+    }""",
+        **weights,
+    )
+    given = randoms(1, x=(2, 48, 7))
+    with shoal.compile(model, devices="cpu") as program:
+        assert_close(program.run(given)["y"], onnx_runtime(model, given)["y"])
 
 
 def test_the_rotation_of_a_single_head_matches_numpy(device):
