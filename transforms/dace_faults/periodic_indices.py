@@ -1,5 +1,6 @@
 """DaCe takes the first and the last value of an index for its bounds, so that ``(i + 1) % 8`` seems to cover 2:1.
 
+It does the same with an index that falls, such as ``i - j``, or ``6 - i`` in a map with a step.
 Simplification then finds that the map touches nothing that another statement does, and drops their order.
 """
 
@@ -52,22 +53,33 @@ def misjudged_spans(state: dace.SDFGState, edge: Any) -> dict[int, Interval | No
         path = [step.src for step in state.memlet_path(inner)[1:]]
         maps = [end.map for end in (path if isinstance(edge.src, nodes.MapExit) else path[::-1])]
         parameters = [pair for scope in maps for pair in zip(scope.params, scope.range.ndrange(), strict=True)]
+        # A slice in a map is another map, whose memlet has the index only outside it.
+        parts = [step.data.subset for step in state.memlet_path(inner) if step.data.data == edge.data.data]
         for dim, (first, last, _) in enumerate(inner.data.subset.ndrange()):
-            if any(_may_fall(end, dict(parameters)) for end in (first, last)):
+            if any(_may_fall(end, dict(parameters)) for part in parts for end in part.ndrange()[dim][:2]):
                 misjudged.add(dim)
             span: Interval | None = sizes.plain(first), sizes.plain(last)
             for name, (start, stop, _) in parameters:
                 ends = [(sizes.plain(end),) * 2 for end in (start, stop)]
                 span = intervals.sweep(span, name, intervals.hull(ends), frozenset())
             spans[dim].append(span)
-    return {dim: intervals.hull(spans[dim]) for dim in misjudged}
+    found = {dim: intervals.hull(spans[dim]) for dim in misjudged}
+    outer = [(sizes.plain(first), sizes.plain(last)) for first, last, _ in edge.data.subset.ndrange()] if found else []
+    return {dim: span for dim, span in found.items() if span != outer[dim]}
 
 
 def _may_fall(index: Any, parameters: Collection[str]) -> bool:
-    """Whether ``index`` has a remainder, an absolute value or a power of a parameter."""
+    """Whether ``index`` has a negative multiple, a remainder, an absolute value or a power of a parameter."""
     if sizes.is_static(index):
         return False
-    parts = (part for part in sympy.preorder_traversal(sizes.plain(index)) if part.is_Function or part.is_Pow)
     rising = symbolic.int_floor | symbolic.int_ceil | sympy.floor | sympy.ceiling
-    others = (part for part in parts if not isinstance(part, rising))
-    return any(sizes.names(part).intersection(parameters) for part in others)
+
+    def falls(part: Any) -> bool:
+        if isinstance(part, rising):
+            return bool(sizes.names(*part.args[1:]).intersection(parameters))
+        if part.is_Mul:
+            return any(factor.could_extract_minus_sign() for factor in part.args)
+        return bool(part.is_Function or part.is_Pow)
+
+    parts = sympy.preorder_traversal(sizes.plain(index))
+    return any(falls(part) for part in parts if sizes.names(part).intersection(parameters))

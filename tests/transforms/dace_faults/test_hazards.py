@@ -71,9 +71,22 @@ def fill_then_copy_then_add(a: dace.float64[8, 7], c: dace.float64[8, 7]):
         a[i, -2] += c[1, 0]
 
 
+def shift_then_fill_backwards(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    a[:6] = a[1:7, :]
+    for i in dace.map[0:7:3]:
+        a[6 - i, :] = 2
+
+
+def fill_halves_backwards_then_a_part(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    for i in dace.map[0:8:2]:
+        a[(6 - i) // 2, :] = 2
+    a[1:6] = 5
+
+
 @pytest.mark.parametrize(
     ("function", "simplify"),
     [
+        (shift_then_fill_backwards, None),
         (copy_then_add_around, None),
         (copy_then_add_around, False),
         (read_around_then_overwrite, True),
@@ -99,7 +112,15 @@ def copy_then_permute(a: dace.float64[12, 6], c: dace.float64[12, 6]):
 
 
 @pytest.mark.parametrize(
-    "function", [copy_then_add_around, copy_then_permute, copy_over_a_copy, fill_then_copy_then_add]
+    "function",
+    [
+        copy_then_add_around,
+        copy_then_permute,
+        copy_over_a_copy,
+        fill_then_copy_then_add,
+        shift_then_fill_backwards,
+        fill_halves_backwards_then_a_part,
+    ],
 )
 def test_writes_whose_order_dace_has_lost_are_refused(function):
     with pytest.raises(shoal.Error, match="lost the order of two writes to a"):
