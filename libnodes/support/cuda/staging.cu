@@ -53,7 +53,13 @@ std::optional<Rows> as_rows(const Combination& c) {
   return p;
 }
 
+__global__ void only_wait(int) { await_inputs(); }
+
 }  // namespace
+
+void await_earlier_kernels(cudaStream_t stream) {
+  if (device_properties().major >= 9) launch(only_wait, 1, 1, 0, stream, 0);
+}
 
 void run(const Combination& c, cudaStream_t stream) {
   if (const std::optional<Rows> rows = as_rows(c)) {

@@ -32,6 +32,9 @@ Launch fastest(cudaStream_t stream, const Key& problem, const std::vector<Candid
 // Whether `fastest` would only guess: it may not time, no candidate is asked for, and it has no record of `problem`.
 bool would_guess(const Key& problem);
 
+// Keeps the next kernel from starting before all earlier ones have ended, even if it was launched to start early.
+void await_earlier_kernels(cudaStream_t);
+
 // Of the current GPU.
 const cudaDeviceProp& device_properties();
 

@@ -1,5 +1,6 @@
 """A fused bias and activation give what the separate operators would, for any parameter and any special value."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -96,6 +97,31 @@ def test_epilogues_on_the_cpu(draw, kind, expansion, forms):
 )
 def test_epilogues_of_every_candidate_on_the_gpu(draw, kind, expansion, forms, capfd):
     assert len(draw(kind, expansion, forms).check_every_candidate(kind, expansion, capfd)) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "expansion"), [(Conv, "cuDNN"), (Conv, "tuned"), (Gemm, "tuned"), (Gemm, "cuBLASLt")])
+def test_every_candidate_waits_for_a_residual_that_the_kernel_before_it_writes_late(kind, expansion, capfd):
+    """That kernel has long sums for few threads, so it leaves the next one the time and the room to start."""
+    cases, attributes = Cases(seed=0), {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4}
+
+    def image(value):
+        return cases.apply("Transpose", lambda x: x.transpose(0, 3, 1, 2), value, perm=[0, 3, 1, 2])
+
+    for dtype, taps, has_bias in itertools.product(("float16", "bfloat16"), (1, 3), (False, True)):
+        cases.begin(dtype)
+        biases, pixels = [cases.random([72], True)] * has_bias, [2, 4, 4] if kind is Conv else [32 * taps]
+        terms = cases.random([*pixels, 1, 4096], scale=0.3), cases.random([72, 4096], True)
+        products = cases.apply("Mul", np.multiply, *terms)
+        late = cases.apply("ReduceMax", lambda x, _: x.max(-1), products, cases.integer_list(-1), keepdims=0)
+        if kind is Conv:
+            x, w = image(cases.random([2, 3 + taps, 3 + taps, 136])), cases.random([72, 136, taps, taps], True, 0.03)
+            y, late = cases.apply("Conv", partial(references.conv, **attributes), x, w, *biases), image(late)
+        else:
+            x, w = cases.random([*pixels, 136]), cases.random([136, 72], True, 0.1)
+            y = cases.apply("Gemm", lambda x, w, bias=0: x @ w + bias, x, w, *biases)
+        cases.expect(cases.apply("Add", np.add, y, late), f"{taps=} {has_bias=}")
+    cases.check_every_candidate(kind, expansion, capfd)
 
 
 @pytest.mark.gpu
