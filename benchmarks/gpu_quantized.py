@@ -87,7 +87,10 @@ def build(path, device):
 
 def measure(case, paths, options):
     feed = {"x": networks.example(case.split(":")[0], 2).numpy()}
-    right, theirs = (onnxruntime.InferenceSession(path).run(None, feed)[0] for path in paths)
+    settings = onnxruntime.SessionOptions()
+    if case.endswith("fp8"):  # its fusions take 8-bit floats for integers, and then refuse the model
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    right, theirs = (onnxruntime.InferenceSession(path, settings).run(None, feed)[0] for path in paths)
     with contextlib.ExitStack() as stack:
         programs = [stack.enter_context(shoal.compile(p, devices=options.device, precision="fp16")) for p in paths]
         for batch in sorted(options.batches, reverse=True):  # the first call times the kernels

@@ -74,7 +74,8 @@ def with_mpi4py(ranks, *case):
         flags = ["-O3", "-march=native", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
         subprocess.run([toolchain.cxx(), *flags], input=stencil_peer.KERNELS, text=True, check=True)
         script = [sys.executable, stencil_peer.__file__, library, *map(str, case)]
-        said = subprocess.check_output([found.mpiexec, *options, "-n", str(ranks), *script], text=True)
+        # Open MPI's launcher refuses the variables that a rehearsal's MPI has set, which `os.environ` lacks.
+        said = subprocess.check_output([found.mpiexec, *options, "-n", str(ranks), *script], text=True, env=os.environ)
     return tuple(map(float, said.split()))
 
 
