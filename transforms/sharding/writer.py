@@ -12,7 +12,7 @@ from dace.sdfg import nodes
 
 from libnodes import Compute, dataflow
 from libnodes.collectives import Collective
-from libnodes.formulas import sizes
+from libnodes.formulas import dtypes, sizes
 from libnodes.formulas.sizes import Size
 from libnodes.formulas.space import RESULT
 from libnodes.operator import Operator
@@ -103,6 +103,8 @@ class Writer:
             stays = is_resident(sdfg.arrays[op.result])
             if own or stays or placements[op.node] != Placement():
                 self._parts |= {part.node: [part] for part in (reader, maker)}
+                if maker is not reader:
+                    self._parts[maker.node][:0] = self._widened(op, maker)
                 if not stays:
                     made.append((op, maker, repeated))
                     if writes[op.result] == 1 and sizes.same_shape(
@@ -137,6 +139,20 @@ class Writer:
         state.add_edge(partial, None, allreduce, "_in", Memlet.from_array(partial.data, desc))
         state.add_edge(allreduce, "_out", total.dst, None, total.data)
         return _Part.of(state, node, stages), _Part.of(state, allreduce, stages), repeated
+
+    def _widened(self, op: Operation, allreduce: _Part) -> list[_Part]:
+        """The part that gives ``allreduce`` its terms in the type of the total, if they have another.
+
+        A collective would do that in memory of its own, which it allocates in each call and waits to free.
+        """
+        narrow, box, dtype = allreduce.arrays["_in"], allreduce.boxes["_in"], op.operands[RESULT].dtype
+        desc = self._sdfg.arrays[narrow]
+        if (own_type := dtypes.from_dace(desc.dtype)) == dtype:
+            return []
+        wide = dataflow.declare(self._sdfg, f"{narrow}_wide", desc.shape, dtype, sizes.memory_order(desc.strides))
+        make_resident(self._sdfg.arrays[wide])
+        allreduce.arrays["_in"], copier = wide, Compute.copy_of(len(box), own_type, op.node.origin)
+        return [_Part(copier, allreduce.stages, {"_x": narrow, RESULT: wide}, {"_x": box, RESULT: box})]
 
     def _keep(
         self, op: Operation, maker: _Part, reads: list[tuple[_Part, str, Box]], repeated: list[int], hands_out: bool

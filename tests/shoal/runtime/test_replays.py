@@ -114,15 +114,17 @@ def test_a_loop_that_ends_on_data_is_not_replayed():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("parallel", ["data", "tensor", "pipeline"])
-def test_a_model_is_replayed_on_new_values(parallel):
+@pytest.mark.parametrize(
+    ("parallel", "precision"), [("data", None), ("tensor", None), ("tensor", "fp16"), ("pipeline", None)]
+)
+def test_a_model_is_replayed_on_new_values(parallel, precision):
     import cupy
 
-    with shoal.compile(MLP, devices=GPUS, parallel=parallel) as program:
+    with shoal.compile(MLP, devices=GPUS, parallel=parallel, precision=precision) as program:
         for seed in range(8):
             x = randoms(seed, x=(5, 8))["x"]
             found = program.run({"x": cupy.asarray(x)})["y"].get()
-            assert_close(found, np.maximum(x @ WEIGHTS["w"], 0) @ WEIGHTS["v"])
+            assert_close(found, np.maximum(x @ WEIGHTS["w"], 0) @ WEIGHTS["v"], 3e-3 if precision else 1e-5)
         assert replays(program._latest().ranks)
 
 
