@@ -42,14 +42,13 @@ def seconds(run, feeds):
 
 
 def compare(name, run, feeds, lengths, count):
-    """Warms up on ``count`` of ``lengths``, the longest among them, and then times as many others."""
+    """Warms up on ``count`` of ``lengths``, the longest among them, and times as many others: in turn, then each alone."""
     order = random.Random(0).sample(lengths[:-1], 2 * count)
     for length in [lengths[-1], *order[:count]]:
         run(feeds(length))
-    first, repeated = [], []
-    for given in map(feeds, order[count:]):
-        first.append(seconds(run, given))
-        repeated.append(statistics.median(seconds(run, given) for _ in range(5)))
+    timed = list(map(feeds, order[count:]))
+    first = [seconds(run, given) for given in timed]
+    repeated = [statistics.median(seconds(run, given) for _ in range(7)) for given in timed]
     new, known = (1e3 * statistics.mean(times) for times in (first, repeated))
     print(f"{name}: {new:.2f} ms at a new length, {known:.2f} ms repeated, {new / known:.2f}x", flush=True)
 

@@ -79,6 +79,13 @@ def own_rows(
     return best, ROWS if elements >= 2 * ROWS * _FEWEST_FOR_ROWS else 2
 
 
+def is_short_and_scattered(formula: Expr, axis: Size, lanes: int, loops: dict[Size, Size], operands: Operands) -> bool:
+    """Whether one thread should take all of ``axis``, so that the divisions in its indices become constants."""
+    if len(loops) < 2 or not sizes.is_static(loops[axis]) or not 1 < lanes < loops[axis] <= ROWS * lanes:
+        return False
+    return any(stride_along(load, axis, operands) is None for load in expression.loads(formula))
+
+
 def transposed_axis(formula: Expr, target: Expr, axis: Size, loops: dict[Size, Size], operands: Operands) -> Size:
     """The axis along which a whole operand is gapless, if that is not ``axis``, along which the result is."""
     if len(loops) < 2 or stride_along(target, axis, operands) != 1 or sizes.guess(loops[axis], _TYPICAL_SIZE) < WARP:

@@ -18,6 +18,7 @@ from libnodes.codegen.shares import (
     WARP,
     block_team,
     is_gapless_sum,
+    is_short_and_scattered,
     lanes_of,
     own_rows,
     reductions_in,
@@ -90,6 +91,9 @@ def kernel(
         counts |= {tile: tiles, across: rows, within: _TILE_WIDTH}
         steps = {tile: _TILE_WIDTH * lanes, within: lanes}
         guard = [f"if (const int64_t {axis} = {tile} + {within}; {axis} < {sizes.to_cpp(loops[axis])}) {{"]
+    elif is_own and not reductions and not takes_rows and is_short_and_scattered(formula, axis, lanes, loops, operands):
+        del counts[axis]
+        guard = [f'_Pragma("unroll") for (int64_t {axis} = 0; {axis} < {loops[axis]}; {axis} += {lanes}) {{']
     elif is_own and not reductions and not takes_rows and (found := own_rows(formula, target, lanes, loops, operands)):
         row, rows = found
         counts[row], places = sizes.ceil_div(counts[row], rows), [{str(row): own} for own in _OWN_ROWS[:rows]]

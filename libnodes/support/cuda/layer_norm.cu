@@ -104,6 +104,7 @@ template <class Half> void run(cudaStream_t stream, Problem p) {
   const bool are_few = p.rows * p.width <= 1 << 20;
   if (p.width <= (are_few ? 256 : 16)) in_warps(layer_norm<0, 1, Half>, team_for(1));
   else if (p.width <= 1024 && are_few) launch(layer_norm<128, 1, Half>, p.rows, 128, 0, stream, p);
+  else if (p.width <= 4096 && p.rows <= 64) launch(layer_norm<512, 1, Half>, p.rows, 512, 0, stream, p);
   else if (p.width <= 768 && (p.width <= 48 || team_for(3) == team_for(4))) in_warps(layer_norm<0, 3, Half>, std::max(team_for(3), 2));
   else if (p.width <= 1024) in_warps(layer_norm<0, 4, Half>, team_for(4));
   else if (p.width <= 4096) launch(layer_norm<128, 4, Half>, p.rows, 128, 0, stream, p);
