@@ -42,7 +42,7 @@ def seconds(run, feeds):
 
 
 def compare(name, run, feeds, lengths, count):
-    """Warms up on ``count`` of ``lengths``, the longest among them, and times as many others: in turn, then each alone."""
+    """Warms up on ``count`` of ``lengths``, the longest among them, and times as many others, new and repeated."""
     order = random.Random(0).sample(lengths[:-1], 2 * count)
     for length in [lengths[-1], *order[:count]]:
         run(feeds(length))

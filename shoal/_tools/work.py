@@ -25,8 +25,14 @@ def value(size: sizes.Size, symbols: Symbols) -> int:
 
 
 def cost(node: Operator, state: dace.SDFGState, symbols: Symbols) -> tuple[int, int]:
-    """The FLOPs and the bytes. Of a large table, no more elements count than the node has points."""
-    operands, points = node.operands(state), value(node.space(state).volume, symbols)
+    """The FLOPs and the bytes. Of a large table, no more elements count than the node has points.
+
+    A reduction whose length differs from result to result counts with that of the middle one.
+    """
+    operands, space, symbols = node.operands(state), node.space(state), dict(symbols)
+    for axis in space.axes:
+        symbols[str(axis.symbol)] = max(value(axis.extent, symbols) - 1, 0) // 2
+    points = value(space.volume, symbols)
     counts = ((min(value(sizes.product(x.shape), symbols), points), x.dtype) for x in operands.values())
     size = sum(count * dtypes.to_numpy(dtype).itemsize for count, dtype in counts)
     return value(count_flops(node.define(operands), operands[RESULT].shape), symbols), size

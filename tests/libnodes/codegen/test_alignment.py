@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import shoal
 from libnodes import Compute, expression
 from libnodes.build.settings import dace_settings
 from libnodes.codegen.alignment import LEAD, known_factor, with_lead
@@ -14,7 +15,7 @@ from libnodes.expression import index, select
 from libnodes.formulas.evaluate import number
 from libnodes.formulas.space import Operand, output_axes
 from tests.libnodes.cases import Cases
-from tests.models import parse
+from tests.models import assert_close, onnx_runtime, parse, randoms
 from tests.transforms.test_passes import transformed
 from transforms.dace_faults import code_generation
 
@@ -83,6 +84,23 @@ def cuda_of(model):
     sdfg = transformed(model, on_gpu=True).sdfg
     with dace_settings("90"):
         return next(part.code for part in code_generation.generate_code(sdfg) if part.language == "cu")
+
+
+def scattered(channels):
+    """Moves patches of 2 x 2 pixels into the innermost axis."""
+    body = "s = SpaceToDepth<blocksize = 2>(x) t = Transpose<perm = [0, 2, 3, 1]>(s) y = Relu(t)"
+    return parse(f"(float[n, {channels}, 6, 10] x) => (y) {{ {body} }}")
+
+
+def test_a_thread_takes_all_of_an_axis_with_scattered_indices_only_if_it_is_short():
+    assert ['_Pragma("unroll") for' in cuda_of(scattered(channels)) for channels in (3, 16)] == [True, False]
+
+
+@pytest.mark.gpu
+def test_a_short_axis_with_scattered_indices_matches_onnx_runtime():
+    given = randoms(0, x=(5, 3, 6, 10))
+    with shoal.compile(scattered(3), devices="cuda") as program:
+        assert_close(program.run(given)["y"], onnx_runtime(scattered(3), given)["y"], 0)
 
 
 @pytest.mark.parametrize(("first", "loads"), [(4, ["shoal::Aligned()"]), (2, ["_valid"])])

@@ -72,6 +72,12 @@ def test_profile_times_each_node_under_its_name(command, network, device):
     assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)
 
 
+def test_profile_counts_the_bytes_of_a_sum_in_blocks_of_unequal_length(command):
+    onnx.save(parse("(float[4001, 16] x) => (float[1, 16] y) { y = ReduceSum(x, axes) }", axes=[0]), "k.onnx")
+    first, _ = json.loads(command("profile", "k.onnx", "--devices", "cpu", "--calls", "1", "--json")[1])["nodes"]
+    assert first["gigabytes_per_second"] * first["milliseconds"] * 1e6 == pytest.approx(4001 * 16 * 4, rel=0.02)
+
+
 def test_inspect_and_profile_lead_with_the_largest_cost_and_what_missed_a_fast_kernel(command):
     layers = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(30))
     graph = f"""(float[b, s, 8] h0, int32[128, 128] i) => (float[b, s, 8] h30, int32[128, 128] y) {{
