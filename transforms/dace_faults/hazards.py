@@ -51,16 +51,16 @@ def refuse_unordered_writes(sdfg: dace.SDFG, is_parsed: bool) -> None:
 
 
 def refuse_early_reads(sdfg: dace.SDFG) -> None:
-    """A map that seemed to read nothing of a write may be given the value before it. Only their lines tell."""
+    """A read that seemed to meet nothing of a write may be given the value before it. Only their lines tell."""
     for state in (state for nested in sdfg.all_sdfgs_recursive() for state in nested.states()):
-        reads = [read for read in _uses(state, writes=False) if read.is_misjudged]
-        for read, write in itertools.product(reads, _uses(state, writes=True) if reads else ()):
-            if not _overwrites(state, write, read) or _are_ordered(state, read, write):
+        for read, write in itertools.product(_uses(state, writes=False), _uses(state, writes=True)):
+            if not (read.is_misjudged or write.is_misjudged) or not _is_unordered_overwrite(state, write, read):
                 continue
-            earlier, later = write.node.debuginfo, state.entry_node(read.node).map.debuginfo
+            reader = state.entry_node(read.node).map if isinstance(read.node, nodes.MapExit) else read.node
+            earlier, later = write.node.debuginfo, reader.debuginfo
             if earlier and later and earlier.filename == later.filename and 0 < earlier.start_line < later.start_line:
                 raise InputError(
-                    f"DaCe's simplification lets the map in line {later.start_line} read {read.access.data} before the "
+                    f"DaCe's simplification lets line {later.start_line} read {read.access.data} before the "
                     f"write in line {earlier.start_line}. Pass the program itself, or the graph from "
                     "to_sdfg(simplify=False)."
                 )
@@ -109,20 +109,18 @@ def _add_order(state: dace.SDFGState) -> bool:
     _separate_copies(state)
     reads, writes = list(_uses(state, writes=False)), list(_uses(state, writes=True))
     is_changed = False
-    for read, write in ((read, write) for read in reads for write in writes if _overwrites(state, write, read)):
-        if not _are_ordered(state, read, write):
+    for read, write in itertools.product(reads, writes):
+        if _is_unordered_overwrite(state, write, read):
             state.add_nedge(read.node, write.node, Memlet())
             is_changed = True
     return is_changed
 
 
-def _overwrites(state: dace.SDFGState, write: _Use, read: _Use) -> bool:
+def _is_unordered_overwrite(state: dace.SDFGState, write: _Use, read: _Use) -> bool:
+    """DaCe connects a read to the writes before it that it meets. So any other that it meets comes after it."""
     if write.access is read.access or write.access.data != read.access.data:
         return False
-    is_initial = all(edge.data.is_empty() for edge in state.in_edges(read.access))
-    if not is_initial and not nx.has_path(state.nx, read.access, write.access):
-        return False
-    return _may_meet(read, write)
+    return _may_meet(read, write) and not _are_ordered(state, read, write)
 
 
 def _uses(state: dace.SDFGState, writes: bool) -> Iterator[_Use]:

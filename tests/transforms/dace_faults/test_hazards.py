@@ -77,6 +77,16 @@ def shift_then_fill_backwards(a: dace.float64[8, 7], c: dace.float64[8, 7]):
         a[6 - i, :] = 2
 
 
+def update_twice_then_overwrite_what_was_read(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    a[-1, 1] += a[-1, -2]
+    a[:, 0] += a[:, 2]
+    for i in dace.map[1:8]:
+        a[i, 2] = c[i, 1]
+    for i in dace.map[1:8]:
+        a[1, 1] += c[i, -1]
+    a[:, 2] = a[:, 0] - 1
+
+
 def fill_halves_backwards_then_a_part(a: dace.float64[8, 7], c: dace.float64[8, 7]):
     for i in dace.map[0:8:2]:
         a[(6 - i) // 2, :] = 2
@@ -87,6 +97,8 @@ def fill_halves_backwards_then_a_part(a: dace.float64[8, 7], c: dace.float64[8, 
     ("function", "simplify"),
     [
         (shift_then_fill_backwards, None),
+        (update_twice_then_overwrite_what_was_read, None),
+        (update_twice_then_overwrite_what_was_read, True),
         (copy_then_add_around, None),
         (copy_then_add_around, False),
         (read_around_then_overwrite, True),
