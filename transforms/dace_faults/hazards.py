@@ -102,7 +102,7 @@ def _separate_copies(state: dace.SDFGState) -> None:
                 own = state.add_access(edge.dst.data)
                 state.add_nedge(edge.src, own, edge.data)
                 state.add_nedge(own, edge.dst, Memlet())
-                state.remove_edge(edge)
+                state.remove_edge_and_connectors(edge)  # DaCe may have left that of a view
 
 
 def _add_order(state: dace.SDFGState) -> bool:

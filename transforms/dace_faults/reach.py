@@ -219,22 +219,31 @@ def _of_sdfg(sdfg: dace.SDFG) -> tuple[Any, ...]:
 
 
 def _of_region(region: ControlFlowRegion, guarded: set[str]) -> tuple[Any, ...]:
-    """Only a line of blocks is followed. What comes after a jump may not be reached."""
+    """Only a line of blocks is followed."""
     is_line = all(region.out_degree(block) <= 1 for block in region.nodes()) and not region.has_cycles()
     if not is_line or not all(edge.data.is_unconditional() for edge in region.edges()):
         return ()
+    return _of_line(list(nx.topological_sort(region.nx)), guarded)
+
+
+def _of_line(blocks: Sequence[Any], guarded: set[str]) -> tuple[Any, ...]:
     steps: list[Any] = []
-    blocks = list(nx.topological_sort(region.nx))
-    for block in blocks:
-        for edge in region.in_edges(block):
+    for at, block in enumerate(blocks):
+        for edge in block.parent_graph.in_edges(block):
             steps += _of_assignments(block.sdfg, edge.data, guarded)
         if isinstance(block, dace.SDFGState):
             steps += _of_scope(block, None, guarded)
         elif isinstance(block, ControlFlowRegion | ConditionalBlock):
             steps += [*_of_block(block, guarded), _forgetting(block)]
         if _may_jump(block):
+            steps.append(_perhaps(*_of_line(blocks[at + 1 :], guarded)))
             break
     return tuple(step for step in steps if step != _Assignments(()))
+
+
+def _perhaps(*steps: Any) -> _Branches:
+    """Steps that a jump may skip. No call is refused for them, but their negative indices are found."""
+    return _Branches(("None",), (steps,), False)
 
 
 def _of_assignments(sdfg: dace.SDFG, edge: dace.InterstateEdge, guarded: set[str]) -> Iterator[Any]:
@@ -281,6 +290,8 @@ def _of_block(block: Any, guarded: set[str]) -> Iterator[Any]:
         yield _Branches((block.loop_condition.as_string,), (body := _of_region(block, guarded),), False)
         yield _forgetting(block)
         yield _Branches(("None",), (body,), True)
+        if block.loop_variable and (span := loop_span(block)):
+            yield _perhaps(_Repeat((block.loop_variable,), _plain([span]), body))
 
 
 def _read_data(sdfg: dace.SDFG, names: set[str]) -> bool:

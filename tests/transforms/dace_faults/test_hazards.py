@@ -87,6 +87,15 @@ def update_twice_then_overwrite_what_was_read(a: dace.float64[8, 7], c: dace.flo
     a[:, 2] = a[:, 0] - 1
 
 
+def copy_onto_itself_beside_other_writes(a: dace.float64[8, 7], c: dace.float64[8, 7]):
+    a[:, -1] = a[:, -2] + a[:, 1]
+    a[:, -2] = a[:, 1] + a[:, -1]
+    c[:, -1] = c[:, -1]
+    for i in dace.map[1:8]:
+        c[i, 0] *= a[i, 2]
+    c[:, 2] = a[:, -2] + a[:, -2]
+
+
 def fill_halves_backwards_then_a_part(a: dace.float64[8, 7], c: dace.float64[8, 7]):
     for i in dace.map[0:8:2]:
         a[(6 - i) // 2, :] = 2
@@ -97,6 +106,7 @@ def fill_halves_backwards_then_a_part(a: dace.float64[8, 7], c: dace.float64[8, 
     ("function", "simplify"),
     [
         (shift_then_fill_backwards, None),
+        (copy_onto_itself_beside_other_writes, True),
         (update_twice_then_overwrite_what_was_read, None),
         (update_twice_then_overwrite_what_was_read, True),
         (copy_then_add_around, None),

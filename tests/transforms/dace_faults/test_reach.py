@@ -91,3 +91,21 @@ def test_accesses_that_a_condition_keeps_in_bounds_and_sequences_of_python_are_n
     with shoal.compile(guarded, devices="cpu") as program:
         program(a, np.array([0, 1, 1]), b, K=1)
     assert (a[:, 1].tolist(), b.tolist()) == ([1, 2, 3], [0, 2, 111])
+
+
+def test_a_negative_index_after_a_jump_counts_from_the_end(device):
+    def jumping(a: dace.float64[N], skips: dace.int64[N], b: dace.float64[N]):
+        for k in range(a.shape[0]):
+            if skips[k] == 1:
+                continue
+            b[k] += a[k - 1]
+        for k in range(a.shape[0] - 1, -1, -1):
+            if skips[k] == 2:
+                break
+            b[k] += 100 * a[k - 2]
+
+    a, skips, found, expected = np.arange(1.0, 6), np.array([0, 1, 0, 0, 0]), np.zeros(5), np.zeros(5)
+    with shoal.compile(dace.program(jumping), devices=device) as program:
+        program(a, skips, found)
+    jumping(a, skips, expected)
+    np.testing.assert_array_equal(found, expected)
