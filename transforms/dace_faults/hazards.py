@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import dace
 import networkx as nx
+import sympy
 from dace import Memlet, data, subsets
 from dace.sdfg import nodes
 from dace.sdfg import utils as sdfg_utils
@@ -90,7 +91,15 @@ def _are_ordered(state: dace.SDFGState, one: _Use, other: _Use) -> bool:
 
 
 def _may_meet(one: _Use, other: _Use) -> bool:
-    return one.part is None or other.part is None or subsets.intersects(one.part, other.part) is not False
+    if one.part is None or other.part is None:
+        return True
+    return subsets.intersects(_without_gaps(one.part), _without_gaps(other.part)) is not False
+
+
+def _without_gaps(part: subsets.Range) -> subsets.Range:
+    """DaCe compares no ranges that have steps. An order that is not needed could then shut out one that is."""
+    spans = ((first, last, 1 if sympy.sympify(step).is_positive else step) for first, last, step in part.ndrange())
+    return subsets.Range(list(spans))
 
 
 def _separate_copies(state: dace.SDFGState) -> None:

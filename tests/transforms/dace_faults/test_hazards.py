@@ -226,3 +226,18 @@ def test_a_periodic_read_that_simplification_moved_before_a_write_is_refused():
         with shoal.compile(source, devices="cpu") as program:
             program(*found)
         np.testing.assert_equal(found, expected)
+
+
+def test_a_copy_reads_a_column_before_an_update_of_every_other_row(device):
+    N, M = dace.symbol("N"), dace.symbol("M")
+
+    def copy_then_flip(a: dace.bool_[N, M], b: dace.float64[N, M], c: dace.bool_[N, M]):
+        a[0:, 2:] = b[0:, 2:] < -1.5
+        a[:, 0] = a[:, 1]
+        a[:-1:2, 1:] ^= c[1::2, 1:]
+
+    (found, expected, c), b = np.ones((3, 8, 6), bool), np.zeros((8, 6))
+    with shoal.compile(dace.program(copy_then_flip).to_sdfg(), devices=device) as program:
+        program(found, b, c)
+    copy_then_flip(expected, b, c)
+    np.testing.assert_array_equal(found, expected)
